@@ -1,0 +1,1 @@
+"""Built-in adapters, one module per foreign library. samestep finds them through entry points."""

@@ -1,0 +1,56 @@
+"""samestep: step N trains on the same samples, after any number of restarts, on any number of ranks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from samestep.errors import AdapterError as AdapterError
+    from samestep.errors import BatchSizeNotFoundError as BatchSizeNotFoundError
+    from samestep.errors import ConfigError as ConfigError
+    from samestep.errors import DataError as DataError
+    from samestep.errors import SamestepError as SamestepError
+    from samestep.errors import StateError as StateError
+    from samestep.errors import TopologyError as TopologyError
+    from samestep.foreign import batch_layout as batch_layout
+    from samestep.foreign import prepare as prepare
+    from samestep.loader import Loader as Loader
+    from samestep.mixing import mix as mix
+    from samestep.packing import Pack as Pack
+    from samestep.protocols import BatchLayout as BatchLayout
+    from samestep.protocols import BatchSizeProvider as BatchSizeProvider
+    from samestep.tokenizing import tokenize as tokenize
+    from samestep.topology import Topology as Topology
+
+# Names are imported at first use, so that `import samestep` costs nothing and loads no framework.
+_HOMES = {
+    "AdapterError": "errors",
+    "BatchLayout": "protocols",
+    "BatchSizeNotFoundError": "errors",
+    "BatchSizeProvider": "protocols",
+    "ConfigError": "errors",
+    "DataError": "errors",
+    "Loader": "loader",
+    "Pack": "packing",
+    "SamestepError": "errors",
+    "StateError": "errors",
+    "Topology": "topology",
+    "TopologyError": "errors",
+    "batch_layout": "foreign",
+    "mix": "mixing",
+    "prepare": "foreign",
+    "tokenize": "tokenizing",
+}
+_SUBMODULES = ("accelerate", "deepspeed", "megatron", "testing", "transformers")
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"samestep.{_HOMES[name]}"), name)
+    if name in _SUBMODULES:
+        return import_module(f"samestep.{name}")
+    raise AttributeError(f"module 'samestep' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

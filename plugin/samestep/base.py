@@ -1,0 +1,161 @@
+"""What `Loader` and the result of `prepare` have in common. Framework hooks rely on this interface."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator
+from typing import Any, Self
+
+import torch
+from torch.utils.data import get_worker_info
+
+from samestep.checks import whole_number
+from samestep.errors import ConfigError, SamestepError, TopologyError
+from samestep.exchange import Exchange
+from samestep.nested import join, move, to_cpu
+from samestep.protocols import BatchLayout
+from samestep.topology import Topology
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+class BaseLoader(ABC):
+    """One rank's batches, with a position that can be saved."""
+
+    position = 0
+    """Samples handed to training so far, over all ranks."""
+    epoch = 0
+    repeat = False
+    ends_epoch = False
+    """True while the latest batch is the last of its epoch."""
+    real_samples: int | None = None
+    """How many samples of the latest batch, over all ranks, are not padding. None if all are real."""
+    device: torch.device | None = None
+    """Where batches are put. None leaves them on the CPU."""
+
+    def __init__(self, topology: Topology | None, grad_accum_steps: int, timeout: float) -> None:
+        if topology is not None and not isinstance(topology, Topology):
+            raise ConfigError(f"topology must be a Topology, not a {type(topology).__name__}: use Topology.of(group).")
+        if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+            raise ConfigError(f"timeout must be a positive number of seconds below 1e9, but is {timeout!r}.")
+        self.topology = topology or Topology.of()
+        self.grad_accum_steps = whole_number("grad_accum_steps", grad_accum_steps)
+        self.timeout = timeout
+        self._exchange: Exchange | None = None
+        self._running: Generator[Any, None, None] | None = None
+        self._waited = 0.0
+
+    @abstractmethod
+    def batch_layout(self) -> BatchLayout:
+        """The micro-batch size, split over the topology's size. Raises `BatchSizeNotFoundError` where unknown."""
+
+    @abstractmethod
+    def __len__(self) -> int:
+        """This rank's batches in the current epoch. Raises `TypeError` where unknown."""
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """Plain JSON from which training goes on with the next sample. It needs no other rank."""
+
+    @abstractmethod
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from a saved state, or raise `StateError` and change nothing. It needs no other rank."""
+
+    @abstractmethod
+    def seek(self, position: int) -> None:
+        """Go on as if `position` samples had been handed to training."""
+
+    @abstractmethod
+    def configure(
+        self,
+        *,
+        micro_batch_size: int | None = None,
+        grad_accum_steps: int | None = None,
+        topology: Topology | None = None,
+    ) -> None:
+        """Change how the coming samples are dealt out. Call it between steps, on all ranks.
+
+        A change of `grad_accum_steps` alone is cheap, and running iterators follow any change.
+        """
+
+    @abstractmethod
+    def _batches(self) -> Generator[Any, None, None]:
+        """The batches from the position to the end of the epoch. Counters move before a batch is yielded."""
+
+    @property
+    def total_batch_size(self) -> int:
+        """Samples per micro-step over all ranks."""
+        layout = self.batch_layout()
+        return layout.batch_size * layout.sharded_over
+
+    @property
+    def global_batch_size(self) -> int:
+        """Samples per optimizer step."""
+        return self.total_batch_size * self.grad_accum_steps
+
+    def __bool__(self) -> bool:
+        # Frameworks write `if loader:`, which would otherwise ask for a length that may be unknown.
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        if get_worker_info() is not None:
+            raise SamestepError(
+                "A samestep loader is being iterated inside a DataLoader worker, where every worker would yield the "
+                "same batches. Iterate the loader itself, and give it num_workers."
+            )
+        batches = None
+        try:
+            while True:
+                started = time.perf_counter()
+                # The position belongs to the loader: after a seek, or another iterator's turn, start again from it.
+                if batches is None or batches is not self._running:
+                    self._interrupt()
+                    batches = self._running = self._batches()
+                try:
+                    batch = next(batches)
+                except StopIteration:
+                    return
+                if self.device is not None:
+                    batch = move(batch, self.device)
+                self._waited += time.perf_counter() - started
+                yield batch
+        finally:
+            if batches is not None and batches is self._running:
+                self._interrupt()
+
+    def gather(self, values: Any) -> Any:
+        """All ranks' values for the latest batch, in the order of the samples and without padding.
+
+        `values` has one entry per sample: a tensor, an array or a list, or a dict or tuple of those.
+        """
+        if self.exchange.size != self.topology.size:
+            raise TopologyError("gather() needs the other ranks' values, and a simulated topology has no other ranks.")
+        parts = self.exchange.all_gather(to_cpu(values)) if self.topology.size > 1 else [values]
+        return join(parts, values, self.real_samples)
+
+    def stats(self) -> dict[str, float]:
+        """Flat figures for a monitor. `wait_seconds` is the time that this process has spent waiting for batches."""
+        return {"position": self.position, "epoch": self.epoch, "wait_seconds": self._waited}
+
+    @property
+    def exchange(self) -> Exchange:
+        """The loader's channel to the other ranks. All ranks must first use it together."""
+        if self._exchange is None:
+            self._exchange = self.topology.connect(self.timeout)
+        return self._exchange
+
+    def close(self) -> None:
+        """Stop this rank's workers and drop its connections. The state stays readable."""
+        self._interrupt()
+        self._exchange = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _interrupt(self) -> None:
+        """End the running `_batches()`. A live iterator starts a new one at its next batch."""
+        running, self._running = self._running, None
+        if running is not None:
+            running.close()

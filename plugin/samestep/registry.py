@@ -1,0 +1,71 @@
+"""Finds the adapter for a foreign object through the `samestep.adapters` entry points."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, ClassVar, TypeVar
+
+from samestep.errors import AdapterError
+
+GROUP = "samestep.adapters"
+
+
+class Adapter:
+    """Base of all adapters. An entry point names a sequence of instances.
+
+    `classes` holds names, so that an adapter need not import its library: "package.module.Class" claims one class,
+    and a bare "Class" claims every class of that name. A claim covers subclasses. The claim nearest to the object's
+    own class wins, and a full name beats a bare one.
+    """
+
+    classes: ClassVar[tuple[str, ...]] = ()
+
+    def accepts(self, obj: Any) -> bool:
+        """Whether an object of a claimed class really is what this adapter handles."""
+        return True
+
+
+@dataclass(frozen=True)
+class Registration:
+    """An adapter and where it comes from."""
+
+    adapter: Adapter
+    entry_point: str
+    package: str
+
+
+A = TypeVar("A", bound=Adapter)
+
+
+@cache
+def registrations() -> tuple[Registration, ...]:
+    """All installed adapters, loaded at the first call."""
+    from importlib.metadata import entry_points
+
+    found: list[Registration] = []
+    for point in entry_points(group=GROUP):
+        package = point.dist.name if point.dist else "an unknown package"
+        try:
+            adapters = list(point.load())
+            if not all(isinstance(adapter, Adapter) for adapter in adapters):
+                raise TypeError("it must name a sequence of adapter instances")
+        except Exception as error:
+            raise AdapterError(
+                f"The entry point {point.name} = {point.value!r} of package {package!r} is broken: "
+                f"{type(error).__name__}: {error}. Repair or uninstall {package!r}."
+            ) from error
+        found += [Registration(adapter, point.name, package) for adapter in adapters]
+    return tuple(found)
+
+
+def find_adapter(obj: Any, kind: type[A]) -> A | None:
+    """The adapter of this kind with the nearest claim on `obj`, if any."""
+    candidates = [(entry, entry.adapter) for entry in registrations() if isinstance(entry.adapter, kind)]
+    for cls in type(obj).__mro__:
+        for name in (f"{cls.__module__}.{cls.__qualname__}", cls.__name__):
+            claims = [(entry, each) for entry, each in candidates if name in each.classes and each.accepts(obj)]
+            if len(claims) > 1:
+                rivals = " and ".join(f"{type(each).__name__} of package {entry.package!r}" for entry, each in claims)
+                raise AdapterError(f"{rivals} claim {name} equally. Uninstall one, or make its claim narrower.")
+            if claims:
+                return claims[0][1]
+    return None

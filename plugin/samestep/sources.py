@@ -1,0 +1,96 @@
+"""The two shapes in which a loader sees data: rows by index, or units that are read from front to back."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from samestep.registry import Adapter
+
+Ints: TypeAlias = NDArray[np.int64]
+Rows: TypeAlias = pa.Table | list[Any]
+"""Consecutive rows. A table stays in Arrow form until it is batched; a list holds the rows as users see them."""
+
+
+class Source(ABC):
+    """What indexed data and streams have in common."""
+
+    pure: bool = False
+    """True if reading runs no user code, draws no random number and is safe in threads. It is then not seeded."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """A little JSON that tells this data from other data.
+
+        It is saved in states and shown in errors, so it holds no credentials, and it stays the same when the data
+        moves or a library is upgraded.
+        """
+
+    def to_rows(self, table: pa.Table) -> list[Any]:
+        """The rows of one of this source's tables, as a `collate_fn` expects them."""
+        rows: list[Any] = table.to_pylist()
+        return rows
+
+
+class Indexed(Source):
+    """Data with a length, whose rows can be fetched in any order."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def fetch(self, indices: Ints) -> Rows:
+        """The rows at `indices`, in that order."""
+
+    def batch(self, indices: Ints) -> Any:
+        """The batch of these rows when there is no `collate_fn`. Override it where there is a faster way."""
+        from samestep.collate import collate
+
+        return collate(self.fetch(indices))
+
+
+class Piece(NamedTuple):
+    """Some consecutive rows of a unit, perhaps none."""
+
+    rows: Rows
+    mark: Any = None
+    """A little JSON from which `Stream.read` goes on with the piece after this one. None means: replay to get there."""
+
+
+class Stream(Source):
+    """Data of unknown length, made of units that can be opened alone."""
+
+    units: int = 1
+    shuffled: bool = False
+    """True if the user had shuffled the stream, and that shuffle was left to samestep."""
+
+    @abstractmethod
+    def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
+        """The pieces of a unit: from its start if `mark` is None, else those after the piece that gave `mark`.
+
+        A piece should cost about `size` rows of work. Where the pieces are cut must not depend on `mark`, because
+        the random generators are seeded anew for each piece. Marks are saved in states: later releases must read
+        them. Many units are open at once, and the iterator may be closed early.
+        """
+
+    @abstractmethod
+    def unit_name(self, unit: int) -> str:
+        """The unit as people know it, such as a file and its row groups. No credentials."""
+
+    def files(self) -> Sequence[tuple[str, str]]:
+        """Each file's name relative to the data's folder, and a signature of its content such as its size."""
+        return ()
+
+    def first_rows(self) -> Rows:
+        """A few rows for the ranks to compare, if the stream might be splitting itself by rank."""
+        return []
+
+
+class DataAdapter(Adapter, ABC):
+    """Presents a library's data sets to `Loader`."""
+
+    @abstractmethod
+    def open(self, data: Any) -> Indexed | Stream: ...

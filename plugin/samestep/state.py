@@ -1,0 +1,95 @@
+"""The envelope of every saved state: plain JSON with a format version, a kind and a checksum."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+import xxhash
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from samestep.checks import check_size
+from samestep.errors import StateError
+
+FORMAT = 1
+MAX_STATE_BYTES = 16 << 20
+
+Count = Annotated[int, Field(ge=0, lt=2**62, strict=True)]
+
+
+class Record(BaseModel):
+    """Base of the models that describe a state's content."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+
+R = TypeVar("R", bound=Record)
+
+
+def seal(kind: str, content: Record) -> dict[str, Any]:
+    """The state to hand to the user. `kind` names what made it: "Loader" or "prepare"."""
+    state = {"format": FORMAT, "kind": kind, **content.model_dump(mode="json")}
+    return {**state, "checksum": _checksum(state)}
+
+
+def verify(state: Any) -> dict[str, Any]:
+    """The content of an undamaged state of any kind, with the key "kind"."""
+    check_size(state, "state", MAX_STATE_BYTES, StateError)
+    if not isinstance(state, dict) or type(state.get("format")) is not int:
+        raise StateError(
+            f"Expected a state from loader.state_dict(), but this {type(state).__name__} has no format number."
+        )
+    if state["format"] != FORMAT:
+        remedy = "Upgrade samestep." if state["format"] > FORMAT else "The state is damaged; use another checkpoint."
+        raise StateError(f"The state has format {state['format']}, and this release reads format {FORMAT}. {remedy}")
+    content = {name: value for name, value in state.items() if name != "checksum"}
+    try:
+        checksum = _checksum(content)
+    except (TypeError, ValueError) as error:
+        raise StateError(f"The state is damaged: it is not plain JSON ({error}). Use another checkpoint.") from None
+    if not isinstance(saved := state.get("checksum"), str) or saved != checksum:
+        raise StateError(
+            f"The state is damaged: it was saved with checksum {saved!r:.40}, but its content gives {checksum!r}. "
+            "Use another checkpoint."
+        )
+    del content["format"]
+    return content
+
+
+def unseal(state: Any, kind: str, model: type[R]) -> R:
+    """The content of a state, after every check that needs no data."""
+    content = verify(state)
+    if (saved := content.pop("kind", None)) != kind:
+        raise StateError(f"The state was saved by {saved!r}, but this loader comes from {kind!r}. Build it as before.")
+    try:
+        return model.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise StateError(f"The state is damaged at {first['loc']}: {first['msg']}. Use another checkpoint.") from None
+
+
+def parse(text: str | bytes) -> Any:
+    """A state from its JSON text."""
+    check_size(text, "state", MAX_STATE_BYTES, StateError)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise StateError(f"The state is damaged: it is not valid JSON ({error}). Use another checkpoint.") from None
+
+
+def differences(saved: Mapping[str, Any], current: Mapping[str, Any]) -> str:
+    """Each entry that differs, with both values. Empty if there is none."""
+    names = [name for name in {**saved, **current} if saved.get(name) != current.get(name)]
+    return "; ".join(f"{name} was {saved.get(name)!r:.300} and is now {current.get(name)!r:.300}" for name in names)
+
+
+def require_same(what: str, saved: Mapping[str, Any], current: Mapping[str, Any]) -> None:
+    """Refuse a state that was saved with other `what`."""
+    if found := differences(saved, current):
+        raise StateError(
+            f"The state was saved with other {what}: {found}. Resuming would train on other samples. "
+            f"Go back to the saved {what}, or start the data afresh."
+        )
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
