@@ -1,0 +1,1 @@
+"""The DeepSpeed hook. Importing it does not import DeepSpeed."""
