@@ -1,0 +1,206 @@
+"""Runs a transformers tokenizer on the cheapest engine that is known to give the same ids."""
+
+import copy
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from samestep.errors import ConfigError
+
+# The patterns by which byte-level tokenizers split words. The tests compare the engines on each of them.
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+FAST_PATTERNS = {
+    "Llama 3": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
+    "Qwen 2": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
+    "o200k": rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
+}
+
+# Saved states hold a digest of this text's ids, so it must never change.
+_PROBE = "Don't  STOP: 1234567.89 caf\xe9 cafe\u0301 \ufb01\uff21 \u0416\u4e2d\u6587\U0001f600\r\n\n\tif (xY_z)//  "
+
+_in_use: "WeakValueDictionary[Any, Encoder]" = WeakValueDictionary()
+
+
+class Encoder(ABC):
+    """A snapshot of a tokenizer, which ends each document with the end-of-document token."""
+
+    digest: str
+    """Tells this tokenizer from others, wherever it is kept and however a library release writes it down."""
+
+    @abstractmethod
+    def encode(self, texts: list[str]) -> pa.ListArray: ...
+
+    @abstractmethod
+    def decode(self, ids: list[int]) -> str: ...
+
+    def _digest(self, *tables: Any) -> str:
+        # Normalizers and splitters count by what they do: their serialized form changes between releases.
+        return xxhash.xxh3_64_hexdigest(json.dumps([*tables, self.encode([_PROBE])[0].as_py()]).encode())
+
+
+def open_encoder(tokenizer: Any) -> Encoder:
+    """The encoder of a hub name, a folder or a loaded tokenizer. Sources with the same tokenizer get the same one."""
+    if not isinstance(tokenizer, str | os.PathLike):
+        return _snapshot(tokenizer)
+    name = os.fspath(tokenizer)
+    files = sorted(Path(name).resolve().iterdir()) if name and Path(name).is_dir() else []
+    key = (name, *((file, file.stat().st_mtime_ns) for file in files if file.is_file()))
+    encoder = _in_use[key] = _in_use.get(key) or _snapshot(_load(name))
+    return encoder
+
+
+def _load(name: str) -> Any:
+    try:
+        from transformers import AutoTokenizer
+    except ImportError as error:
+        raise ConfigError(f'Tokenizing needs transformers: pip install "samestep[tokenizers]". {error}') from error
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise ConfigError(
+            f"Cannot load the tokenizer {name!r}. Give a hub name, or a folder from tokenizer.save_pretrained(); "
+            f"a tokenizer that brings its own code must be loaded by the script. Cause: {error}"
+        ) from error
+
+
+def _snapshot(tokenizer: Any) -> Encoder:
+    if not hasattr(tokenizer, "eos_token_id"):
+        raise ConfigError(
+            f"tokenizer must be a hub name, a folder or a transformers tokenizer, not a {type(tokenizer).__name__}."
+        )
+    end = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    if end is None:
+        raise ConfigError("The tokenizer has no eos_token or sep_token to end documents with. Set its eos_token.")
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return PythonEncoder(tokenizer, end)
+    backend, split_special = tokenizer.backend_tokenizer, bool(tokenizer.split_special_tokens)
+    text = backend.to_str()
+    key = (xxhash.xxh3_128_digest(text.encode()), end, split_special)
+    if (encoder := _in_use.get(key)) is None:
+        spec = json.loads(text) | {"truncation": None, "padding": None, "post_processor": _frame(backend, end)}
+        if spec["model"].get("dropout"):
+            raise ConfigError("The tokenizer has BPE dropout, whose draws a resume cannot repeat. Turn dropout off.")
+        encoder = _in_use[key] = (FastEncoder if _is_fast(spec) else RustEncoder)(spec, split_special)
+    return encoder
+
+
+class PythonEncoder(Encoder):
+    """A tokenizer that `tokenizers` does not back."""
+
+    def __init__(self, tokenizer: Any, end: int) -> None:
+        self._tokenizer = copy.deepcopy(tokenizer)
+        self._end = [] if tokenizer.encode("")[-1:] == [end] else [end]
+        self.digest = self._digest(sorted(tokenizer.get_vocab().items()))
+
+    def encode(self, texts: list[str]) -> pa.ListArray:
+        return _from_lists(self._tokenizer.encode(text, verbose=False) + self._end for text in texts)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids))
+
+
+class RustEncoder(Encoder):
+    """Runs the content of a tokenizer.json on `tokenizers`."""
+
+    def __init__(self, spec: dict[str, Any], split_special: bool) -> None:
+        self._spec, self._split_special = json.dumps(spec), split_special
+        vocabulary = spec["model"]["vocab"]
+        self.digest = self._digest(
+            sorted(vocabulary.items()) if isinstance(vocabulary, dict) else [[t, round(s, 4)] for t, s in vocabulary],
+            [pair if isinstance(pair, str) else " ".join(pair) for pair in spec["model"].get("merges", [])],
+            sorted((token["id"], token["content"]) for token in spec["added_tokens"]),
+            split_special,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_tokenizer", "_fastokens")}
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        from tokenizers import Tokenizer
+
+        tokenizer = Tokenizer.from_str(self._spec)
+        tokenizer.encode_special_tokens = self._split_special
+        return tokenizer
+
+    def encode(self, texts: list[str]) -> pa.ListArray:
+        # One by one: a batch would start a thread pool, which does not survive the fork of a worker.
+        return _from_lists(self._tokenizer.encode(text).ids for text in texts)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+
+class FastEncoder(RustEncoder):
+    """Encodes on `fastokens`, with no Python object per token."""
+
+    @cached_property
+    def _fastokens(self) -> Any:
+        # Its default is up to 32 threads in every worker of every rank, each with a cache of its own.
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+        from fastokens import Tokenizer
+
+        return Tokenizer.from_json_str(self._spec)
+
+    def encode(self, texts: list[str]) -> pa.ListArray:
+        engine = self._fastokens
+        try:
+            ids, ends = engine.encode_batch_flat(texts, True, self._split_special)
+        except ValueError:
+            # It refuses a byte that the vocabulary lacks (SmolLM2's has no 0x04), which `tokenizers` leaves out.
+            return pa.concat_arrays([self.encode([text]) for text in texts]) if texts[1:] else super().encode(texts)
+        return pa.ListArray.from_arrays(pa.array(np.frombuffer(ends, "<i8"), pa.int32()), np.frombuffer(ids, "<i4"))
+
+
+def _from_lists(documents: Iterable[list[int]]) -> pa.ListArray:
+    return pa.array([np.array(ids, np.int32) for ids in documents], pa.list_(pa.int32()))
+
+
+def _frame(backend: Any, end: int) -> dict[str, Any]:
+    """A post-processor that puts the tokenizer's own special tokens around a document, and `end` last."""
+    from tokenizers import Tokenizer, models
+
+    document = 2**31 - 1
+    encoding = Tokenizer(models.WordLevel({"a": document}, "a")).encode("a")
+    ids = (backend.post_processor.process(encoding) if backend.post_processor else encoding).ids
+    ids = ids if ids[-1] == end else [*ids, end]
+    template = [
+        {"Sequence": {"id": "A", "type_id": 0}}
+        if each == document
+        else {"SpecialToken": {"id": str(each), "type_id": 0}}
+        for each in ids
+    ]
+    tokens = {str(each): {"id": str(each), "ids": [each], "tokens": [str(each)]} for each in ids if each != document}
+    return {"type": "TemplateProcessing", "single": template, "pair": template, "special_tokens": tokens}
+
+
+def _is_fast(spec: dict[str, Any]) -> bool:
+    """Whether this is a kind of byte-level BPE on which the tests show `fastokens` equal to `tokenizers`."""
+    model, splitter = spec["model"], spec["pre_tokenizer"] or {}
+    *splits, last = splitter.get("pretokenizers") or [splitter]
+    known = [
+        [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}]
+        for pattern in FAST_PATTERNS.values()
+    ]
+    return (
+        model["type"] == "BPE"
+        and not any(
+            model[name] for name in ("unk_token", "byte_fallback", "continuing_subword_prefix", "end_of_word_suffix")
+        )
+        and spec["normalizer"] in (None, {"type": "NFC"})
+        and last.get("type") == "ByteLevel"
+        and not last["add_prefix_space"]
+        and (not splits if last["use_regex"] else splits in known)
+    )
