@@ -129,9 +129,13 @@ class RustEncoder(Encoder):
 
     @cached_property
     def _tokenizer(self) -> Any:
-        from tokenizers import Tokenizer
+        from tokenizers import Tokenizer, models
 
         tokenizer = Tokenizer.from_str(self._spec)
+        if isinstance(tokenizer.model, models.Unigram):
+            # Its JSON parser loses the last bit of some scores, which then break ties another way.
+            model = json.loads(self._spec)["model"]
+            tokenizer.model = models.Unigram([*map(tuple, model["vocab"])], model["unk_id"], model["byte_fallback"])
         tokenizer.encode_special_tokens = self._split_special
         return tokenizer
 
@@ -145,6 +149,12 @@ class RustEncoder(Encoder):
 
 class FastEncoder(RustEncoder):
     """Encodes on `fastokens`, with no Python object per token."""
+
+    def __init__(self, spec: dict[str, Any], split_special: bool) -> None:
+        if not spec["normalizer"] and len({token["normalized"] for token in spec["added_tokens"]}) > 1:
+            # `tokenizers` looks for these two kinds of token in turn; `fastokens` does so only behind a normalizer.
+            spec = spec | {"normalizer": {"type": "Sequence", "normalizers": []}}
+        super().__init__(spec, split_special)
 
     @cached_property
     def _fastokens(self) -> Any:
