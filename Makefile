@@ -8,6 +8,10 @@ READY := .venv/.ready
 test: lint
 	$(BIN)/python -m pytest
 
+.PHONY: demo
+demo: $(READY)
+	$(BIN)/python examples/demo.py "$$DATA"
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
