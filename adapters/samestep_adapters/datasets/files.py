@@ -1,0 +1,123 @@
+"""What the readers of Parquet, JSON, CSV and text files share."""
+
+import codecs
+import contextlib
+import io
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import IO, Any
+
+import pyarrow as pa
+from datasets import Features
+
+from samestep.checks import suggest
+from samestep.errors import ConfigError, DataError
+from samestep.sources import Piece
+from samestep_adapters.datasets.parts import Part, counted, cut
+from samestep_adapters.datasets.storage import Storage
+
+CHUNK_BYTES = 256 << 10
+_SAMPLED_FILES = 16
+_SAMPLE_BYTES = 2 << 20
+
+
+class Files(Part):
+    """Files of one format. Their tables have one schema: the declared one, or else the one found in a sample."""
+
+    def __init__(self, storage: Storage, builder: Any, columns: list[str] | None) -> None:
+        self.storage, self.config, self.columns = storage, builder.config, columns
+        self.units = len(storage.paths)
+        self.declared = builder.config.features is not None
+        self.features = builder.info.features or Features.from_arrow_schema(self.infer_schema())
+        if columns and self.features:
+            if unknown := [name for name in columns if name not in self.features]:
+                raise ConfigError(
+                    f"There is no column {unknown[0]!r} in {storage.name(0)}. {suggest(unknown[0], self.features)}"
+                )
+            self.features = Features({name: self.features[name] for name in columns})
+        self.schema = self.features.arrow_schema
+
+    @abstractmethod
+    def infer_schema(self) -> pa.Schema: ...
+
+    @abstractmethod
+    def pieces(self, unit: int, mark: Any, size: int) -> Iterator[Piece]:
+        """A unit's rows in pieces of any length."""
+
+    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        with self.storage.naming_errors(self.name(unit)):
+            yield from cut(lambda inner: self.pieces(unit, inner, size), mark, size)
+
+    def name(self, unit: int) -> str:
+        return self.storage.name(unit)
+
+    def files(self) -> Sequence[tuple[str, str]]:
+        return self._files
+
+    @cached_property
+    def _files(self) -> Sequence[tuple[str, str]]:
+        return self.storage.files()
+
+
+class LineFiles(Files):
+    """Files of text that are parsed from front to back, also inside archives."""
+
+    @abstractmethod
+    def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]: ...
+
+    def pieces(self, unit: int, mark: Any, size: int) -> Iterator[Piece]:
+        try:
+            if self.storage.is_archive(unit):
+                members = self.storage.members(unit)
+                yield from counted((rows for name in members for rows, _ in self._parse(unit, name, None)), mark)
+            elif self.storage.sizes[unit] != 0:
+                yield from self._parse(unit, None, mark)
+        except UnicodeError as error:
+            raise DataError(
+                f"It is not {self.config.encoding or 'utf-8'} text ({error}). Save it as UTF-8, or pass its `encoding`."
+            ) from None
+
+    def samples(self) -> Iterator[tuple[IO[bytes], int]]:
+        """A few files from all over the list, each with the number of bytes that may be read from it."""
+        indices = [index for index, size in enumerate(self.storage.sizes) if size != 0]
+        indices = indices[:: -(-len(indices) // _SAMPLED_FILES) or 1]
+        for index in indices:
+            budget = _SAMPLE_BYTES
+            if not self.storage.is_local(index):  # Every rank fetches these bytes.
+                budget = min(budget, sum(filter(None, self.storage.sizes)) // 256)
+            budget = max(budget // len(indices), 1024)
+            with self.storage.naming_errors(self.name(index)):
+                members: Sequence[str | None] = [None]
+                if self.storage.is_archive(index):
+                    members = self.storage.members(index)[:1]
+                for member in members:
+                    with contextlib.suppress(FileNotFoundError), self.storage.open(index, member, budget) as file:
+                        yield file, budget
+
+    def text(self, file: IO[bytes], newline: str | None = None) -> IO[str]:
+        """A file as text, without its byte order mark."""
+        encoding = "utf-8-sig" if self._is_utf8() else self.config.encoding
+        return io.TextIOWrapper(file, encoding, self.config.encoding_errors, newline)
+
+    def chunks(self, file: IO[bytes], offset: int, size: int = CHUNK_BYTES) -> Iterator[tuple[bytes, int]]:
+        """Whole lines in UTF-8, not yet checked, from `offset` in that form; each with the offset that follows."""
+        if self._is_utf8() and self.config.encoding_errors in (None, "strict"):
+            if offset and file.seekable():
+                file.seek(offset)
+            position = offset if file.seekable() else 0
+            lines = iter(lambda: file.read(size) + file.readline(), b"")
+        else:
+            text, position = self.text(file, newline=""), 0
+            lines = iter(lambda: (text.read(size) + text.readline()).encode(), b"")
+        for chunk in lines:
+            start, position = position, position + len(chunk)
+            if position > offset:
+                yield chunk[max(offset - start, 0) :].removeprefix(codecs.BOM_UTF8), position
+
+    def _is_utf8(self) -> bool:
+        return codecs.lookup(self.config.encoding or "utf-8").name in ("utf-8", "utf-8-sig")
+
+    def _parse(self, unit: int, member: str | None, mark: Any) -> Iterator[Piece]:
+        with self.storage.open(unit, member) as file:
+            yield from self.parse(file, mark)

@@ -1,0 +1,250 @@
+"""The one place that touches private names of `datasets`: its chain of nodes, and how a node is run alone."""
+
+import asyncio
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from datasets import DownloadConfig, load, packaged_modules
+from datasets import iterable_dataset as nodes
+from datasets.utils import file_utils
+
+from samestep.errors import ConfigError
+from samestep.sources import Rows
+from samestep_adapters.datasets.parts import as_list, join
+
+Node: TypeAlias = Any
+
+_KINDS = {
+    "ArrowExamplesIterable": "leaf",
+    "ExamplesIterable": "leaf",
+    "BufferShuffledExamplesIterable": "shuffle",
+    "InterleavedShardsExamplesIterable": "interleave shards",
+    "CyclingMultiSourcesExamplesIterable": "interleave",
+    "RandomlyCyclingMultiSourcesExamplesIterable": "interleave",
+    "VerticallyConcatenatedMultiSourcesExamplesIterable": "concatenate",
+    "HorizontallyConcatenatedMultiSourcesExamplesIterable": "zip",
+    "MappedExamplesIterable": "map",
+    "FilteredExamplesIterable": "filter",
+    "FormattedExamplesIterable": "format",
+    "RebatchedArrowExamplesIterable": "rebatch",
+    "SelectColumnsIterable": "select",
+    "RepeatExamplesIterable": "repeat",
+    "SkipExamplesIterable": "skip",
+    "TakeExamplesIterable": "take",
+    "Columns": "columns",
+}
+
+
+class Pipeline(NamedTuple):
+    """What an `IterableDataset` is made of."""
+
+    root: Node
+    formatting: Any
+    tokens: dict[str, Any]
+
+
+def pipeline_of(dataset: Any) -> Pipeline:
+    if dataset._distributed:
+        raise ConfigError(
+            "The data set went through split_dataset_by_node, and samestep would split it over the ranks again. "
+            "Remove that call, or pass a DataLoader to samestep.prepare(..., already_sharded=True)."
+        )
+    if dataset._starting_state_dict:
+        raise ConfigError(
+            "A state was loaded into the data set, and samestep cannot start from it. Remove that call to "
+            "load_state_dict, and resume with the loader's own state or with loader.seek(position)."
+        )
+    return Pipeline(dataset._ex_iterable, dataset._formatting, dataset._token_per_repo_id)
+
+
+def kind(node: Node) -> str:
+    return _KINDS.get(type(node).__name__, "other")
+
+
+def children(node: Node) -> list[Node]:
+    return [node.ex_iterable] if hasattr(node, "ex_iterable") else list(getattr(node, "ex_iterables", ()))
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    for child in children(node):
+        yield from walk(child)
+
+
+def with_children(node: Node, below: Sequence[Node]) -> Node:
+    """A copy of a node over other nodes. It keeps no state, so that many copies can run at once."""
+    node = copy.copy(node)
+    node._state_dict = None
+    if hasattr(node, "ex_iterable"):
+        (node.ex_iterable,) = below
+    elif below:
+        node.ex_iterables = list(below)
+    return node
+
+
+def formatted(node: Node, pipeline: Pipeline, features: Any) -> Node:
+    return nodes.FormattedExamplesIterable(node, pipeline.formatting, features, pipeline.tokens)
+
+
+def shards_interleaved(node: Node) -> Node:
+    """The interleaving of a few groups of shards that feeds a shuffle's buffer."""
+    return node._interleave_shards()
+
+
+def unshuffled(shuffle: Node) -> Node:
+    """What `shuffle()` was called on, with its shards back in their first order."""
+    node = shuffle.ex_iterable
+    for added in ("interleave shards", "rebatch"):
+        node = node.ex_iterable if kind(node) == added else node
+    try:
+        return node.shuffle_data_sources(_Unshuffler(shuffle.generator))
+    except nodes.DataSourcesShufflingDisallowed:
+        return node
+
+
+class _Unshuffler:
+    """Stands in for a generator, and undoes what that generator did to a list."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator = generator
+
+    def shuffle(self, items: list[Any]) -> None:
+        order = list(range(len(items)))
+        copy.deepcopy(self._generator).shuffle(order)
+        items[:] = [items[place] for place in np.argsort(order).tolist()]
+
+
+def makes_batches(node: Node) -> bool:
+    """Whether a map is that of `batch()`, whose rows are batches."""
+    return node.function in (nodes._batch_fn, nodes._batch_arrow_table)
+
+
+def column_change(node: Node) -> dict[str, str | None] | None:
+    """If a map only renames or removes columns: the new name of each, or None for one that goes."""
+    if kind(node) != "map" or node.features is not None or node.input_columns or node.with_indices or node.batched:
+        return None
+    if node.function is nodes.identity_func:
+        return dict.fromkeys(node.remove_columns or ())
+    if isinstance(node.function, functools.partial) and node.function.func is nodes._rename_columns_fn:
+        return dict(node.function.keywords["column_mapping"])
+    return None
+
+
+class Columns(nodes._BaseExamplesIterable):  # type: ignore[misc]
+    """Renames and removes columns of tables. `datasets` does that row by row."""
+
+    def __init__(self, ex_iterable: Node, change: dict[str, str | None]) -> None:
+        super().__init__()
+        self.ex_iterable, self.change = ex_iterable, change
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        return ((key, row) for key, table in self._iter_arrow() for row in table.to_pylist())
+
+    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
+        renamed = {old: new for old, new in self.change.items() if new is not None}
+        for key, table in self.ex_iterable.iter_arrow():
+            nodes._rename_columns_fn(dict.fromkeys(table.column_names), renamed)  # For its errors.
+            kept = [name for name in table.column_names if name not in self.change]
+            yield key, table.select([*kept, *renamed]).rename_columns([*kept, *renamed.values()])
+
+    iter_arrow = _iter_arrow
+
+
+class _Feed(nodes._BaseExamplesIterable):  # type: ignore[misc]
+    """Stands in for a node, and gives rows that were read elsewhere."""
+
+    def __init__(self, like: Node, runs: Iterable[Rows]) -> None:
+        super().__init__()
+        self._like, self._runs = like, runs
+
+    is_typed = property(lambda self: self._like.is_typed)
+    features = property(lambda self: self._like.features)
+    iter_arrow = property(lambda self: self._iter_arrow if self._like.iter_arrow else None)
+
+    def __iter__(self) -> Iterator[tuple[int, Any]]:
+        return ((0, row) for rows in self._runs for row in as_list(rows))
+
+    def _iter_arrow(self) -> Iterator[tuple[int, pa.Table]]:
+        return ((0, rows) for rows in self._runs if len(rows))
+
+
+def fed(node: Node, inputs: Sequence[Iterable[Rows]]) -> Node:
+    """A copy of a node that reads `inputs` in place of its children."""
+    return with_children(node, [_Feed(child, runs) for child, runs in zip(children(node), inputs, strict=True)])
+
+
+def items(node: Node, as_tables: bool) -> Iterator[Any]:
+    """A node's tables or rows."""
+    return (item for _, item in (node.iter_arrow() if as_tables else node))
+
+
+def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0) -> Rows:
+    """`rows` after a chain of nodes, given from the top down. Only the top one may call a function."""
+    node = fed(chain[-1], [[rows]])
+    for upper in reversed(chain[:-1]):
+        node = with_children(upper, [node])
+    if getattr(node, "with_indices", False):
+        node.function = _with_offset(node.function, first_index)
+    loops: list[tuple[asyncio.AbstractEventLoop, Any]] = []
+    node._owned_loops_and_tasks = loops
+    try:
+        result = list(items(node, as_tables))
+    finally:
+        for loop, _ in loops:
+            if not loop.is_running():
+                loop.close()
+    return join(result) if as_tables else result
+
+
+def _with_offset(function: Callable[..., Any], offset: int) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        *inputs, indices = args
+        shifted = [index + offset for index in indices] if isinstance(indices, list) else indices + offset
+        return function(*inputs, shifted, **kwargs)
+
+    async def call_async(*args: Any, **kwargs: Any) -> Any:
+        return await call(*args, **kwargs)
+
+    return call_async if inspect.iscoroutinefunction(function) else call
+
+
+def generate_function(leaf: Node) -> Any:
+    return leaf.generate_tables_fn if leaf.iter_arrow else leaf.generate_examples_fn
+
+
+def builder_of(leaf: Node) -> Any:
+    """The `load_dataset` builder that a leaf reads with, if any."""
+    return getattr(generate_function(leaf), "__self__", None)
+
+
+def format_of(builder: Any) -> str:
+    """The name of one of the builders that come with `datasets`, such as "parquet". Empty for any other."""
+    package, _, name = getattr(builder, "_generate_tables", type).__module__.rpartition(".")
+    return str(name) if package == f"datasets.packaged_modules.{name}" else ""
+
+
+def paths_of(leaf: Node) -> list[str]:
+    """The files of a Parquet, JSON, CSV or text leaf, as fsspec chains such as "gzip://a.jsonl::s3://b/a.jsonl.gz"."""
+    if "files_iterables" in leaf.kwargs:
+        return [str(files.args[0]) for files in leaf.kwargs["files_iterables"]]
+    return [str(path) for path in leaf.kwargs["files"]]
+
+
+def download_config(builder: Any) -> Any:
+    return DownloadConfig(token=builder.token, storage_options=builder.storage_options)
+
+
+def with_storage_options(path: str, config: Any) -> tuple[str, dict[str, Any]]:
+    """A URL and its options as fsspec takes them."""
+    prepared: tuple[str, dict[str, Any]] = file_utils._prepare_path_and_storage_options(path, config)
+    return prepared
+
+
+def config_class(format_name: str) -> Any:
+    """The dataclass of the options of a builder that comes with `datasets`."""
+    return load.import_main_class(packaged_modules._PACKAGED_DATASETS_MODULES[format_name][0]).BUILDER_CONFIG_CLASS

@@ -1,0 +1,101 @@
+"""Opens an entry of the config's `data`, whose keys are arguments of `datasets.load_dataset`."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from samestep.checks import suggest
+from samestep.config import SourceConfig
+from samestep.errors import ConfigError, DataError, SamestepError
+from samestep_adapters.datasets import internals
+from samestep_adapters.datasets.leaves import find_features
+from samestep_adapters.datasets.storage import public, redacted
+from samestep_adapters.datasets.stream import DatasetStream
+
+_FORMATS = ("arrow", "csv", "json", "parquet", "text", "webdataset")
+_LOAD_ARGUMENTS = set(inspect.signature(datasets.load_dataset_builder).parameters) - {"config_kwargs"}
+
+
+def open_source(path: str, arguments: dict[str, Any]) -> DatasetStream:
+    """The stream of `load_dataset(path, **arguments)`."""
+    try:
+        return DatasetStream(_load(path, dict(arguments)))
+    except SamestepError:
+        raise
+    except Exception as error:
+        cause = redacted(f"{type(error).__name__}: {error}", [arguments.get("token"), arguments.get("storage_options")])
+        if isinstance(error, FileNotFoundError) and "Unable to find" in cause:
+            raise DataError(
+                f"No file matches data_files ({cause}). A relative pattern starts from {Path.cwd()}."
+            ) from None
+        kind = ConfigError if isinstance(error, TypeError | ValueError) else DataError
+        raise kind(f"Cannot load the data with path {public(path)!r}: {cause}") from None
+
+
+def _load(path: str, arguments: dict[str, Any]) -> Any:
+    if arguments.pop("streaming", True) is not True:
+        raise ConfigError('The config\'s data is always streamed. Remove "streaming" from it.')
+    split = arguments.pop("split", "train")
+    columns = arguments.pop("columns", None) if path in ("csv", "json") else None
+    if columns is not None and not (isinstance(columns, list) and columns):
+        raise ConfigError(f'"columns" must be a list of column names, but is {columns!r}.')
+    if arguments.get("features") is not None:
+        arguments["features"] = _features(arguments["features"])
+    if filters := arguments.get("filters"):
+        arguments["filters"] = _with_tuples(filters)
+    _check_path(path, arguments)
+    if path in _FORMATS:
+        _check_names(arguments, internals.config_class(path))
+    builder = datasets.load_dataset_builder(path, **arguments)
+    if builder.info.features is None:
+        builder.info.features = find_features(builder, split, columns)
+    dataset = builder.as_streaming_dataset(split=split)
+    return dataset.select_columns(columns) if columns else dataset
+
+
+def _check_path(path: str, arguments: dict[str, Any]) -> None:
+    """Stop what `datasets` would take for the name of a repository, or for "all files in the current folder"."""
+    if path in _FORMATS:
+        if not (arguments.get("data_files") or arguments.get("data_dir")):
+            _check_names(arguments, internals.config_class(path))
+            raise ConfigError(f'The {path} data has no files. Add "data_files": a path, a pattern or a list of them.')
+    elif path in ("jsonl", "txt", "tsv") or Path(path).is_file() or re.search(r"\*|^(?!hf:)\w+://", path):
+        raise ConfigError(
+            f'"path" is {public(path)!r}, but must be a format ({", ".join(_FORMATS)}), a folder or a name on the '
+            'Hugging Face Hub. Files go in "data_files", as in {"path": "json", "data_files": "web/*.jsonl"}.'
+        )
+
+
+def _check_names(arguments: dict[str, Any], config_class: Any) -> None:
+    known = {*_LOAD_ARGUMENTS, *SourceConfig.model_fields, "split", "columns"}
+    known |= {field.name for field in dataclasses.fields(config_class)}
+    if unknown := [name for name in arguments if name not in known]:
+        raise ConfigError(f"Unknown key {unknown[0]!r} in an entry of the config's data. {suggest(unknown[0], known)}")
+
+
+def _features(declared: Any) -> Any:
+    """Features from JSON, in which a type is a name such as "int32", a list of one type, or an object of types."""
+
+    def feature(value: Any) -> Any:
+        if isinstance(value, str):
+            return datasets.Value(value)
+        if isinstance(value, list) and len(value) == 1:
+            return datasets.List(feature(value[0]))
+        if not isinstance(value, dict):
+            raise ConfigError(f'"features" holds {value!r}, not a type such as "string", ["int32"] or {{"a": "bool"}}.')
+        if "_type" in value:
+            return datasets.Features.from_dict({"value": value})["value"]
+        return {name: feature(each) for name, each in value.items()}
+
+    return declared if isinstance(declared, datasets.Features) else datasets.Features(feature(declared))
+
+
+def _with_tuples(filters: Any) -> Any:
+    """Arrow wants each condition as a tuple, which JSON does not have."""
+    if not isinstance(filters, list):
+        return filters
+    return tuple(filters) if filters and isinstance(filters[0], str) else [_with_tuples(each) for each in filters]

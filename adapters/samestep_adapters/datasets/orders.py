@@ -1,0 +1,134 @@
+"""Parts whose order decides which rows there are. They give `datasets`' rows, without its threads and its state."""
+
+import copy
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from samestep.keys import key
+from samestep.sources import Ints, Piece, Rows
+from samestep_adapters.datasets.parts import Cursor, Part, cursor_over, cut, join
+
+_READ_ROWS = 128
+
+
+class Interleaved(Part):
+    """Parts that take turns of `turn_rows` rows, in a cycle or drawn by `generator`, until `strategy` says stop."""
+
+    def __init__(
+        self,
+        children: Sequence[Part],
+        strategy: str,
+        turn_rows: int,
+        probabilities: Sequence[float] | None = None,
+        generator: Any = None,
+    ) -> None:
+        self.children, self._strategy, self._turn_rows = children, strategy, turn_rows
+        self._probabilities, self._generator = probabilities, generator
+        draws = f", {list(map(float, probabilities))}, {_save(generator)[0][:8]}" if probabilities is not None else ""
+        self.label = f"interleave({strategy}{draws})"
+
+    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        turn, trips, marks = mark or (0, [0] * len(self.children), [None] * len(self.children))
+        trips, once = list(trips), self._strategy == "all_exhausted_without_replacement"
+        is_over = any if self._strategy == "first_exhausted" else all
+
+        def start(index: int, inner: Any) -> Cursor:
+            return cursor_over(self.children[index], 0, inner, _READ_ROWS, key(seed, index, trips[index]))
+
+        cursors, choices = [start(index, inner) for index, inner in enumerate(marks)], self._choices(turn)
+        while not is_over(trips):
+            runs: list[Rows] = []
+            while len(runs) < max(size // self._turn_rows, 1) and not is_over(trips):
+                index, turn = next(choices), turn + 1
+                if not (once and trips[index]):
+                    runs.append(cursors[index].take(self._turn_rows))
+                    if not cursors[index].has_rows():
+                        trips[index] += 1
+                        cursors[index] = start(index, None)
+            rows = join(runs)
+            after = [turn, list(trips), [cursor.mark for cursor in cursors]]
+            yield Piece(rows if isinstance(rows, list) else rows.combine_chunks(), after)
+
+    def name(self, unit: int) -> str:
+        return f"the interleaving that starts with {self.children[0].name(0)}"
+
+    def _choices(self, turn: int) -> Iterator[int]:
+        if self._probabilities is None:
+            yield from (place % len(self.children) for place in itertools.count(turn))
+        generator = copy.deepcopy(self._generator)
+        generator.bit_generator.advance(turn)  # Each choice takes one draw.
+        while True:
+            yield from generator.choice(len(self.children), size=1000, p=self._probabilities).tolist()
+
+
+class Buffered(Part):
+    """A seeded `shuffle()`: fill a buffer, permute it, hand out all but half a buffer, and fill it again.
+
+    A mark names the oldest filling that still has a row in the buffer. A resume starts there, with stand-ins for the
+    rows that were held then: all of those have left by the time it reaches the mark.
+    """
+
+    def __init__(self, child: Part, buffer_size: int, generator: Any, table_rows: int | None) -> None:
+        self.children, self._buffer_size, self._generator = [child], buffer_size, generator
+        self._table_rows = table_rows
+        self.label = f"shuffle({buffer_size}, {_save(generator)[0][:8]})"
+
+    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        return cut(lambda inner: self._fillings(inner, seed), mark, size)
+
+    def _fillings(self, mark: Any, seed: int) -> Iterator[Piece]:
+        (inner, state, held), done = mark or ([None, _save(self._generator), 0], 0)
+        cursor = cursor_over(self.children[0], 0, inner, self._table_rows or _READ_ROWS, seed)
+        generator = _restore(state)
+        buffer: Rows = []
+        filled_at = np.full(held, -1)  # For each place in the buffer; stand-ins have -1 and no row in `buffer`.
+        starts = {0: [inner, state, held]}
+        for filling in itertools.count():
+            fresh = cursor.take(max(self._buffer_size - len(filled_at), 1), whole_pieces=bool(self._table_rows))
+            buffer, filled_at = join([buffer, fresh]), np.append(filled_at, np.full(len(fresh), filling))
+            is_last = not len(fresh) or len(filled_at) < self._buffer_size
+            order = generator.permutation(len(filled_at))
+            leaving, staying = np.split(order, [len(order) - (0 if is_last else self._buffer_size // 2)])
+            rows = _pick(buffer, filled_at, leaving)
+            buffer, filled_at = _pick(buffer, filled_at, staying), filled_at[staying]
+            starts[filling + 1] = [cursor.mark, _save(generator), len(filled_at)]
+            if filling >= done:
+                oldest = int(filled_at.min(initial=filling + 1))
+                starts = {number: start for number, start in starts.items() if number >= oldest}
+                yield Piece(rows, [starts[oldest], filling + 1 - oldest])
+            if is_last:
+                return
+
+
+class Zipped(Part):
+    """The columns of several parts side by side. `combine` gets as many rows from each as it still has."""
+
+    def __init__(self, children: Sequence[Part], combine: Callable[[list[Rows]], Rows]) -> None:
+        self.children, self.label, self._combine = children, "concatenate(axis=1)", combine
+
+    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        pairs = enumerate(zip(self.children, mark or [None] * len(self.children), strict=True))
+        cursors = [cursor_over(child, 0, inner, size, key(seed, index)) for index, (child, inner) in pairs]
+        while any(map(len, runs := [cursor.take(size) for cursor in cursors])):
+            yield Piece(self._combine(runs), [cursor.mark for cursor in cursors])
+
+
+def _pick(buffer: Rows, filled_at: Ints, places: Ints) -> Rows:
+    real = filled_at >= 0
+    indices = (np.cumsum(real) - 1)[places[real[places]]]
+    return [buffer[index] for index in indices] if isinstance(buffer, list) else buffer.take(indices)
+
+
+def _save(generator: Any) -> list[Any]:
+    state = generator.bit_generator.state
+    return [f"{state['state']['state']:x}", f"{state['state']['inc']:x}", state["has_uint32"], state["uinteger"]]
+
+
+def _restore(saved: list[Any]) -> np.random.Generator:
+    bits: Any = np.random.PCG64(0)
+    words = {"state": int(saved[0], 16), "inc": int(saved[1], 16)}
+    bits.state = {"bit_generator": "PCG64", "state": words, "has_uint32": saved[2], "uinteger": saved[3]}
+    return np.random.Generator(bits)

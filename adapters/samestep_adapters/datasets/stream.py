@@ -1,0 +1,106 @@
+"""A `datasets.IterableDataset` as a stream of units."""
+
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+from datasets.features.features import cast_to_python_objects, require_decoding
+from datasets.formatting import get_formatter
+
+from samestep.keys import key
+from samestep.seeding import borrowed_generators
+from samestep.sources import Piece, Rows, Stream
+from samestep_adapters.datasets import internals
+from samestep_adapters.datasets.parts import Changed, Part, as_list
+from samestep_adapters.datasets.planning import Planner
+
+_COMPARED_ROWS = 32
+_COMPARED_PARTS = 4
+_SHOWN_CHARACTERS = 200
+
+
+class DatasetStream(Stream):
+    """Gives the rows of plain iteration. They stay in tables unless the pipeline or a feature needs Python objects."""
+
+    def __init__(self, dataset: Any) -> None:
+        pipeline, features = internals.pipeline_of(dataset), dataset.features
+        planner = Planner(pipeline.root)
+        root, formatting = planner.root, pipeline.formatting
+        decodes = bool(features) and require_decoding(features)
+        self._format = formatting.format_type if formatting else None
+        self._formatter = get_formatter(self._format, features=features, token_per_repo_id=pipeline.tokens)
+        wants_tables = bool(formatting and formatting.is_table)
+        if formatting or (features and root.features != features):
+            root = internals.formatted(root, pipeline, features)
+        part = planner.plan(root)
+        if root.iter_arrow and decodes and not wants_tables:
+            part = Changed(part, self.to_rows)
+        elif root.iter_arrow and self._format == "torch":
+            part = Changed(part, _in_single_precision)
+        elif not root.iter_arrow:
+            part = Changed(part, _as_table if wants_tables else as_list)
+        self._part, self.units = part, part.units
+        self.shuffled, self.endless = planner.shuffled, planner.endless
+        self.pure = not (decodes or any(each.runs_user_code for each in part.walk()))
+
+    def identity(self) -> dict[str, Any]:
+        steps = " < ".join(part.label for part in self._part.walk() if part.label)
+        if len(steps) > _SHOWN_CHARACTERS:
+            steps = f"{steps[:_SHOWN_CHARACTERS]}... {key(steps):016x}"
+        return {"pipeline": steps, "units": self.units}
+
+    def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
+        # One piece here may take several from beneath, which a resume reads again in part. So every part seeds the
+        # generators by its own place, from one draw for the unit.
+        seed, inner = mark or (0 if self.pure else random.getrandbits(52), None)
+        for rows, after in self._part.read(unit, inner, size, seed):
+            yield Piece(rows, [seed, after])
+
+    def unit_name(self, unit: int) -> str:
+        return self._part.name(unit)
+
+    def files(self) -> Sequence[tuple[str, str]]:
+        lists = [files for part in self._part.walk() if (files := part.files())]
+        if len(lists) == 1:
+            return lists[0]
+        return [(f"{number}/{name}", size) for number, files in enumerate(lists) for name, size in files]
+
+    def first_rows(self) -> Rows:
+        rows: list[Any] = []
+        with borrowed_generators():
+            for part in itertools.islice(_suspects(self._part), _COMPARED_PARTS):
+                for piece in itertools.islice(part.read(0, None, _COMPARED_ROWS, 0), 1):
+                    rows += as_list(piece.rows[:_COMPARED_ROWS])
+        return rows
+
+    def to_rows(self, table: pa.Table) -> list[Any]:
+        if self._format is None:
+            return [self._formatter.python_features_decoder.decode_row(row) for row in table.to_pylist()]
+        return [self._formatter.format_row(table.slice(index, 1)) for index in range(len(table))]
+
+
+def _suspects(part: Part) -> Iterator[Part]:
+    """The topmost filters and generators. What lies above them need not run to see whether ranks differ."""
+    if part.may_split_by_rank and part.units:
+        yield part
+    else:
+        for child in part.children:
+            yield from _suspects(child)
+
+
+def _as_table(rows: Rows) -> Rows:
+    return pa.Table.from_pylist(cast_to_python_objects(as_list(rows), only_1d_for_numpy=True))
+
+
+def _in_single_precision(table: pa.Table) -> Rows:
+    """The torch format gives float32, with or without a `collate_fn`."""
+    schema = pa.schema(field.with_type(_single(field.type)) for field in table.schema)
+    return table if schema == table.schema else table.cast(schema)
+
+
+def _single(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        return pa.list_(kind.value_field.with_type(_single(kind.value_type)), getattr(kind, "list_size", -1))
+    return pa.float32() if pa.types.is_floating(kind) else kind
