@@ -1,0 +1,67 @@
+"""What samestep keeps in a Trainer checkpoint, and how to find it there without transformers.
+
+It is an entry of `stateful_callbacks` in trainer_state.json, which Trainer writes last and needs for any resume.
+"""
+
+import json
+import re
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from samestep.errors import StateError
+from samestep.state import Count, Record
+
+KEY = "samestep"
+FILE = "trainer_state.json"
+
+
+class Saved(Record):
+    """The loader's state after an optimizer step."""
+
+    format: Literal[1] = 1
+    global_step: Count
+    samples: Count
+    """What the model has trained on. More than the loader's position if the data was once started afresh."""
+    loader: dict[str, Any]
+
+
+def read_checkpoint(folder: Path) -> tuple[int, Saved | None]:
+    """A checkpoint's step and data state. A state that a stock Trainer carried over from an earlier step is none."""
+    path = folder / FILE
+    try:
+        document = json.loads(path.read_bytes())
+        step, entry = int(document["global_step"]), (document.get("stateful_callbacks") or {}).get(KEY)
+        saved = None if entry is None else Saved.model_validate(entry)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise StateError(
+            f"The data state in {path} is damaged or from a newer release: {first['loc']}: {first['msg']}. "
+            "Upgrade samestep, or use another checkpoint."
+        ) from None
+    except (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise StateError(
+            f"Cannot read {path}: {error!r:.200}. The checkpoint is damaged or was not saved to the end. Use another."
+        ) from None
+    return step, saved if saved and saved.global_step == step else None
+
+
+def read_state(directory: str | PathLike[str]) -> dict[str, Any] | None:
+    """The loader's state in a Trainer checkpoint. None if this is no such checkpoint, or one without a state.
+
+    For an output folder it is that of the checkpoint that `resume_from_checkpoint=True` takes. Nothing is unpickled.
+    """
+    folder = Path(directory)
+    checkpoints = [
+        (int(match[1]), path)
+        for path in folder.glob("checkpoint-*")
+        if (match := re.fullmatch(r"checkpoint-(\d+)", path.name)) and path.is_dir()
+    ]
+    if checkpoints:
+        folder = max(checkpoints)[1]
+    elif not (folder / FILE).exists():
+        return None
+    saved = read_checkpoint(folder)[1]
+    return saved.loader if saved else None

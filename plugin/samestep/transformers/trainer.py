@@ -1,0 +1,250 @@
+"""A Trainer that reads through samestep. All of transformers' private members that the hook needs are used here."""
+
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import transformers
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from transformers.trainer_utils import has_length
+
+from samestep.accelerate import topology_of
+from samestep.base import BaseLoader
+from samestep.build import build_loader
+from samestep.config import SECTION, Config, parse_config, read_config
+from samestep.errors import ConfigError
+from samestep.loader import Loader
+from samestep.transformers.evaluation import Evaluation, for_evaluation
+from samestep.transformers.packed import PackedCollator
+from samestep.transformers.progress import Progress
+from samestep.transformers.saved import KEY
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Base
+else:
+    _Base = object
+
+
+class TrainerMixin(_Base):  # type: ignore[misc]
+    """Put this before a Trainer class in a list of bases: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
+
+    The options are the `"samestep"` section of the Trainer's DeepSpeed config, or else the `samestep` keyword:
+    a dict, a `Config` or the path of a JSON file.
+    """
+
+    _progress: Progress | None = None
+
+    def __init__(
+        self, *args: Any, samestep: dict[str, Any] | Config | str | os.PathLike[str] | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.samestep_config = _choose_config(samestep, self._deepspeed_document())
+
+    def get_train_dataloader(self) -> Any:
+        if self.samestep_config.data is not None:
+            return self._get_dataloader(None, "Training", self._train_batch_size, is_training=True)
+        return super().get_train_dataloader()
+
+    def _get_dataloader(
+        self,
+        dataset: Any,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[[Any], Any] | None = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> Any:
+        config, sampler = self.samestep_config, None
+        # Trainer's own sampler for evaluation may sort by length, and the predictions then match no rows.
+        asks = is_training or type(self)._get_eval_sampler is not transformers.Trainer._get_eval_sampler
+        if asks and sampler_fn and has_length(dataset) and not isinstance(dataset, IterableDataset | BaseLoader):
+            sampler = sampler_fn(dataset)
+            if not _is_plain(sampler, len(dataset)):
+                return super()._get_dataloader(
+                    dataset, description, batch_size, lambda _: sampler, is_training, dataloader_key
+                )
+        if not is_training:
+            config, dataset = for_evaluation(config, dataset)
+        in_order = (
+            self.args.train_sampling_strategy == "sequential" if sampler is None else type(sampler) is SequentialSampler
+        )
+        loader = self._build(config, dataset, description, batch_size, is_training, in_order)
+        return loader if is_training else Evaluation(self.accelerator, loader)
+
+    def _build(
+        self, config: Config, data: Any, description: str, batch_size: int, training: bool, in_order: bool
+    ) -> Any:
+        args, topology = self.args, topology_of(self.accelerator, self.get_tp_size())
+        if self.accelerator.split_batches:
+            if batch_size % topology.size:
+                raise ConfigError(
+                    f"split_batches needs a batch size that {topology.size} ranks divide, not {batch_size}."
+                )
+            batch_size //= topology.size
+        if _is_table(data) and not (config.tokenizer or config.pack):
+            data = self._remove_unused_columns(data, description=description)
+        loader = build_loader(
+            config,
+            data,
+            micro_batch_size=batch_size,
+            grad_accum_steps=args.gradient_accumulation_steps if training else 1,
+            topology=topology,
+            defaults={
+                "seed": self._data_seed(),
+                "repeat": training and self.is_in_train,
+                "num_workers": args.dataloader_num_workers,
+                "pin_memory": args.dataloader_pin_memory and args.device.type != "cpu",
+                **({"shuffle": False, "lanes": 1} if in_order else {}),
+            },
+        )
+        if isinstance(loader, Loader) and loader.collate_fn is None:
+            loader.collate_fn = self._collator(data, description, packed=loader.pack is not None)
+        return loader
+
+    def _collator(self, data: Any, description: str, packed: bool) -> Any:
+        if not packed:
+            if _is_table(data) and not self.samestep_config.tokenizer:
+                return self.data_collator
+            return self._get_collator_with_removed_columns(self.data_collator, description=description)
+        self._set_signature_columns_if_needed()
+        config = getattr(self.model, "config", None)
+        config = config.get_text_config() if isinstance(config, transformers.PreTrainedConfig) else None
+        return PackedCollator(
+            self.data_collator,
+            self._signature_columns if self.args.remove_unused_columns else None,
+            caches=bool(getattr(config, "use_cache", False)),
+            flash="flash" in (getattr(config, "_attn_implementation", None) or ""),
+        )
+
+    def _data_seed(self) -> int:
+        return int(self.args.seed if self.args.data_seed is None else self.args.data_seed)
+
+    def _inner_training_loop(
+        self, batch_size: Any = None, args: Any = None, resume_from_checkpoint: Any = None, **kwargs: Any
+    ) -> Any:
+        with ExitStack() as undo:
+
+            def batches() -> Any:
+                del vars(self)["get_train_dataloader"]
+                progress = self._begin(resume_from_checkpoint)
+                undo.callback(progress.loader.close)
+                # First, so that every other callback sees the true epoch, and can save a checkpoint.
+                self.callback_handler.callbacks.insert(0, progress)
+                undo.callback(self.remove_callback, progress)
+                return progress.batches()
+
+            # On the instance and for the loop's one call, since a subclass may override the method.
+            vars(self)["get_train_dataloader"] = batches
+            undo.callback(vars(self).pop, "get_train_dataloader", None)
+            if SECTION in (document := self._deepspeed_document()):
+                # DeepSpeed would log and save any credentials in the section.
+                undo.callback(document.__setitem__, SECTION, document.pop(SECTION))
+            return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, **kwargs)
+
+    def _begin(self, checkpoint: str | None) -> Progress:
+        config = self.samestep_config
+        loader = self.get_train_dataloader() if config.data is None else TrainerMixin.get_train_dataloader(self)
+        if isinstance(loader, DataLoader):
+            loader = build_loader(
+                config,
+                loader,
+                micro_batch_size=None,  # type: ignore[arg-type]  # As under a stock Trainer, the sampler decides.
+                grad_accum_steps=self.args.gradient_accumulation_steps,
+                topology=topology_of(self.accelerator, self.get_tp_size()),
+                defaults={"seed": self._data_seed()},
+            )
+        elif not isinstance(loader, BaseLoader):
+            raise ConfigError(
+                f"get_train_dataloader() returned a {type(loader).__name__}, whose place samestep cannot save. "
+                "Return a DataLoader or a samestep loader."
+            )
+        loader.configure(grad_accum_steps=self.args.gradient_accumulation_steps)
+        if self._progress and self._progress.loader is loader:
+            loader.seek(0)
+        samples_per_pass = None
+        if isinstance(loader, Loader):
+            loader.repeat, samples_per_pass = True, loader.samples_per_pass
+            if samples_per_pass is None and not (config.data or loader.pack or loader is self.train_dataset):
+                samples_per_pass = len(self.train_dataset) if has_length(self.train_dataset) else None
+        self._progress = Progress(loader, samples_per_pass)
+        if checkpoint is not None:
+            self._progress.resume(Path(checkpoint), self.args.ignore_data_skip, config.start_position)
+        return self._progress
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        progress = self._progress
+        if progress is None:
+            return super().set_initial_training_values(args, dataloader)
+        config = self.samestep_config
+        drop_last = config.drop_last if "drop_last" in config.model_fields_set else args.dataloader_drop_last
+        steps = progress.max_steps(args, drop_last)
+        own = isinstance(progress.loader, Loader)
+        step_size = progress.loader.global_batch_size if own else self.get_total_train_batch_size(args)
+        # To Trainer's loop any epoch may last to the end. The callback ends it sooner.
+        epochs, examples = sys.maxsize if progress.step < steps else 0, progress.samples_per_pass or steps * step_size
+        return epochs, steps, examples, steps * step_size, step_size, steps * args.gradient_accumulation_steps, steps
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return dataloader
+
+    def _load_callback_state(self) -> None:
+        self.state.stateful_callbacks.pop(KEY, None)  # Trainer would warn that it has no callback of this name.
+        super()._load_callback_state()
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and self._progress:
+            logs.update({f"{KEY}/{name}": value for name, value in self._progress.loader.stats().items()})
+        super().log(logs, *args, **kwargs)
+
+    def num_examples(self, dataloader: Any) -> Any:
+        if isinstance(dataloader, Evaluation):
+            return dataloader.loader.samples_per_pass or dataloader.loader.position
+        return super().num_examples(dataloader)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, Evaluation):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        if dataloader.loader.topology.size < self.args.world_size:
+            self.gather_function = dataloader.loader.gather  # Accelerate's would count a row once for each peer.
+        output = super().evaluation_loop(dataloader, *args, **kwargs)
+        return output._replace(num_samples=dataloader.loader.position)
+
+    def _deepspeed_document(self) -> Any:
+        return self.accelerator.state.deepspeed_plugin.deepspeed_config if self.is_deepspeed_enabled else {}
+
+
+class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
+    """`transformers.Trainer`, whose step N trains on the same samples after any restart, on any number of ranks."""
+
+
+def _choose_config(keyword: Any, deepspeed_document: dict[str, Any]) -> Config:
+    if isinstance(keyword, str | os.PathLike):
+        config = read_config(Path(keyword))
+    else:
+        config = parse_config({} if keyword is None else keyword)
+    if deepspeed_document:
+        from samestep.deepspeed.start import has_section
+
+        if has_section(deepspeed_document):
+            given, config = config, parse_config(deepspeed_document[SECTION])
+            if keyword is not None and given != config:
+                raise ConfigError(
+                    f'The {SECTION}= keyword and the DeepSpeed config\'s "{SECTION}" section differ. Keep one.'
+                )
+    if config.batch_size_schedule:
+        raise ConfigError("Trainer's batch size is fixed, so it cannot follow batch_size_schedule. Remove it.")
+    return config
+
+
+def _is_plain(sampler: Any, rows: int) -> bool:
+    """Whether a sampler only says that the rows come in order, or shuffled."""
+    if type(sampler) is RandomSampler:
+        return not sampler.replacement and sampler.generator is None and len(sampler) == rows
+    return sampler is None or (type(sampler) is SequentialSampler and len(sampler) == rows)
+
+
+def _is_table(data: Any) -> bool:
+    return "datasets" in sys.modules and isinstance(data, sys.modules["datasets"].Dataset)
