@@ -1,0 +1,118 @@
+"""`prepare` and `batch_layout`."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from samestep.base import DEFAULT_TIMEOUT, BaseLoader
+from samestep.checks import whole_number
+from samestep.errors import ConfigError
+from samestep.foreign.adapters import (
+    LoaderAdapter,
+    LoaderParts,
+    SamplerInfo,
+    declared_layout,
+    describe,
+    size_not_found,
+    unwrap,
+)
+from samestep.foreign.fetching import Fetcher
+from samestep.foreign.indexed import SamplerFeed
+from samestep.foreign.prepared import Prepared
+from samestep.foreign.sampling import SamplerRun
+from samestep.protocols import BatchLayout
+from samestep.registry import find_adapter
+from samestep.topology import Topology
+
+
+def batch_layout(sampler_or_loader: Any) -> BatchLayout:
+    """The samples in one yielded batch, and the ranks that they are already split over."""
+    obj = sampler_or_loader
+    if layout := declared_layout(obj):
+        return layout
+    if isinstance(obj, DataLoader) or find_adapter(obj, LoaderAdapter):
+        obj = (LoaderParts.of(obj) if not find_adapter(obj, LoaderAdapter) else unwrap(obj)).sampler
+    info = describe(obj)
+    if info.batch_size is None:
+        raise size_not_found(obj, "batch_layout()")
+    return BatchLayout(info.batch_size, info.sharded_over)
+
+
+def prepare(
+    dataloader: Any,
+    *,
+    split_batches: bool = False,
+    batch_size: int | None = None,
+    already_sharded: bool | None = None,
+    grad_accum_steps: int = 1,
+    seed: int = 0,
+    repeat: bool = False,
+    topology: Topology | None = None,
+    lanes: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> BaseLoader:
+    """This rank's batches of a DataLoader, in its sampler's order, with a position that can be saved.
+
+    Args:
+        dataloader: A torch DataLoader, or a loader for which an adapter is installed.
+        split_batches: Cut each batch into one part per rank, instead of giving the ranks whole batches in turn.
+        batch_size: The samples in one of the DataLoader's batches, for a sampler that does not say.
+        already_sharded: True if each rank's DataLoader yields only that rank's data. None asks the sampler.
+        grad_accum_steps: Batches per optimizer step. Epochs end at whole steps.
+        seed: Seeds the global random generators for the sampler and for transforms.
+        repeat: Go on from epoch to epoch without end.
+        topology: The data-parallel group. Default: all ranks.
+        lanes: For a stream, the files read at once. Default: 1 if it is not shuffled, else that of `Loader`.
+        timeout: Seconds to wait for the other ranks.
+    """
+    flags = {"split_batches": split_batches, "repeat": repeat, "already_sharded": already_sharded}
+    for name, value in flags.items():
+        if not isinstance(value, bool) and not (value is None and name == "already_sharded"):
+            raise ConfigError(f"{name} must be True or False, but is {value!r}.")
+    seed = whole_number("seed", seed, 0)
+    parts = unwrap(dataloader)
+    parts = replace(parts, split_batches=split_batches or parts.split_batches)
+    streams = isinstance(parts.dataset, IterableDataset)
+    origin = parts.dataset if streams else parts.sampler
+    info = _info(dataloader, parts, batch_size)
+    if parts.split_batches and info.batch_size is None:
+        raise size_not_found(origin, "split_batches=True")
+    if lanes is not None and (already_sharded or not streams):
+        raise ConfigError("lanes has an effect only on a stream that samestep splits over the ranks. Leave it out.")
+    loader: BaseLoader
+    if streams:
+        raise NotImplementedError
+    else:
+        fetcher = Fetcher(parts, seed)
+        run = SamplerRun(parts, info, seed, fetcher.set_epoch)
+        feed = partial(
+            SamplerFeed, parts=parts, info=info, run=run, fetcher=fetcher, already_sharded=already_sharded, seed=seed
+        )
+        loader = Prepared(feed, origin, topology, grad_accum_steps, timeout)
+        if info.consumed:
+            loader.seek(info.consumed)
+    loader.repeat, loader.device = repeat or parts.repeat, parts.device
+    return loader
+
+
+def _info(dataloader: Any, parts: LoaderParts, batch_size: int | None) -> SamplerInfo:
+    """The facts about the sampler, completed by what the loader and the user say."""
+    info = describe(parts.sampler)
+    if info.batch_size is None and not parts.batched:
+        # Each index stands for a batch that the data set has made, so counts of indices say nothing about samples.
+        drop_last = info.drop_last and info.samples is None
+        info = replace(info, samples=None, portable=False, drop_last=drop_last)
+    claims = {type(parts.sampler).__name__: info.batch_size}
+    if layout := declared_layout(dataloader):
+        claims[type(dataloader).__name__] = layout.batch_size
+        if layout.sharded_over > info.sharded_over:
+            info = replace(info.layout_only(), sharded_over=layout.sharded_over, rank=None)
+    if batch_size is not None:
+        claims["the batch_size argument"] = whole_number("batch_size", batch_size)
+    sizes = {size for size in claims.values() if size}
+    if len(sizes) > 1:
+        said = ", ".join(f"{who} says {size}" for who, size in claims.items() if size)
+        raise ConfigError(f"The batch sizes contradict each other: {said}. Make them equal, or declare only one.")
+    return replace(info, batch_size=sizes.pop()) if sizes else info

@@ -1,0 +1,94 @@
+"""Who gets which indices of a foreign sampler. Pure arithmetic."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import Any, TypeAlias
+
+from samestep.errors import DataError
+from samestep.foreign.adapters import SamplerInfo
+
+Share: TypeAlias = tuple[Any, int, tuple[int | None, ...] | None]
+"""This rank's indices in one micro-step, followed by `Turn.samples` and `Turn.real`."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A pass of a known number of samples, in which all batches but the last are full."""
+
+    info: SamplerInfo
+    samples: int
+    batch_size: int
+    size: int
+
+    @property
+    def width(self) -> int:
+        """Samples in a full micro-step."""
+        return self.batch_size * self.size
+
+    def batches_after(self, done: int) -> int:
+        """Each rank's batches after the first `done` samples."""
+        left = max(self.samples - done, 0)
+        if not self.info.drop_last:
+            return -(-left // self.width)
+        # A sampler that interleaves the ranks pads them to one length, and that may fill another batch.
+        return -(-left // self.size) // self.batch_size if self.info.interleaved else left // self.width
+
+    def follow(self, yields: Iterator[Any], done: int) -> Iterator[Share]:
+        """The yields of a sampler that is already split, made equally many on all ranks."""
+        width = self.width
+        for start in range(done, done + self.batches_after(done) * width, width):
+            indices, left = next(yields, ()), self.samples - start
+            if left >= width:
+                if not len(indices):
+                    raise DataError(
+                        f"The sampler ended after {start} of its {self.samples} samples. Was it changed during a pass?"
+                    )
+                yield indices, width, None
+            else:
+                # A rank that is left with nothing must still take part in the step.
+                yield indices if len(indices) else [0], left, tuple(self._real(left, r) for r in range(self.size))
+
+    def _real(self, left: int, rank: int) -> int:
+        if self.info.interleaved:
+            return len(range(rank, left, self.size))
+        return min(max(left - rank * self.batch_size, 0), self.batch_size)
+
+
+def deal(yields: Iterator[Any], rank: int, size: int, count: Callable[[Any], int], drop_last: bool) -> Iterator[Share]:
+    """The ranks take the yields in turn."""
+    while len(group := list(islice(yields, size))) == size:
+        yield group[rank], sum(map(count, group)), None
+    if group and not drop_last:
+        yield _spread(group, rank, size, sum(map(count, group)))
+
+
+def split(yields: Iterator[Any], rank: int, size: int) -> Iterator[Share]:
+    """Each yield is cut into equal parts, or nearly equal ones if it is short."""
+    for indices in yields:
+        if (samples := len(indices)) < size:
+            yield _spread([indices], rank, size, samples)
+        else:
+            part, rest = divmod(samples, size)
+            start = rank * part + min(rank, rest)
+            yield indices[start : start + part + (rank < rest)], samples, None
+
+
+def holds_indices(item: Any) -> bool:
+    """Whether a yield of a sampler is several indices, and not one."""
+    return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
+
+
+def _spread(group: list[Any], rank: int, size: int, samples: int) -> Share:
+    """Fewer yields than ranks: cut them up, and pad only where there are fewer samples than ranks."""
+    if all(map(holds_indices, group)):
+        cuts = [1] * len(group)
+        for _ in range(min(size, samples) - len(group)):
+            cuts[max(range(len(group)), key=lambda i: len(group[i]) / cuts[i])] += 1
+        group = [
+            indices[start:stop]
+            for indices, parts in zip(group, cuts, strict=True)
+            for start, stop in pairwise(len(indices) * i // parts for i in range(parts + 1))
+        ]
+    real = tuple(None if r < len(group) else 0 for r in range(size)) if len(group) < size else None
+    return group[rank % len(group)], samples, real

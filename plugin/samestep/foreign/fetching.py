@@ -1,0 +1,129 @@
+"""Turns a sampler's yields into batches, here or in torch's workers, as the user's DataLoader would."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from samestep.foreign.adapters import LoaderParts
+from samestep.foreign.guard import Guard
+from samestep.keys import key
+from samestep.seeding import borrowed_generators, seed_generators
+
+Task: TypeAlias = tuple[Any, int, int]
+"""One yield of the sampler, the seed for its transforms, and its pass."""
+
+
+class Fetcher:
+    """Fetches batches in order."""
+
+    def __init__(self, parts: LoaderParts, seed: int) -> None:
+        self._parts, self._seed = parts, seed
+        self._reader = _Reader(parts, seed)
+        self._guard = Guard()
+        self._tasks = _Tasks()
+        self._loader: DataLoader[Any] | None = None
+        self.set_epoch = self._reader.set_epoch
+
+    def fetch(self, tasks: Iterable[Task]) -> Iterator[Any]:
+        """The batch of each task."""
+        if not self._parts.num_workers:
+            return pinned(self._parts, self._fetch_here(tasks))
+        self._tasks.current = tasks
+        if self._loader is None:
+            self._loader = worker_loader(self._parts, self._reader, self._seed, sampler=self._tasks)
+        return iter(self._loader)
+
+    def close(self) -> None:
+        """Stop persistent workers."""
+        self._loader, self._tasks.current = None, ()
+
+    def _fetch_here(self, tasks: Iterable[Task]) -> Iterator[Any]:
+        reader, call, read = self._reader, self._guard.call, self._reader.read
+        for indices, seed, pass_index in tasks:
+            if pass_index != reader.epoch:
+                reader.set_epoch(pass_index)
+            yield call(seed, read, indices)
+
+
+def worker_loader(parts: LoaderParts, reader: Dataset[Any], seed: int, **overrides: Any) -> DataLoader[Any]:
+    """A DataLoader with the user's worker settings, whose items are whole batches from `reader`."""
+    options = {"num_workers": parts.num_workers, **parts.worker_options, **overrides}
+    options["worker_init_fn"] = partial(_start_worker, parts.dataset, options.get("worker_init_fn"))
+    return DataLoader(
+        reader,
+        batch_size=None,
+        collate_fn=_unchanged,
+        pin_memory=_pins(parts),
+        generator=torch.Generator().manual_seed(seed),
+        **options,
+    )
+
+
+def pinned(parts: LoaderParts, batches: Iterator[Any]) -> Iterator[Any]:
+    """Batches that were made in this process, in pinned memory if the user's loader asks for it."""
+    if not _pins(parts):
+        return batches
+    return iter(
+        DataLoader(
+            _Through(), None, sampler=batches, collate_fn=_unchanged, pin_memory=True, generator=torch.Generator()
+        )
+    )
+
+
+class _Reader(Dataset[Any]):
+    def __init__(self, parts: LoaderParts, seed: int) -> None:
+        # Not the sampler: workers have no use for it, and it may not be picklable.
+        self._dataset, self._batched, self._collate, self._seed = parts.dataset, parts.batched, parts.collate_fn, seed
+        self._takes_batches = bool(getattr(parts.dataset, "__getitems__", None))
+        self.epoch: int | None = None
+
+    def set_epoch(self, pass_index: int) -> None:
+        if self.epoch != pass_index and hasattr(self._dataset, "set_epoch"):
+            with borrowed_generators():
+                seed_generators(key(self._seed, "data", pass_index))
+                self._dataset.set_epoch(pass_index)
+        self.epoch = pass_index
+
+    def read(self, indices: Any) -> Any:
+        dataset = self._dataset
+        if not self._batched:
+            return self._collate(dataset[indices])
+        return self._collate(dataset.__getitems__(indices) if self._takes_batches else [dataset[i] for i in indices])
+
+    def __getitem__(self, task: Task) -> Any:
+        indices, seed, pass_index = task
+        self.set_epoch(pass_index)
+        seed_generators(seed)
+        return self.read(indices)
+
+
+class _Tasks:
+    """A DataLoader's sampler is fixed, and persistent workers must serve one pass after another."""
+
+    current: Iterable[Task] = ()
+
+    def __iter__(self) -> Iterator[Task]:
+        return iter(self.current)
+
+
+class _Through(Dataset[Any]):
+    def __getitem__(self, batch: Any) -> Any:
+        return batch
+
+
+def _pins(parts: LoaderParts) -> bool:
+    return parts.pin_memory and torch.accelerator.is_available()
+
+
+def _start_worker(dataset: Any, own_init: Callable[[int], None] | None, worker_id: int) -> None:
+    # User code looks for its own data set in the worker info, which torch has made read-only.
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+    if own_init:
+        own_init(worker_id)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

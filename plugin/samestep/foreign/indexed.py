@@ -1,0 +1,229 @@
+"""The feed of a DataLoader with a sampler."""
+
+from collections.abc import Callable, Iterable, Iterator, Sized
+from dataclasses import replace
+from itertools import chain, islice
+from typing import Any
+
+import xxhash
+
+from samestep.errors import ConfigError, DataError, StateError, TopologyError
+from samestep.exchange import Exchange
+from samestep.foreign.adapters import LoaderParts, SamplerInfo, describe
+from samestep.foreign.dealing import Grid, Share, deal, holds_indices, split
+from samestep.foreign.feed import Cursor, Feed, Turn, require_agreement
+from samestep.foreign.fetching import Fetcher
+from samestep.foreign.sampling import SamplerRun
+from samestep.keys import key
+from samestep.topology import Topology
+
+_COMPARED_YIELDS = 8
+_AGREED_YIELDS = 256
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+class SamplerFeed(Feed):
+    """Splits a sampler's order over the ranks, exactly once."""
+
+    def __init__(
+        self,
+        topology: Topology,
+        exchange: Callable[[], Exchange],
+        *,
+        parts: LoaderParts,
+        info: SamplerInfo,
+        run: SamplerRun,
+        fetcher: Fetcher,
+        already_sharded: bool | None,
+        seed: int,
+    ) -> None:
+        self._rank, self._size, self._exchange = topology.rank, topology.size, exchange
+        self._parts, self._run, self._fetcher, self._seed = parts, run, fetcher, seed
+        self._name = type(parts.sampler).__name__
+        self._check_split(info, already_sharded)
+        # The user's word, not the sampler's: each rank may then have a data set of its own.
+        self._private = bool(already_sharded) and info.sharded_over < self._size
+        self._sharded = self._private or info.sharded_over > 1
+        self._info = info = replace(info, samples=None, portable=False, settings={}) if self._private else info
+        self._trusted = bool(already_sharded)
+        self._splits = parts.split_batches and self._size > 1
+        self.batch_size = info.batch_size and info.batch_size // (self._size if self._splits else 1)
+        self.drop_last = info.drop_last
+        self._grid: Grid | None = None
+        if info.samples is not None and self.batch_size:
+            self._grid = Grid(info, info.samples, self.batch_size, self._size)
+        self._negotiates = self._sharded and self._grid is None
+        self.settings = {"seed": seed, **{f"sampler {name}": value for name, value in info.settings.items()}}
+        if isinstance(parts.dataset, Sized) and not self._negotiates:
+            self.settings["rows"] = len(parts.dataset)
+        self._lengths: list[int | None] = []
+        if self._negotiates:
+            # Now, because len() may be called on one rank alone.
+            self._lengths = exchange().all_gather(self._length(0))
+
+    def turns(self, start: Cursor) -> Iterator[Turn]:
+        pass_index, done = start.pass_index, start.samples
+        self._run.begin(pass_index)
+        if self._grid and (samples := describe(self._parts.sampler).samples) is not None:
+            self._grid = replace(self._grid, samples=samples)  # The data set may have grown.
+        skipped = start.batches * (1 if self._sharded or self._splits else self._size)
+        chunks = self._run.chunks(pass_index, skipped, done) if self._grid else self._run.chunks(pass_index)
+        yields: Iterator[Any] = chain.from_iterable(map(self._checked, chunks))
+        head = self._take(yields, _COMPARED_YIELDS)
+        bookmark = self._compare(start, head)
+        yields = chain(head, yields) if self._grid else islice(chain(head, yields), skipped, None)
+        # Draws depend on where a batch starts in the pass, so they are the same for any rank count.
+        first_seed = key(self._seed, "batch", pass_index, 0 if self.batch_size else self._rank)
+        first_seed += self._rank * (self.batch_size or 0) * _SEED_STRIDE
+        for indices, samples, real in self._shares(yields, done):
+            yield Turn((indices, (first_seed + done * _SEED_STRIDE) % 2**64, pass_index), samples, real, bookmark)
+            done += samples
+        if self._sharded and not self._info.stateless:
+            # Later passes must not depend on where the shortest rank cut this one.
+            for _ in chunks:
+                pass
+
+    def load(self, work: Iterable[Any]) -> Iterator[Any]:
+        return self._fetcher.fetch(work)
+
+    def batches_left(self, start: Cursor) -> int | None:
+        if self._grid:
+            return self._grid.batches_after(start.samples)
+        if (length := self._length(start.pass_index)) is None:
+            return None
+        if self._negotiates:
+            if None in self._lengths or length != self._lengths[self._exchange().rank]:
+                return None
+            length = min(each or 0 for each in self._lengths)
+        elif not self._splits:
+            length = length // self._size if self.drop_last else -(-length // self._size)
+        return max(length - start.batches, 0)
+
+    def locate(self, position: int) -> Cursor | None:
+        if not (grid := self._grid) or not grid.batches_after(0):
+            return None
+        pass_index, samples = divmod(position, min(grid.samples, grid.batches_after(0) * grid.width))
+        samples -= samples % (self._info.granularity or grid.width)
+        return Cursor(pass_index, samples // grid.width, samples)
+
+    def adopt(self, saved: Cursor) -> Cursor | str:
+        if not (self._grid and self._info.portable):
+            return f"the order of {self._name} depends on them, or no adapter says that it does not"
+        if saved.samples % (granularity := self._info.granularity or self._grid.width):
+            return f"{self._name} can now start only at a multiple of {granularity} samples, not at {saved.samples}"
+        return Cursor(saved.pass_index, saved.samples // self._grid.width, saved.samples)
+
+    def close(self) -> None:
+        self._fetcher.close()
+
+    def _check_split(self, info: SamplerInfo, already_sharded: bool | None) -> None:
+        name, size, over = self._name, self._size, info.sharded_over
+        if over > 1 and over != size:
+            raise ConfigError(
+                f"{name} is split over {over} ranks, but the data-parallel group has {size}. Build the sampler for "
+                "that group, or pass the right one as topology=samestep.Topology.of(group)."
+            )
+        if over > 1 and info.rank not in (None, self._rank):
+            raise ConfigError(
+                f"{name} was built for rank {info.rank}, but this is data-parallel rank {self._rank}. Build it with "
+                "the rank within the data-parallel group."
+            )
+        if over > 1 and already_sharded is False:
+            raise ConfigError(f"already_sharded is False, but {name} is split over {over} ranks. Leave it out.")
+        if self._parts.split_batches and (over > 1 or already_sharded):
+            raise ConfigError(f"{name} is already split over the ranks. Leave out split_batches=True.")
+        if self._parts.split_batches and (info.batch_size or 0) % size:
+            raise ConfigError(
+                f"split_batches=True cannot cut batches of {info.batch_size} into {size} equal parts. "
+                f"Choose a batch size that is a multiple of {size}."
+            )
+
+    def _length(self, pass_index: int) -> int | None:
+        return self._run.length(pass_index) if self._info.len_in_batches else None
+
+    def _count(self, item: Any) -> int:
+        """The samples in a yield. A single index stands for a whole batch."""
+        return len(item) if self._parts.batched or holds_indices(item) else self._info.batch_size or 1
+
+    def _checked(self, chunk: list[Any]) -> list[Any]:
+        """The yields that hold something, once it is clear that none is larger than declared."""
+        if self._splits and not all(map(holds_indices, chunk)):
+            raise ConfigError(f"split_batches=True cannot cut the single indices of {self._name}. Leave it out.")
+        counts = list(map(len if self._parts.batched else self._count, chunk))
+        if (limit := self._info.batch_size) and max(counts, default=0) > limit:
+            raise ConfigError(
+                f"{self._name} yielded a batch of {max(counts)} samples, but its batch size is said to be {limit}. "
+                "Declare the number of indices in one yield."
+            )
+        return chunk if all(counts) else [item for item, count in zip(chunk, counts, strict=True) if count]
+
+    def _take(self, yields: Iterator[Any], count: int) -> list[Any]:
+        """Some yields, just before a collective, which hands a failure to the other ranks."""
+        try:
+            return list(islice(yields, count))
+        except Exception as error:
+            if self._exchange().size > 1:
+                failure = DataError(f"{self._name} failed on rank {self._rank}: {type(error).__name__}: {error}")
+                self._exchange().all_gather(error if isinstance(error, ConfigError) else failure)
+            raise
+
+    def _compare(self, start: Cursor, head: list[Any]) -> tuple[str, ...]:
+        """Check a pass's first yields against the other ranks' and the saved ones. The result is the bookmark."""
+        facts = {**self.settings, "batch size": self.batch_size, "pass": start.pass_index, "position": start.samples}
+        length = self._length(start.pass_index) if self._negotiates else None
+        all_facts, heads, lengths = zip(*self._exchange().all_gather((facts, _digest(head), length)), strict=True)
+        require_agreement(list(all_facts))
+        self._lengths = list(lengths)
+        if not self._sharded and len(set(heads)) > 1:
+            raise TopologyError(
+                f"{self._name} yields other indices on each rank. If it splits the data by rank itself, pass "
+                "already_sharded=True to prepare(). If it should not, seed it equally on all ranks."
+            )
+        if self._negotiates and not self._trusted and head and len(heads) > 1 and len(set(heads)) == 1:
+            raise TopologyError(
+                f"{self._name} is said to be split over the ranks, but yields the same indices on all of them. Leave "
+                "the split to samestep, or pass already_sharded=True if each rank has a data set of its own."
+            )
+        if self._grid or (self._sharded and len(heads) < self._size):
+            return ()
+        bookmark = (_digest(heads if self._sharded else heads[:1]),)
+        if start.bookmark not in ((), bookmark):
+            raise StateError(
+                f"{self._name} does not yield the indices that it did in pass {start.pass_index} when the state was "
+                "saved. Build it with the same data, arguments and seed as then."
+            )
+        return bookmark
+
+    def _shares(self, yields: Iterator[Any], done: int) -> Iterator[Share]:
+        count = len if self._parts.batched else self._count
+        if self._size == 1:
+            return ((indices, count(indices), None) for indices in yields)
+        if self._sharded:
+            return self._grid.follow(yields, done) if self._grid else self._negotiate(yields)
+        if self._splits:
+            return split(yields, self._rank, self._size)
+        return deal(yields, self._rank, self._size, count, self.drop_last)
+
+    def _negotiate(self, yields: Iterator[Any]) -> Iterator[Share]:
+        """The yields of a split sampler of unknown length, up to the end of the shortest rank."""
+        while True:
+            mine = self._take(yields, _AGREED_YIELDS)
+            counts = self._exchange().all_gather([self._count(indices) for indices in mine])
+            # A simulated rank has only its own counts, and lets them stand for the others'.
+            totals = [sum(each) * self._size // len(counts) for each in zip(*counts, strict=False)]
+            yield from ((indices, total, None) for indices, total in zip(mine, totals, strict=False))
+            if len(totals) < _AGREED_YIELDS:
+                return
+
+
+def _digest(yields: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(_plain(yields)).encode())
+
+
+def _plain(value: Any) -> Any:
+    """Indices in a form whose `repr` is the same in every process and release."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if holds_indices(value):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, int | float | str | slice) else None

@@ -1,0 +1,299 @@
+"""The loader that `prepare` returns: epochs, steps and state on top of a feed."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import asdict, replace
+from typing import Any
+
+from samestep.base import BaseLoader
+from samestep.checks import whole_number
+from samestep.errors import ConfigError, DataError, StateError
+from samestep.exchange import Exchange
+from samestep.foreign.adapters import size_not_found
+from samestep.foreign.feed import Cursor, Feed, Turn
+from samestep.nested import join
+from samestep.protocols import BatchLayout
+from samestep.state import Count, Record, differences, require_same, seal, unseal
+from samestep.topology import Topology
+
+KIND = "prepare"
+
+
+class _State(Record):
+    settings: dict[str, Any]
+    ranks: Count
+    batch_size: Count | None
+    position: Count
+    epoch: Count
+    batches_in_epoch: Count
+    batches_in_step: Count
+    pass_index: Count
+    batches: Count
+    samples: Count
+    bookmark: tuple[str, ...]
+
+
+class Prepared(BaseLoader):
+    """One rank's batches of a foreign loader.
+
+    The order is one pass after another. An epoch is a pass, with its end moved to a whole step: back if the loader
+    drops its last samples, else forward.
+    """
+
+    def __init__(
+        self,
+        make_feed: Callable[[Topology, Callable[[], Exchange]], Feed],
+        origin: Any,
+        topology: Topology | None,
+        grad_accum_steps: int,
+        timeout: float,
+    ) -> None:
+        super().__init__(topology, grad_accum_steps, timeout)
+        self._make_feed, self._origin = make_feed, origin
+        self._feed = make_feed(self.topology, lambda: self.exchange)
+        self._cursor = Cursor()
+        self._in_epoch = self._in_step = 0
+        self._real: tuple[int | None, ...] | None = None
+        # It outlives a `for` loop, because coming back into the middle of a foreign order may mean replaying it.
+        self._order: Generator[Any, None, None] | None = None
+
+    def batch_layout(self) -> BatchLayout:
+        return BatchLayout(self._batch_size("total_batch_size"), self.topology.size)
+
+    def __len__(self) -> int:
+        cursor, left = self._cursor, self._in_step
+        for pass_index in range(cursor.pass_index, self.epoch + 1):
+            batches = self._feed.batches_left(cursor if pass_index == cursor.pass_index else Cursor(pass_index))
+            if batches is None:
+                raise TypeError(f"The number of batches from {type(self._origin).__name__} is not known.")
+            left += batches
+        return self._in_epoch - self._in_step + self._whole_steps(left)
+
+    def state_dict(self) -> dict[str, Any]:
+        return seal(KIND, self._state())
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restore(unseal(state, KIND, _State))
+
+    def seek(self, position: int) -> None:
+        width = self._batch_size("seek()") * self.topology.size
+        position = whole_number("position", position, 0)
+        self._stop()
+        if cursor := self._feed.locate(position):
+            before = cursor.pass_index * (self._feed.batches_left(Cursor()) or 0)
+            reached = not position or self._feed.locate(position - 1) != cursor
+        else:
+            cursor, before, reached = self._walk(position)
+        if not reached:
+            raise ConfigError(
+                f"Cannot seek to position {position}, which is inside a micro-step of {width} samples. Seek to a "
+                "position that this loader reaches, or use samestep.Loader, which can start anywhere."
+            )
+        self.position, self.epoch, self._cursor = position, cursor.pass_index, cursor
+        self._in_step, self._in_epoch = 0, max(before + cursor.batches - self._whole_steps(before), 0)
+        self._settle()
+
+    def configure(
+        self,
+        *,
+        micro_batch_size: int | None = None,
+        grad_accum_steps: int | None = None,
+        topology: Topology | None = None,
+    ) -> None:
+        steps = (
+            self.grad_accum_steps if grad_accum_steps is None else whole_number("grad_accum_steps", grad_accum_steps)
+        )
+        if topology is not None and topology != self.topology:
+            self._move(topology, micro_batch_size)
+        self._check_micro_batch_size(micro_batch_size)
+        if steps != self.grad_accum_steps:
+            self.grad_accum_steps, self._in_step = steps, 0
+
+    def gather(self, values: Any) -> Any:
+        # Foreign samplers pad each rank's batch, not the end of the micro-step.
+        return super().gather(join([values], values, self._real[self.topology.rank]) if self._real else values)
+
+    def close(self) -> None:
+        self._stop()
+        self._feed.close()
+        super().close()
+
+    def _batches(self) -> Generator[Any, None, None]:
+        while True:
+            # Taken out while it runs: after an error it is dead, and the next call starts again from the cursor.
+            order, self._order = self._order or self._passes(), None
+            batch = next(order)
+            self._order = order
+            yield batch
+            if self.ends_epoch and not self.repeat:
+                return
+
+    def _passes(self) -> Generator[Any, None, None]:
+        while True:
+            cursor = self._cursor
+            plan = _Plan(self._feed.turns(replace(cursor)))
+            coming = plan.coming
+            if not plan.extend(self.grad_accum_steps):
+                self._leave_empty_pass()
+                continue
+            if not (cursor.samples or self.repeat) and self._feed.drop_last and len(coming) < self.grad_accum_steps:
+                raise DataError(
+                    f"A pass has {len(coming)} batches for each rank, fewer than one step of {self.grad_accum_steps}. "
+                    "Use more data, a smaller step, or repeat=True."
+                )
+            batches = self._feed.load(plan.work())
+            for batch in batches:
+                if len(coming) <= self.grad_accum_steps:
+                    plan.extend(self.grad_accum_steps + 1)
+                self._advance(coming)
+                if not coming:
+                    break
+                yield batch
+            else:
+                raise DataError("The data set or the collate_fn raised StopIteration, which would cut the pass short.")
+            del batches  # The workers stop now, as no further batch may ever be asked for.
+            yield batch
+
+    def _advance(self, coming: deque[Turn]) -> None:
+        _, samples, self._real, _ = coming.popleft()
+        self.real_samples = samples if self._real else None
+        self.position += samples
+        cursor = self._cursor
+        if coming:
+            cursor.batches += 1
+            cursor.samples += samples
+            cursor.bookmark = coming[0].bookmark
+        else:
+            self._cursor = Cursor(cursor.pass_index + 1)
+        self._in_epoch += 1
+        self._in_step = (self._in_step + 1) % self.grad_accum_steps
+        self.ends_epoch = False
+        if not self._in_step:
+            pass_is_spent = not coming or (self._feed.drop_last and len(coming) < self.grad_accum_steps)
+            if cursor.pass_index + pass_is_spent > self.epoch:
+                self.epoch, self._in_epoch, self.ends_epoch = cursor.pass_index + pass_is_spent, 0, True
+
+    def _leave_empty_pass(self) -> None:
+        if not self._cursor.samples:
+            raise DataError(
+                f"Pass {self._cursor.pass_index} of {type(self._origin).__name__} does not give each of the "
+                f"{self.topology.size} ranks a batch. Use more data or smaller batches, and a sampler or stream that "
+                "can be iterated more than once."
+            )
+        self._cursor = Cursor(self._cursor.pass_index + 1)
+        self.epoch, self._in_epoch = self._cursor.pass_index, 0
+
+    def _settle(self) -> None:
+        """After a jump: if the pass has no step left, the next epoch has begun."""
+        cursor = self._cursor
+        if cursor.samples and self.epoch == cursor.pass_index:
+            left = self._feed.batches_left(cursor)
+            if left is not None and not self._whole_steps(left):
+                self.epoch, self._in_epoch = self.epoch + 1, 0
+
+    def _walk(self, position: int) -> tuple[Cursor, int, bool]:
+        """Go through the order up to a position: the cursor, the batches in earlier passes, and whether it is exact."""
+        cursor, before, left = Cursor(), 0, position
+        while left > 0:
+            for turn in self._feed.turns(replace(cursor)):
+                if left <= 0:
+                    return replace(cursor, bookmark=turn.bookmark), before, not left
+                cursor.batches, cursor.samples, left = (
+                    cursor.batches + 1,
+                    cursor.samples + turn.samples,
+                    left - turn.samples,
+                )
+            if not cursor.samples:
+                raise DataError(f"Cannot seek to position {position}: pass {cursor.pass_index} is empty.")
+            cursor, before = Cursor(cursor.pass_index + 1), before + cursor.batches
+        return cursor, before, not left
+
+    def _whole_steps(self, batches: int) -> int:
+        steps = self.grad_accum_steps
+        return batches - batches % steps if self._feed.drop_last else batches + -batches % steps
+
+    def _state(self) -> _State:
+        return _State(
+            settings=self._feed.settings,
+            ranks=self.topology.size,
+            batch_size=self._feed.batch_size,
+            position=self.position,
+            epoch=self.epoch,
+            batches_in_epoch=self._in_epoch,
+            batches_in_step=self._in_step,
+            **asdict(self._cursor),
+        )
+
+    def _restore(self, state: _State) -> None:
+        cursor = Cursor(state.pass_index, state.batches, state.samples, state.bookmark)
+        saved = {"the rank count": state.ranks, "the batch size": state.batch_size}
+        change = differences(saved, {"the rank count": self.topology.size, "the batch size": self._feed.batch_size})
+        if change:
+            other_order = differences(state.settings, self._feed.settings)
+            adopted = self._feed.adopt(cursor)
+            if isinstance(adopted, str) or other_order:
+                reason = adopted if isinstance(adopted, str) else f"the order differs too: {other_order}"
+                raise StateError(
+                    f"Cannot resume: {change}, and {reason}. Resume as the state was saved, or train with "
+                    "samestep.Loader, whose order is the same for any rank count and batch size."
+                )
+            cursor = adopted
+        require_same("data or sampler settings", state.settings, self._feed.settings)
+        self._stop()
+        self.position, self.epoch, self._cursor = state.position, state.epoch, cursor
+        self._in_epoch = cursor.batches if change else state.batches_in_epoch
+        self._in_step = 0 if change else state.batches_in_step % self.grad_accum_steps
+        if change:
+            self._in_epoch -= self._in_epoch % self.grad_accum_steps
+            self._settle()
+
+    def _move(self, topology: Topology, micro_batch_size: int | None) -> None:
+        state, before = self._state(), (self.topology, self._exchange, self._feed)
+        self._stop()
+        self.topology, self._exchange = topology, None
+        try:
+            self._feed = self._make_feed(topology, lambda: self.exchange)
+            self._check_micro_batch_size(micro_batch_size)
+            if self.position:
+                self._restore(state)
+        except BaseException:
+            self.topology, self._exchange, self._feed = before
+            raise
+
+    def _check_micro_batch_size(self, wanted: int | None) -> None:
+        if wanted is not None and self._feed.batch_size not in (None, wanted):
+            raise ConfigError(
+                f"The framework's micro-batch size is {wanted}, but {type(self._origin).__name__} gives each rank "
+                f"batches of {self._feed.batch_size}. Make them equal."
+            )
+
+    def _batch_size(self, needed_by: str) -> int:
+        if self._feed.batch_size is None:
+            raise size_not_found(self._origin, needed_by)
+        return self._feed.batch_size
+
+    def _stop(self) -> None:
+        self._interrupt()
+        order, self._order, self.ends_epoch = self._order, None, False
+        if order is not None:
+            order.close()
+
+
+class _Plan:
+    """The turns that are known and not yet handed out. Fetching and the search for the epoch's end both look ahead."""
+
+    def __init__(self, turns: Iterator[Turn]) -> None:
+        self._turns = turns
+        self.coming: deque[Turn] = deque()
+        self._unsent: deque[Any] = deque()
+
+    def extend(self, count: int) -> int:
+        """Know `count` turns, if there are so many. The result is how many are known."""
+        while len(self.coming) < count and (turn := next(self._turns, None)):
+            self.coming.append(turn)
+            self._unsent.append(turn.work)
+        return len(self.coming)
+
+    def work(self) -> Iterator[Any]:
+        while self._unsent or (self.extend(len(self.coming) + 1) and self._unsent):
+            yield self._unsent.popleft()

@@ -1,0 +1,154 @@
+"""Runs a foreign sampler so that any of its passes can be had again."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Sampler
+
+from samestep.foreign.adapters import LoaderParts, SamplerInfo, resume
+from samestep.keys import key
+from samestep.seeding import seed_generators
+
+_FIRST_CHUNK, _LARGEST_CHUNK = 16, 1024
+
+
+class SamplerRun:
+    """A sampler with private states of the global generators, and of those that it holds itself."""
+
+    def __init__(self, parts: LoaderParts, info: SamplerInfo, seed: int, set_data_epoch: Callable[[int], None]) -> None:
+        self._parts, self._stateless, self._seed, self._set_data_epoch = parts, info.stateless, seed, set_data_epoch
+        self._family = _family(parts.sampler)
+        held = [value for each in self._family for value in _attributes(each).values()]
+        self._accessors = [
+            found for each in (random, np.random, torch.default_generator, *held) if (found := _access(each))
+        ]
+        self._shares_generator = parts.generator is not None and any(each is parts.generator for each in held)
+        self._states = self._first_states = self._read_states()
+        self._first_attributes = [] if info.stateless else [self._copy(_attributes(each)) for each in self._family]
+        self._due: int | None = 0
+        """The pass that the sampler would yield next. None while it is inside one."""
+        self._begun: int | None = None
+
+    def length(self, pass_index: int) -> int | None:
+        """`len(sampler)` in a pass, if it has one."""
+        if self._begun != pass_index:
+            self.begin(pass_index)
+        states = self._states
+        try:
+            with self._own_generators():
+                return len(self._parts.sampler)
+        except (TypeError, NotImplementedError):
+            return None
+        finally:
+            self._states = states  # Asking must not change the order.
+
+    def begin(self, pass_index: int) -> None:
+        """Bring the sampler to the start of a pass."""
+        if self._begun == self._due == pass_index:
+            return
+        if not self._stateless:
+            if self._due is None or self._due > pass_index:
+                self._rewind()
+            for earlier in range(self._due or 0, pass_index):
+                for _ in self.chunks(earlier):
+                    pass
+        self._set_data_epoch(pass_index)
+        with self._own_generators():
+            seed_generators(key(self._seed, "sampler", pass_index))
+            for each in reversed(self._family):
+                if hasattr(each, "set_epoch"):
+                    each.set_epoch(pass_index)
+        self._begun = self._due = pass_index
+
+    def chunks(self, pass_index: int, yields: int = 0, samples: int | None = None) -> Iterator[list[Any]]:
+        """A pass after its first `yields`, several yields at a time. With `samples`, the adapter may jump there."""
+        self.begin(pass_index)
+        self._due = None
+        with self._own_generators():
+            self._draw_like_a_dataloader(pass_index)
+            rest = None if samples is None else resume(self._parts.sampler, pass_index, samples)
+            rest = islice(self._parts.sampler, yields, None) if rest is None else rest
+        size = _FIRST_CHUNK
+        while True:
+            with self._own_generators():
+                # Some samplers clear and refill the list that they have yielded.
+                chunk = [each.copy() if type(each) is list else each for each in islice(rest, size)]
+            if len(chunk) < size:
+                break
+            yield chunk
+            size = min(2 * size, _LARGEST_CHUNK)
+        self._due = pass_index + 1
+        yield chunk
+
+    def _draw_like_a_dataloader(self, pass_index: int) -> None:
+        # A DataLoader takes its workers' seed from its generator, and so moves a sampler that has the same one.
+        if self._shares_generator and not (pass_index and self._parts.worker_options.get("persistent_workers")):
+            torch.empty((), dtype=torch.int64).random_(generator=self._parts.generator)
+
+    def _rewind(self) -> None:
+        for each, attributes in zip(self._family, self._first_attributes, strict=True):
+            _attributes(each).clear()
+            _attributes(each).update(self._copy(attributes))
+        self._states, self._due, self._begun = self._first_states, 0, None
+
+    def _copy(self, value: Any) -> Any:
+        """A copy of the containers that a sampler may shuffle in place. All else is shared."""
+        if value is self._parts.dataset:
+            return value
+        if type(value) is dict:
+            return {name: self._copy(item) for name, item in value.items()}
+        if type(value) is list:
+            nested = value and isinstance(value[0], list | dict | np.ndarray)
+            return [self._copy(item) for item in value] if nested else value.copy()
+        return value.copy() if type(value) is np.ndarray and value.flags.writeable else value
+
+    @contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        outside = self._read_states()
+        self._write_states(self._states)
+        try:
+            yield
+        finally:
+            self._states = self._read_states()
+            self._write_states(outside)
+
+    def _read_states(self) -> list[Any]:
+        return [read() for read, _ in self._accessors]
+
+    def _write_states(self, states: list[Any]) -> None:
+        for (_, write), state in zip(self._accessors, states, strict=True):
+            write(state)
+
+
+def _attributes(obj: Any) -> dict[str, Any]:
+    return getattr(obj, "__dict__", {})
+
+
+def _family(sampler: Any) -> list[Any]:
+    """The sampler and those that it wraps, outermost first."""
+    family = [sampler]
+    for each in family:
+        for name, value in _attributes(each).items():
+            wrapped = isinstance(value, Sampler) or (name in ("sampler", "batch_sampler") and value is not None)
+            if wrapped and not any(value is known for known in family):
+                family.append(value)
+    return family
+
+
+def _access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """How to read and write the state of `value`, if it is a random generator."""
+    if value is random or type(value) is random.Random:
+        return value.getstate, value.setstate
+    if value is np.random or isinstance(value, np.random.RandomState):
+        return partial(value.get_state, legacy=False), value.set_state
+    if isinstance(value, np.random.Generator):
+        return partial(getattr, value.bit_generator, "state"), partial(setattr, value.bit_generator, "state")
+    if isinstance(value, torch.Generator):
+        return value.get_state, value.set_state
+    return None
