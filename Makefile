@@ -12,6 +12,25 @@ test: lint
 demo: $(READY)
 	$(BIN)/python examples/demo.py "$$DATA"
 
+# Every Megatron case, on each release. 0.16 has no pretrain(), so it runs what needs only megatron.core.
+MEGATRON_RELEASES ?= 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
+PIP_BESIDE := $(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --target
+
+.PHONY: test-megatron
+test-megatron: $(MEGATRON_RELEASES:%=test-megatron-%)
+
+test-megatron-%: .venv/megatron-% .venv/nvrx
+	MEGATRON_WIDE=1 PYTHONPATH=$(abspath $<) $(BIN)/python -m pytest tests/megatron_hook$(if $(filter 0.16.%,$*),/test_core.py)
+
+.PRECIOUS: .venv/megatron-%
+.venv/megatron-%: | $(READY)
+	$(PIP_BESIDE) $@ megatron-core==$*
+
+# Megatron's asynchronous saving. It is pure Python, but comes only in wheels for a newer Python and C library.
+test: .venv/nvrx
+.venv/nvrx: | $(READY)
+	$(PIP_BESIDE) $@ --python-version 3.12 --platform manylinux_2_39_x86_64 nvidia-resiliency-ext==0.7.1
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -1,0 +1,110 @@
+"""Saves the loaders' states with Megatron's checkpoints, and puts the loaders where a checkpoint left them."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from samestep.base import BaseLoader
+from samestep.errors import StateError
+from samestep.megatron import saved
+from samestep.megatron.feeds import Feed, TrainFeed
+from samestep.megatron.run import Run
+
+
+def why_no_state_fits(run: Run) -> str | None:
+    """The setting, if any, under which Megatron's checkpoints are not folders that a file can be added to."""
+    if run["non_persistent_ckpt_type"] == "local":
+        return "--non-persistent-ckpt-type local"
+    remote = [name for name in ("save", "non_persistent_global_ckpt_dir") if "://" in str(run[name])]
+    return f"a URL as --{remote[0].replace('_', '-')}" if remote else None
+
+
+class Resume:
+    """The checkpoint that Megatron has loaded, if any."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._consumed: int = run.counters.consumed_train_samples
+        self._folder: Path | None = None
+        self._saved: saved.Saved | None = None
+        if self._consumed and run["load"]:
+            for non_persistent in (True, False) if run["non_persistent_ckpt_type"] == "global" else (False,):
+                root = run.checkpoint_root(run["load"], non_persistent)
+                self._folder = saved.iteration_folder(root, run.counters.iteration or None)
+                if self._folder.is_dir():
+                    self._saved = saved.read(self._folder)
+                    break
+
+    def place_train(self, loader: BaseLoader, *, megatrons_order: bool, start_position: int | None) -> None:
+        """Move the training loader to the next sample. In Megatron's own order, its count is enough for that."""
+        in_phase = self._consumed - self._run.samples_before_phase if megatrons_order else self._consumed
+        if not in_phase:
+            _seek(loader, 0)
+        elif self._saved is not None:
+            self._load(loader, self._saved, megatrons_order)
+        elif start_position is not None:
+            _seek(loader, start_position)
+        elif megatrons_order:
+            _seek(loader, in_phase)
+        else:
+            raise StateError(
+                f"Megatron resumes after {self._consumed} samples, but {self._folder} holds no {saved.FILE_NAME}, so "
+                'the place in the data is unknown. Restore that file, or set "start_position" in the samestep config: '
+                f"0 starts the data afresh, {self._consumed} replays it up to Megatron's count."
+            )
+
+    def place_valid(self, loader: BaseLoader) -> None:
+        """Move the validation loader to Megatron's count. A saved state only spares a stream the replay."""
+        if self._saved and self._saved.valid:
+            with suppress(StateError):  # As in Megatron, the validation data may change between runs.
+                loader.load_state_dict(self._saved.valid)
+        _seek(loader, 0 if self._run["skip_train"] else self._run.counters.consumed_valid_samples)
+
+    def _load(self, loader: BaseLoader, found: saved.Saved, megatrons_order: bool) -> None:
+        remedy = f"To go on regardless, delete {saved.FILE_NAME} in {self._folder}" + (
+            ": the data then goes on at Megatron's count." if megatrons_order else ' and set "start_position".'
+        )
+        if found.consumed_train_samples != self._consumed:
+            raise StateError(
+                f"The data state is stale: it was saved after {found.consumed_train_samples} samples, but Megatron "
+                f"resumes after {self._consumed}. Use another checkpoint. {remedy}"
+            )
+        try:
+            loader.load_state_dict(found.train)
+        except StateError as error:
+            raise StateError(f"{error} {remedy}") from None
+
+
+def save_with_checkpoints(run: Run, train: TrainFeed, valid: Feed | None) -> None:
+    """From now on, each checkpoint that Megatron saves in this process holds these feeds' states.
+
+    Megatron has no hook that runs before a checkpoint counts as complete, so its `save_checkpoint` is wrapped.
+    """
+    for name in ("checkpointing", "training"):
+        module: Any = import_module(f"megatron.training.{name}")
+        save = module.save_checkpoint
+        module.save_checkpoint = _Saving(save.original if isinstance(save, _Saving) else save, run, train, valid)
+
+
+class _Saving:
+    def __init__(self, original: Callable[..., Any], run: Run, train: TrainFeed, valid: Feed | None) -> None:
+        self.original, self._run, self._train, self._valid = original, run, train, valid
+
+    def __call__(self, iteration: int, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(self.original).bind(iteration, *args, **kwargs).arguments | kwargs
+        root = self._run.checkpoint_root(given.get("save") or self._run["save"], bool(given.get("non_persistent_ckpt")))
+        content = saved.Saved(
+            consumed_train_samples=self._run.counters.consumed_train_samples,
+            train=self._train.state_dict(),
+            valid=self._valid.loader.state_dict() if self._valid else None,
+        )
+        with saved.written_around(saved.iteration_folder(root, None if given.get("release") else iteration), content):
+            return self.original(iteration, *args, **kwargs)
+
+
+def _seek(loader: BaseLoader, position: int) -> None:
+    if loader.position != position:
+        loader.seek(position)

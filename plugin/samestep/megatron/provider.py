@@ -1,0 +1,196 @@
+"""Puts samestep's loaders behind the data set provider that `pretrain()` takes."""
+
+import inspect
+from argparse import ArgumentParser
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from samestep.base import BaseLoader
+from samestep.build import build_loader
+from samestep.config import Config, read_config
+from samestep.errors import ConfigError
+from samestep.loader import Loader
+from samestep.megatron.batches import TokenRows
+from samestep.megatron.checkpoints import Resume, save_with_checkpoints, why_no_state_fits
+from samestep.megatron.feeds import Feed, TrainFeed
+from samestep.megatron.run import Run, topology
+from samestep.opening import open_data
+from samestep.sources import Indexed
+
+Provider = Callable[..., tuple[Any, Any, Any]]
+
+_READING = {"num_workers", "pin_memory", "read_retries", "timeout"}
+_SHAPING = {"tokenizer", "pack", "seed", "lanes", "shuffle_buffer"}
+
+
+def add_arguments(parser: ArgumentParser) -> ArgumentParser:
+    """Add `--samestep-config`. Fits Megatron's `extra_args_provider`."""
+    parser.add_argument_group("samestep").add_argument(
+        "--samestep-config", metavar="FILE", help='A JSON file that holds a "samestep" section, or is one.'
+    )
+    return parser
+
+
+def datasets_provider(provider: Provider | None = None) -> Provider:
+    """The provider to pass to `pretrain()`, which needs `--dataloader-type external`.
+
+    `provider` is the script's own, and returns training, validation and test data: Megatron's data sets, streams
+    or loaders. The config's `data`, if any, takes the place of its training data.
+    """
+
+    def provide(sample_counts: Any, vp_stage: int | None = None) -> tuple[Any, Any, Any]:
+        run = Run()
+        config = _config(run, has_provider=provider is not None)
+        train, valid, test = _call(provider, sample_counts, vp_stage) if provider else (None, None, None)
+        resume = Resume(run)
+        saves = torch.distributed.get_rank() == 0 and not vp_stage and not why_no_state_fits(run)
+        train_feed = _train_feed(run, config, train, resume, saves)
+        if run["full_validation"]:
+            valid_feed, valid = None, _full_validation(run, valid)
+        else:
+            valid_feed = _eval_feed(run, config, valid)
+            if valid_feed:
+                resume.place_valid(valid_feed.loader)
+            valid = valid_feed
+        if saves and train_feed:
+            save_with_checkpoints(run, train_feed, valid_feed)
+        return train_feed, valid, _eval_feed(run, config, test)
+
+    provide.is_distributed = getattr(provider, "is_distributed", False)  # type: ignore[attr-defined]
+    return provide
+
+
+def _config(run: Run, *, has_provider: bool) -> Config:
+    if run["dataloader_type"] != "external":
+        raise ConfigError(
+            f"samestep hands Megatron finished batches, but the data loader type is {run['dataloader_type']!r}. "
+            "Pass --dataloader-type external."
+        )
+    config = read_config(run["samestep_config"]) if run["samestep_config"] else Config()
+    if config.batch_size_schedule is not None:
+        raise ConfigError(
+            'Megatron sets the batch size itself. Replace "batch_size_schedule" by --step-batch-size-schedule.'
+        )
+    if not has_provider and config.data is None:
+        raise ConfigError(
+            "There is no data: datasets_provider() was given no provider, so it needs --samestep-config with a file "
+            'that has "data". The script adds that flag with extra_args_provider=samestep.megatron.add_arguments.'
+        )
+    if not has_provider and (run["eval_iters"] or run["full_validation"]):
+        raise ConfigError(
+            'The config\'s "data" is for training only, but Megatron is set to evaluate. Pass --eval-iters 0, or give '
+            "datasets_provider() a provider that returns (None, validation data, test data)."
+        )
+    return config
+
+
+def _call(provider: Provider, sample_counts: Any, vp_stage: int | None) -> tuple[Any, Any, Any]:
+    if vp_stage is None:
+        result = provider(sample_counts)
+    elif "vp_stage" in inspect.signature(provider).parameters:
+        result = provider(sample_counts, vp_stage=vp_stage)
+    else:
+        raise ConfigError("With virtual pipeline stages, the provider must take the keyword argument vp_stage.")
+    if not isinstance(result, tuple | list) or len(result) != 3:
+        raise ConfigError(
+            f"The provider must return (training, validation, test), with None for a split that it lacks, but "
+            f"returned a {type(result).__name__}."
+        )
+    return result[0], result[1], result[2]
+
+
+def _train_feed(run: Run, config: Config, data: Any, resume: Resume, saves: bool) -> TrainFeed | None:
+    if run["skip_train"] or (config.data is None and data is None):
+        return None
+    loader, sequential = _loader(run, config, data, run["micro_batch_size"], run.micro_batches)
+    if (setting := why_no_state_fits(run)) and (config.skip or not sequential):
+        raise ConfigError(f"This data needs a saved state, which samestep cannot save with {setting}. Use a folder.")
+    skipped_any = any(start < run.counters.consumed_train_samples for start, _ in config.skip)
+    resume.place_train(loader, megatrons_order=sequential and not skipped_any, start_position=config.start_position)
+    return TrainFeed(loader, _converter(run, loader, data, config), run, saves=saves)
+
+
+def _eval_feed(run: Run, config: Config, data: Any) -> Feed | None:
+    if data is None or (_is_megatrons(data) and not len(data)):
+        return None
+    if isinstance(data, list) and data and all(_is_megatrons(each) or each is None for each in data):
+        if len(data) > 1:
+            raise ConfigError("Megatron takes several validation sets only with --full-validation.")
+        return _eval_feed(run, config, data[0])
+    if isinstance(data, BaseLoader | DataLoader):
+        shared = set[str]()
+    else:
+        shared = config.model_fields_set & (_READING if _is_megatrons(data) else _READING | _SHAPING)
+    config = Config.model_validate({name: getattr(config, name) for name in shared})
+    loader, _ = _loader(run, config, data, run["eval_micro_batch_size"] or run["micro_batch_size"], 1)
+    return Feed(loader, _converter(run, loader, data, config))
+
+
+def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_batches: int) -> tuple[BaseLoader, bool]:
+    """The loader, and whether it takes indexed data from front to back as Megatron's own does."""
+    finished = config.data is None and isinstance(data, BaseLoader | DataLoader)
+    indexed, collate_fn = False, None
+    if not (finished or config.data or config.tokenizer or config.pack):
+        source = open_data(data)
+        collate_fn = default_collate if _is_megatrons(data) and not source.pure else None
+        data, indexed = source, isinstance(source, Indexed)
+    pin_memory = run["pin_memory"] is not False and torch.cuda.is_available()
+    defaults = {
+        "seed": run["seed"],
+        "shuffle": not indexed,
+        "num_workers": run["num_workers"],
+        "pin_memory": pin_memory,
+    }
+    loader = build_loader(
+        config,
+        data,
+        micro_batch_size=micro_batch_size,
+        grad_accum_steps=micro_batches,
+        topology=topology(),
+        collate_fn=list if run.wants_lists else collate_fn,
+        defaults=defaults | {"repeat": True},
+    )
+    if finished:
+        loader.repeat = config.repeat or "repeat" not in config.model_fields_set
+    return loader, indexed and not (config.shuffle and "shuffle" in config.model_fields_set)
+
+
+def _converter(run: Run, loader: BaseLoader, data: Any, config: Config) -> TokenRows | None:
+    """What turns the loader's batches into Megatron's, unless they are Megatron's or the script's own already."""
+    if not isinstance(loader, Loader) or loader.collate_fn is not None or (config.data is None and _is_megatrons(data)):
+        return None
+    form = run.batch_form()
+    if run["sft"] and loader.pack:
+        raise ConfigError("--sft is for Megatron's own SFT data sets. Use --dataloader-inter-document-masking instead.")
+    if loader.pack and loader.pack.seq_length - form.sequence_length not in (0, 1):
+        raise ConfigError(
+            f"Samples are packed to {loader.pack.seq_length} tokens, but --seq-length is {form.sequence_length}. "
+            "Pack to that length, or to one more."
+        )
+    return TokenRows(form, run["padded_vocab_size"], loader.pack.column if loader.pack else None)
+
+
+def _full_validation(run: Run, data: Any) -> Any:
+    """Megatron's own loader: it restarts at every evaluation, so there is no state to keep."""
+    from megatron.training.datasets import data_samplers
+
+    if isinstance(data, list):
+        return list(map(partial(_full_validation, run), data))
+    if data is not None and not _is_megatrons(data):
+        raise ConfigError(
+            f"--full-validation needs one of Megatron's own data sets, not a {type(data).__name__}. Use --eval-iters."
+        )
+    if data is None or not hasattr(data_samplers, "MegatronFullValidationSampler"):
+        return data  # Before 0.18, Megatron builds this loader whatever the loader type.
+    ranks = topology()
+    sampler = data_samplers.MegatronFullValidationSampler(len(data), ranks.rank, ranks.size)
+    collate_fn = list if run.wants_lists else None
+    return DataLoader(data, batch_sampler=sampler, collate_fn=collate_fn, generator=torch.Generator())
+
+
+def _is_megatrons(data: Any) -> bool:
+    return any(cls.__module__.startswith("megatron.") for cls in type(data).__mro__)

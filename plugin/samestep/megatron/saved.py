@@ -1,0 +1,82 @@
+"""The data state in a Megatron checkpoint: one JSON file in the iteration's folder."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from json import dumps
+from pathlib import Path
+from typing import Any
+
+from samestep.errors import StateError
+from samestep.state import MAX_STATE_BYTES, Count, Record, parse, seal, unseal
+
+FILE_NAME = "samestep.json"
+_KIND = "megatron"
+_TRACKER = "latest_checkpointed_iteration.txt"
+
+
+class Saved(Record):
+    """The loaders' states, and what Megatron had counted when they were taken."""
+
+    consumed_train_samples: Count
+    train: dict[str, Any]
+    valid: dict[str, Any] | None = None
+
+
+def iteration_folder(root: Path, iteration: int | None) -> Path:
+    """Where Megatron keeps an iteration, or for None the release checkpoint."""
+    return root / ("release" if iteration is None else f"iter_{iteration:07d}")
+
+
+def read_state(directory: str | Path) -> dict[str, Any] | None:
+    """The training loader's state in an iteration's folder, or in the latest complete one under `directory`."""
+    folder = Path(directory)
+    if (tracker := folder / _TRACKER).is_file():
+        latest = _head(tracker, 64).strip()
+        if latest != b"release" and not latest.isdigit():
+            raise StateError(f"{tracker} should hold an iteration, but holds {latest!r}. Name an iteration's folder.")
+        folder = iteration_folder(folder, None if latest == b"release" else int(latest))
+    saved = read(folder)
+    return saved.train if saved else None
+
+
+def read(folder: Path) -> Saved | None:
+    """What an iteration's folder holds, if anything."""
+    for path in (_waiting(folder), folder / FILE_NAME):
+        if folder.is_dir() and path.is_file():
+            try:
+                return unseal(parse(_head(path, MAX_STATE_BYTES + 1)), _KIND, Saved)
+            except StateError as error:
+                raise StateError(f"{path}: {error}") from None
+    return None
+
+
+@contextmanager
+def written_around(folder: Path, saved: Saved) -> Iterator[None]:
+    """Have the state on disk before Megatron writes its checkpoint, and so before it can call that complete.
+
+    Meanwhile the file waits beside the folder: Megatron takes a folder that is not empty for a damaged checkpoint.
+    """
+    waiting = _waiting(folder)
+    partial = waiting.with_suffix(".partial")
+    folder.mkdir(parents=True, exist_ok=True)
+    with partial.open("w", encoding="utf-8") as file:
+        file.write(dumps(seal(_KIND, saved)))
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(waiting)
+    yield
+    waiting.replace(folder / FILE_NAME)
+
+
+def _waiting(folder: Path) -> Path:
+    folder = folder.resolve()
+    return folder.parent / f"samestep-{folder.name}.json"
+
+
+def _head(path: Path, size: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(size)
+    except OSError as error:
+        raise StateError(f"Cannot read {path}: {error}") from None

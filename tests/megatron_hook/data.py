@@ -1,0 +1,40 @@
+"""Small token files, and providers over them."""
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tests.megatron_hook.launch import SEQ_LENGTH, VOCABULARY
+
+EOD = VOCABULARY - 1
+
+
+def write_indexed(prefix, documents, *, seed, longest=40, dtype=np.uint16):
+    """A .bin and .idx pair of random documents, written by Megatron."""
+    import torch
+    from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+    random, builder = np.random.default_rng(seed), IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype)
+    for length in random.integers(1, longest, documents).tolist():
+        builder.add_document(torch.tensor([*random.integers(0, EOD, length - 1), EOD]), [length])
+    builder.finalize(f"{prefix}.idx")
+
+
+def write_files(events):
+    write_indexed("web", 600, seed=1)
+    write_indexed("code", 400, seed=2, dtype=np.int32)
+    random = np.random.default_rng(3)
+    for name, sizes in (("train", (3, 21, 0, 14)), ("valid", (9, 4))):
+        for number, size in enumerate(sizes):
+            rows = pa.array(random.integers(0, VOCABULARY, (size, SEQ_LENGTH + 1)).tolist(), pa.list_(pa.int32()))
+            pq.write_table(pa.table({"input_ids": rows}), f"{name}-{number}.parquet", row_group_size=5)
+
+
+def parquet_stream(pattern):
+    return datasets.load_dataset("parquet", data_files=str(pattern), split="train", streaming=True)
+
+
+def streams(sample_counts, vp_stage=None, train="train-*.parquet"):
+    """A provider. The training stream ends before the run does."""
+    return parquet_stream(train), parquet_stream("valid-*.parquet"), parquet_stream("valid-*.parquet")

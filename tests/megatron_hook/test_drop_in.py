@@ -1,0 +1,113 @@
+"""`pretrain()` on .bin and .idx files. The oracle is the same script without samestep."""
+
+import json
+
+import pytest
+
+from samestep.megatron.saved import read_state
+from tests.megatron_hook.launch import CP, GLOBAL_BATCH, PP, RELEASE, TP, VPP
+
+FILES = "--split 8,1,1 --data-cache-path cache --data-path"
+ONE, BLEND = f"{FILES} web", f"{FILES} 0.7 web 0.3 code"
+EVAL = "--eval-iters 1"
+wide = pytest.mark.wide
+
+
+def assert_same_run(ours, stock):
+    assert stock.losses() and ours.losses() == stock.losses()
+    assert ours.losses(training=False) == stock.losses(training=False)
+    assert ours.batches() == stock.batches()
+
+
+@pytest.fixture(scope="module")
+def stock(megatron):
+    return megatron.pretrain(f"{BLEND} {EVAL} --save stock", plugin=False)
+
+
+@pytest.fixture(scope="module")
+def ours(megatron):
+    return megatron.pretrain(f"{BLEND} {EVAL} --save ours --num-workers 2")
+
+
+def test_training_validation_and_test_are_those_of_megatrons_loader(ours, stock):
+    assert_same_run(ours, stock)
+    assert [len(samples) for samples in ours.steps(training=False).values()] == [8, 8, 24]
+    assert "corrupted checkpoint" not in ours.log
+
+
+@pytest.mark.parametrize(
+    ("ranks", "flags"),
+    [
+        (2, f"{ONE} --eod-mask-loss --reset-position-ids --reset-attention-mask"),
+        (2, f"{ONE} {TP} --no-create-attention-mask-in-dataloader"),
+        (2, f"{BLEND} {PP}"),
+        (2, f"{ONE} {VPP}"),
+        pytest.param(2, f"{ONE} {CP}", marks=wide),
+        pytest.param(4, f"{BLEND} --pipeline-model-parallel-size 4", marks=wide),
+        pytest.param(4, f"{ONE} {TP} {PP}", marks=wide),
+        pytest.param(3, f"{ONE} --decrease-batch-size-if-needed --global-batch-size 14 --eval-iters 0", marks=wide),
+        pytest.param(1, f"{ONE} --no-mmap-bin-files --iterations-to-skip 2 5", marks=wide),
+        pytest.param(
+            1, f"{ONE} --full-validation --split 97,2,1 --micro-batch-size 1 --global-batch-size 1", marks=wide
+        ),
+    ],
+)
+def test_every_layout_equals_megatrons_loader(megatron, ranks, flags):
+    flags = f"{EVAL} {flags}"
+    assert_same_run(megatron.pretrain(flags, ranks=ranks), megatron.pretrain(flags, ranks=ranks, plugin=False))
+
+
+@pytest.mark.parametrize(("saver", "plugin"), [("ours", True), ("ours", False), ("stock", True)])
+def test_checkpoints_resume_with_and_without_samestep(megatron, ours, stock, saver, plugin):
+    resumed = megatron.pretrain(f"{BLEND} {EVAL} --load {saver} --ckpt-step 3", plugin=plugin)
+    assert resumed.steps() == stock.steps(3) and resumed.losses() == stock.losses(3)
+    assert resumed.losses(training=False) == stock.losses(3, training=False)
+
+
+def test_the_state_can_be_read_without_megatron(megatron, ours, stock):
+    assert read_state(megatron.cwd / "ours")["position"] == 6 * GLOBAL_BATCH
+    assert read_state(megatron.cwd / "ours/iter_0000003")["position"] == 3 * GLOBAL_BATCH
+    assert read_state(megatron.cwd / "stock") is None
+
+
+def test_a_finished_run_can_be_made_longer_on_more_ranks(megatron, ours):
+    flags = f"{BLEND} --load ours --train-iters 9 --override-opt-param-scheduler"
+    longer = megatron.pretrain(flags, ranks=2)
+    assert list(longer.steps()) == [6, 7, 8] and longer.steps() == megatron.pretrain(flags, plugin=False).steps()
+
+
+def test_a_resume_on_another_blend_is_refused(megatron, ours):
+    log = megatron.pretrain(f"{FILES} 0.5 web 0.5 code --load ours --ckpt-step 3", fails=True).log
+    assert "StateError" in log and "weights was" in log and "delete samestep.json in ours/iter_0000003" in log
+
+
+def test_a_missing_flag_is_named(megatron):
+    assert "Pass --dataloader-type external" in megatron.pretrain(f"{ONE} --dataloader-type single", fails=True).log
+
+
+def test_skipped_ranges_hold_across_restarts_and_megatron_counts_what_it_trained_on(megatron, stock):
+    (megatron.cwd / "skip.json").write_text(json.dumps({"skip": [[8, 13], [32, 35]]}))
+    flags = f"{BLEND} --samestep-config skip.json --save skip --load skip --save-interval 2"
+    runs = [megatron.pretrain(f"{flags} --exit-interval {stop}", ranks=ranks) for stop, ranks in ((2, 1), (5, 2))]
+    order = stock.samples()
+    assert [sample for run in runs for sample in run.samples()] == order[:8] + order[13:32] + order[35:]
+    assert read_state(megatron.cwd / "skip")["position"] == 5 * GLOBAL_BATCH
+
+
+@wide
+def test_a_new_phase_starts_its_data_where_megatron_does(megatron):
+    def phases(plugin):
+        flags = f"--phase-transition-iterations 2 --train-samples 48 --save phases{plugin} --load phases{plugin}"
+        runs = [f"{ONE} {flags}", f"{BLEND} {flags} --exit-interval 4", f"{BLEND} {flags}"]
+        return [megatron.pretrain(run, plugin=plugin, without=["--train-iters"]).steps() for run in runs]
+
+    ours = phases(True)
+    assert [list(steps) for steps in ours] == [[0, 1], [2, 3], [4, 5]] and ours == phases(False)
+
+
+@wide
+def test_evaluation_has_its_own_batch_sizes_and_needs_no_training(megatron, ours):
+    sizes = "--eval-micro-batch-size 3 --eval-global-batch-size 6" if RELEASE >= (0, 18) else ""
+    flags = f"{BLEND} {EVAL} --load ours --skip-train {sizes}"
+    evaluated = megatron.pretrain(flags).batches()
+    assert evaluated and evaluated == megatron.pretrain(flags, plugin=False).batches()
