@@ -1,9 +1,11 @@
 """What `Loader` and the result of `prepare` have in common. Framework hooks rely on this interface."""
 
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator
 from typing import Any, Self
+from weakref import WeakSet
 
 import torch
 from torch.utils.data import get_worker_info
@@ -11,11 +13,23 @@ from torch.utils.data import get_worker_info
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, SamestepError, TopologyError
 from samestep.exchange import Exchange
-from samestep.nested import join, move, to_cpu
+from samestep.nested import join, move
 from samestep.protocols import BatchLayout
 from samestep.topology import Topology
 
 DEFAULT_TIMEOUT = 1800.0
+
+
+_iterated: "WeakSet[BaseLoader]" = WeakSet()
+
+
+def _stop_all() -> None:
+    for loader in list(_iterated):
+        loader._interrupt()
+
+
+# An ordinary atexit handler would run only after the executors had finished all their reading ahead.
+threading._register_atexit(_stop_all)  # type: ignore[attr-defined]
 
 
 class BaseLoader(ABC):
@@ -102,6 +116,7 @@ class BaseLoader(ABC):
                 "A samestep loader is being iterated inside a DataLoader worker, where every worker would yield the "
                 "same batches. Iterate the loader itself, and give it num_workers."
             )
+        _iterated.add(self)
         batches = None
         try:
             while True:
@@ -129,7 +144,7 @@ class BaseLoader(ABC):
         """
         if self.exchange.size != self.topology.size:
             raise TopologyError("gather() needs the other ranks' values, and a simulated topology has no other ranks.")
-        parts = self.exchange.all_gather(to_cpu(values)) if self.topology.size > 1 else [values]
+        parts = self.exchange.all_gather(values) if self.topology.size > 1 else [values]
         return join(parts, values, self.real_samples)
 
     def stats(self) -> dict[str, float]:

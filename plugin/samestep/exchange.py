@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
 from samestep.errors import SamestepError, TopologyError
+from samestep.wire import dumps
 
 _BUSY, _FAILED = -1, -2
 
@@ -50,7 +51,7 @@ class LocalExchange(Exchange):
 class GlooExchange(Exchange):
     """A private gloo group. It is not made by `new_group`, which ranks that hold no loader would have to join."""
 
-    _opened: Counter[tuple[int, ...]] = Counter()
+    _opened: ClassVar[Counter[tuple[int, ...]]] = Counter()
 
     def __init__(self, members: tuple[int, ...], rank: int, timeout: float) -> None:
         self.rank, self.size, self._timeout = rank, len(members), timeout
@@ -64,7 +65,7 @@ class GlooExchange(Exchange):
     def all_gather(self, value: Any) -> list[Any]:
         if isinstance(value, SamestepError):
             self._roll_call(_FAILED, value)
-        payload = pickle.dumps(value, protocol=5)
+        payload = dumps(value)
         while _BUSY in (lengths := self._roll_call(len(payload))):
             pass
         return self._gather(payload, lengths)
@@ -143,7 +144,7 @@ def _split(value: Any) -> list[Any]:
         large.append(buffer.raw())
         return False
 
-    return [pickle.dumps(value, protocol=5, buffer_callback=inline), *large]
+    return [dumps(value, inline), *large]
 
 
 def _view(buffer: Any) -> torch.Tensor:

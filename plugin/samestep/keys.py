@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from samestep.sources import Ints
 
 _FEISTEL_ROUNDS = 6
-_SORTED_UP_TO = 1 << 16
+_SORTED_UP_TO = 1 << 12
 
 
 def key(*parts: int | str) -> int:
@@ -37,6 +37,16 @@ def permute(places: Ints, count: int, seed: int) -> Ints:
         values[outside] = left << half | right
         outside = outside[values[outside] >= count]
     return values.astype(np.int64)
+
+
+def indexed_order(indices: Ints, count: int, seed: int | None) -> Ints:
+    """The rows at these indices of the endless order over `count` rows. No seed means no shuffling."""
+    passes, rows = np.divmod(indices, count)
+    if seed is not None:
+        for pass_index in np.unique(passes).tolist():
+            inside = passes == pass_index
+            rows[inside] = permute(rows[inside], count, key(seed, "rows", pass_index))
+    return rows
 
 
 def _scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

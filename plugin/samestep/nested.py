@@ -26,9 +26,9 @@ def move(value: Any, device: torch.device) -> Any:
     return map_tensors(value, lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
 
 
-def to_cpu(value: Any) -> Any:
-    """`value` ready to be pickled. A view is copied, or its pickle would hold all that it is a view of."""
-    return map_tensors(value, lambda tensor: tensor.detach().to("cpu", copy=True))
+def pin(value: Any) -> Any:
+    """`value` in pinned memory. A batch class of the user's takes part through a `pin_memory` method, as in torch."""
+    return value.pin_memory() if hasattr(value, "pin_memory") else map_tensors(value, torch.Tensor.pin_memory)
 
 
 def join(parts: list[Any], like: Any, count: int | None) -> Any:

@@ -29,6 +29,10 @@ class Source(ABC):
         moves or a library is upgraded.
         """
 
+    def matches(self, identity: dict[str, Any]) -> bool:
+        """Whether a saved identity is this data's."""
+        return identity == self.identity()
+
     def to_rows(self, table: pa.Table) -> list[Any]:
         """The rows of one of this source's tables, as a `collate_fn` expects them."""
         rows: list[Any] = table.to_pylist()
@@ -37,6 +41,9 @@ class Source(ABC):
 
 class Indexed(Source):
     """Data with a length, whose rows can be fetched in any order."""
+
+    batched: bool = True
+    """False if `fetch` gains nothing from many indices and returns a list. Each row then gets a seed of its own."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -79,6 +86,14 @@ class Stream(Source):
     @abstractmethod
     def unit_name(self, unit: int) -> str:
         """The unit as people know it, such as a file and its row groups. No credentials."""
+
+    def shuffled_by(self, seed: int) -> "Stream":
+        """This stream with its rows moved among its units, if it can do that for free."""
+        return self
+
+    def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
+        """Where people find the `row`-th row that a unit yields: a name, and a row number there."""
+        return self.unit_name(unit), row
 
     def files(self) -> Sequence[tuple[str, str]]:
         """Each file's name relative to the data's folder, and a signature of its content such as its size."""

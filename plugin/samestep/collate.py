@@ -1,0 +1,103 @@
+"""The batch that rows give when there is no `collate_fn`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+
+from samestep.rows import copy_spans, is_number, spans_of, whole
+from samestep.sources import Ints, Rows
+
+_NUMBERS = (int, float, np.number, np.bool_)
+
+
+def collate(rows: Rows) -> Any:
+    """Dict rows give a dict of columns, and tuple rows a list of them.
+
+    A column of numbers, or of equally long lists of numbers, is a tensor. Lists of unequal length give a list of
+    tensors, and anything else a list.
+    """
+    if isinstance(rows, pa.Table):
+        return Columns(rows).batch(np.arange(len(rows)))
+    if not isinstance(rows, list):
+        return rows  # A data set's __getitems__ has made the batch already.
+    first = rows[0]
+    has_fields = isinstance(first, tuple) or (isinstance(first, list) and not _holds_numbers(first))
+    if has_fields and all(isinstance(row, tuple | list) and len(row) == len(first) for row in rows):
+        columns = [_column(list(column)) for column in zip(*rows, strict=True)]
+        return first._make(columns) if hasattr(first, "_make") else columns
+    return _column(rows)
+
+
+class Columns:
+    """A table made ready for cutting many batches from it."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._pickers = {name: _picker(column) for name, column in zip(table.column_names, table.columns, strict=True)}
+
+    def batch(self, indices: Ints) -> dict[str, Any]:
+        """The batch of these rows, in memory of its own."""
+        return {name: pick(indices) for name, pick in self._pickers.items()}
+
+
+def batch_dtype(values: NDArray[Any]) -> np.dtype[Any]:
+    """Arrow's integers become int64, which embeddings and losses want. uint64 would not fit."""
+    return np.dtype(np.int64) if values.dtype.kind in "iu" and values.dtype != np.uint64 else values.dtype
+
+
+def _picker(column: pa.ChunkedArray) -> Callable[[Ints], Any]:
+    if is_number(column.type) and not column.null_count:
+        return _array_picker(whole(column).to_numpy(zero_copy_only=False))
+    spans = spans_of(column)
+    if spans is None:
+        return lambda indices: _column(column.take(indices).to_pylist())
+    if (matrix := spans.matrix()) is not None:
+        return _array_picker(matrix)
+    lengths, dtype = spans.lengths, batch_dtype(spans.values)
+
+    def pick(indices: Ints) -> Any:
+        values = torch.from_numpy(copy_spans(spans.values, spans.offsets[indices], lengths[indices], dtype))
+        sizes = lengths[indices].tolist()
+        return values.view(len(sizes), sizes[0]) if len(set(sizes)) == 1 else list(values.split(sizes))
+
+    return pick
+
+
+def _array_picker(values: NDArray[Any]) -> Callable[[Ints], torch.Tensor]:
+    dtype = batch_dtype(values)
+    return lambda indices: torch.from_numpy(values.take(indices, axis=0).astype(dtype, copy=False))
+
+
+def _column(values: list[Any]) -> Any:
+    first = values[0]
+    if isinstance(first, torch.Tensor):
+        alike = all(isinstance(value, torch.Tensor) and value.shape == first.shape for value in values)
+        return torch.stack(values) if alike else values
+    if isinstance(first, Mapping) and all(isinstance(value, Mapping) for value in values):
+        names = {name: None for value in values for name in value}
+        return {name: _column([value.get(name) for value in values]) for name in names}
+    if not _holds_numbers(first):
+        return values
+    if (tensor := _tensor(values)) is not None:
+        return tensor
+    tensors = [_tensor(value) for value in values]
+    return values if any(tensor is None for tensor in tensors) else tensors
+
+
+def _holds_numbers(value: Any) -> bool:
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return value.dtype.kind in "biufc" if isinstance(value, np.ndarray) else isinstance(value, (*_NUMBERS, list))
+
+
+def _tensor(value: Any) -> torch.Tensor | None:
+    try:
+        array = np.array(value)
+    except ValueError:  # Ragged.
+        return None
+    if array.dtype.kind not in "biufc":
+        return None
+    return torch.from_numpy(array if array.size or isinstance(value, np.ndarray) else array.astype(np.int64))

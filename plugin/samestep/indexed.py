@@ -1,0 +1,146 @@
+"""The feed of indexed data: the order is arithmetic, so each rank fetches its own rows and ranks never talk."""
+
+from collections.abc import Generator, Iterator
+from contextlib import nullcontext
+from itertools import count
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from samestep.collate import collate
+from samestep.dealing import Dealer, LastStep
+from samestep.errors import SamestepError
+from samestep.faults import back_off, is_passing, read_error
+from samestep.feed import ONLY_SOURCE, Feed, Origin, Sample
+from samestep.fingerprint import Recogniser
+from samestep.keys import indexed_order, key
+from samestep.nested import pin
+from samestep.saved import SourceState
+from samestep.seeding import borrowed_generators, seed_generators
+from samestep.settings import Settings
+from samestep.sources import Indexed, Ints, Rows
+from samestep.state import require_same
+from samestep.workers import in_workers
+
+_FIRST_CHUNK_SAMPLES, _CHUNK_SAMPLES = 256, 8192
+
+
+class IndexedFeed(Feed):
+    samples_per_pass: int
+
+    def __init__(self, source: Indexed, settings: Settings) -> None:
+        self._source, self._settings = source, settings
+        self.samples_per_pass = len(source)
+        self._recogniser = Recogniser(source, ONLY_SOURCE, settings.num_workers > 0)
+        self._running: Generator[Any, None, None] | None = None
+        self._last: LastStep | None = None
+
+    def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int]:
+        return self.samples_per_pass, self._settings.skips.position((pass_index + 1) * self.samples_per_pass)
+
+    def progress(self, position: int) -> dict[str, dict[str, float]]:
+        index = self._settings.skips.reached(position)
+        return {ONLY_SOURCE: {"samples": index, "passes": index / self.samples_per_pass}}
+
+    def begin_step(self, dealer: Dealer, start: int, first: int, stop: int, last: LastStep | None) -> Iterator[Any]:
+        if self._running is None or last != self._last:
+            self.stop()
+            self._running, self._last = self._batches(self._tasks(dealer, first, last)), last
+        return self._running
+
+    def stop(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.close()
+
+    def save(self, position: int) -> list[SourceState]:
+        index = self._settings.skips.reached(position)
+        passes = index / self.samples_per_pass
+        return [SourceState(name=ONLY_SOURCE, data=self._recogniser.fingerprint, samples=index, passes=passes)]
+
+    def restore(self, position: int, sources: list[SourceState]) -> None:
+        require_same("data", {"the list of sources": [s.name for s in sources]}, {"the list of sources": [ONLY_SOURCE]})
+        self._recogniser.require(sources[0].data)
+
+    def samples(self, start: int, stop: int, position: int) -> list[Sample]:
+        indices = np.arange(start, stop)
+        rows = self._rows_at(indices)
+        with borrowed_generators():
+            values = _as_list(self._source, _Fetcher(self._source, self._settings).fetch(indices, rows))
+        return [
+            Sample(index, value, [Origin(ONLY_SOURCE, "", row)])
+            for index, row, value in zip(indices.tolist(), rows.tolist(), values, strict=True)
+        ]
+
+    def _rows_at(self, indices: Ints) -> Ints:
+        return indexed_order(indices, self.samples_per_pass, self._settings.seed if self._settings.shuffle else None)
+
+    def _tasks(self, dealer: Dealer, first: int, last: LastStep | None) -> Iterator[tuple[Ints, Ints]]:
+        """Each batch's indices in the order, and its rows in the data set."""
+        samples = _FIRST_CHUNK_SAMPLES
+        while last is None or first < last.stop:
+            stop = first + max(1, samples // dealer.micro_batch_size) * dealer.total
+            stop = min(stop, last.stop) if last else stop
+            indices = self._settings.skips.indices(dealer.positions(first, stop, last, np.array([dealer.rank]))[:, 0])
+            yield from zip(indices, self._rows_at(indices.ravel()).reshape(indices.shape), strict=True)
+            first, samples = stop, _CHUNK_SAMPLES
+
+    def _batches(self, tasks: Iterator[tuple[Ints, Ints]]) -> Generator[Any, None, None]:
+        settings, fetcher = self._settings, _Fetcher(self._source, self._settings)
+        if settings.num_workers:
+            yield from in_workers(fetcher.batch, tasks, settings.num_workers, pin_memory=settings.pin_memory)
+            return
+        guard = nullcontext if self._source.pure and settings.collate_fn is None else borrowed_generators
+        for task in tasks:
+            with guard():
+                batch = fetcher.batch(task)
+            yield pin(batch) if settings.pin_memory else batch
+
+
+class _Fetcher:
+    """The part of the feed that runs in workers. It seeds the global generators wherever user code may draw."""
+
+    def __init__(self, source: Indexed, settings: Settings) -> None:
+        self._source, self._settings = source, settings
+
+    def batch(self, task: tuple[Ints, Ints]) -> Any:
+        (indices, rows), collate_fn = task, self._settings.collate_fn
+        if collate_fn is None and self._source.pure:
+            return self._read(lambda: self._source.batch(rows), rows)
+        fetched = self.fetch(indices, rows)
+        if collate_fn is None:
+            return collate(fetched)
+        seed_generators(key(self._settings.seed, "collate", int(indices[0])))
+        return collate_fn(_as_list(self._source, fetched))
+
+    def fetch(self, indices: Ints, rows: Ints) -> Rows:
+        if self._source.pure:
+            return self._read(lambda: self._source.fetch(rows), rows)
+        if self._source.batched:
+            return self._seeded_fetch(int(indices[0]), rows)
+        return [self._seeded_fetch(index, rows[i : i + 1])[0] for i, index in enumerate(indices.tolist())]
+
+    def _seeded_fetch(self, index: int, rows: Ints) -> Rows:
+        def fetch() -> Rows:
+            seed_generators(key(self._settings.seed, "sample", index))
+            return self._source.fetch(rows)
+
+        return self._read(fetch, rows)
+
+    def _read(self, read: Any, rows: Ints) -> Any:
+        for attempt in count():
+            try:
+                return read()
+            except SamestepError:
+                raise
+            except Exception as error:
+                if attempt >= self._settings.read_retries or not is_passing(error):
+                    place = f"row {rows[0]}" if len(rows) == 1 else f"the rows {rows.tolist()!s:.200}"
+                    remedy = "Repair the data set; the last checkpoint still resumes."
+                    raise read_error(f"{place} of the data set", error, remedy) from error
+            back_off(attempt)
+
+
+def _as_list(source: Indexed, rows: Rows) -> list[Any]:
+    return source.to_rows(rows) if isinstance(rows, pa.Table) else rows

@@ -1,0 +1,57 @@
+"""Decides what kind of data a user has handed in."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
+from typing import Any
+
+import pyarrow as pa
+from torch.utils.data import DataLoader, IterableDataset
+
+from samestep.base import BaseLoader
+from samestep.errors import ConfigError, DataError
+from samestep.mixing import Mix
+from samestep.plain import IndexedAsStream, MapStyle, Reiterable
+from samestep.registry import find_adapter
+from samestep.sources import DataAdapter, Indexed, Stream
+from samestep.tables import TableRows
+
+_REMEDIES: list[tuple[Any, str]] = [
+    (DataLoader, "Pass its data set, or keep the DataLoader and call samestep.prepare on it."),
+    (BaseLoader, "Pass the data that it was built from."),
+    (Mix, "A mix goes straight into a Loader: list its sources in the outer mix, or tokenize each of them."),
+    (str | bytes | PathLike, "Open the files with datasets.load_dataset(..., split='train', streaming=True)."),
+    (Iterator, "It can be read only once. Pass an object whose __iter__ starts from the beginning."),
+    (set | frozenset, "Its order differs between processes. Pass a sorted list."),
+]
+
+
+def open_data(data: Any) -> Indexed | Stream:
+    """`data` as a source, through an adapter if one claims it."""
+    source = data if isinstance(data, Indexed | Stream) else _open(data)
+    if not (len(source) if isinstance(source, Indexed) else source.units):
+        raise DataError(f"The {type(data).__name__} has no rows. Check the paths and filters that it was made with.")
+    return source
+
+
+def open_stream(data: Any) -> Stream:
+    """`data` as a stream, also if it is indexed."""
+    source = open_data(data)
+    return IndexedAsStream(source) if isinstance(source, Indexed) else source
+
+
+def _open(data: Any) -> Indexed | Stream:
+    if adapter := find_adapter(data, DataAdapter):
+        return adapter.open(data)
+    refused = f"A {type(data).__name__} cannot be a Loader's data."
+    for kind, remedy in _REMEDIES:
+        if isinstance(data, kind):
+            raise ConfigError(f"{refused} {remedy}")
+    if isinstance(data, Mapping) and 0 not in data:
+        raise ConfigError(f"{refused} Pick one of its entries {list(data)!r:.200}, or combine them with samestep.mix.")
+    if isinstance(data, pa.Table):
+        return TableRows(data)
+    if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
+        return MapStyle(data)
+    if isinstance(data, Iterable):
+        return Reiterable(data)
+    raise ConfigError(f"{refused} It needs __len__ and __getitem__, or __iter__.")

@@ -1,0 +1,215 @@
+"""The feed of streams, packed data and mixes."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from samestep.dealing import Dealer, LastStep
+from samestep.errors import SamestepError, StateError, TopologyError
+from samestep.exchange import Exchange, LocalExchange
+from samestep.feed import Feed, Sample
+from samestep.fingerprint import Recogniser
+from samestep.keys import key
+from samestep.mixing import Mix
+from samestep.nested import pin
+from samestep.opening import open_stream
+from samestep.saved import SourceState
+from samestep.seeding import borrowed_generators, seed_generators
+from samestep.settings import Settings
+from samestep.sources import Ints
+from samestep.state import require_same
+from samestep.stream.lanes import Reading
+from samestep.stream.planner import Planner
+from samestep.stream.shelves import Shelf
+
+_REPLAY_STRIDE = 8192
+
+
+class StreamFeed(Feed):
+    def __init__(self, mix: Mix, settings: Settings, connect: Callable[[], Exchange]) -> None:
+        self._phases, self._settings, self._connect = mix.phases, settings, connect
+        self._readings = [_reading(name, data, settings, len(mix.sources)) for name, data in mix.sources.items()]
+        self._recognisers = [Recogniser(r.stream, r.name, settings.num_workers > 0) for r in self._readings]
+        self._planner = Planner(self._readings, self._phases, settings, connect)
+        self._planned_to = self._delivered_to = 0
+        self._batches: Iterator[Any] = iter(())
+
+    def start(self, agreement: dict[str, Any]) -> None:
+        exchange = self._connect()
+        mine: dict[str, Any] | SamestepError
+        try:
+            mine = agreement | {"weights": key(str(self._phases))}
+            for reading, recogniser in zip(self._readings, self._recognisers, strict=True):
+                found = recogniser.fingerprint
+                mine[f"data {reading.name!r}"] = found.identity, f"{found.files} files", key(found.file_digests)
+                mine[f"first rows of {reading.name!r}"] = recogniser.first_rows if exchange.size > 1 else None
+        except SamestepError as error:
+            mine = error
+        _require_agreement(exchange.all_gather(mine))
+
+    def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int] | None:
+        rounds = self._planner.rounds[0]
+        if stop > self._planned_to and rounds.next.pass_index <= pass_index:
+            self._plan(start, stop, pass_index)
+        if rounds.next.pass_index <= pass_index:
+            return None
+        samples, end = rounds.finished_passes.get(pass_index, (rounds.next.previous_pass_samples, 0))
+        return samples, self._settings.skips.position(end)
+
+    def progress(self, position: int) -> dict[str, dict[str, float]]:
+        counts = self._planner.turns.counts(self._settings.skips.reached(position))
+        return {r.reading.name: r.progress(count) for r, count in zip(self._planner.rounds, counts, strict=True)}
+
+    def begin_step(self, dealer: Dealer, start: int, first: int, stop: int, last: LastStep | None) -> Iterator[Any]:
+        if stop > self._delivered_to:
+            self._batches = iter(())  # Frees the old shelf before the next round is read.
+            padded = last is not None and last.end < stop
+            self._plan(start, last.end if last and padded else stop)
+            reach = min(self._planned_to, last.end) if last else self._planned_to
+            end = stop if padded else start + (reach - start) // (stop - start) * (stop - start)
+            exchange = self._connect()
+            ranks = np.arange(dealer.size) if exchange.size > 1 else np.array([dealer.rank])
+            indices = self._settings.skips.indices(dealer.positions(first, end, last, ranks))
+            shelf = self._planner.shelf(indices.transpose(1, 0, 2).reshape(len(ranks), -1))
+            self._batches = self._cut(shelf, indices[:, exchange.rank, 0], dealer.micro_batch_size)
+            self._delivered_to = end
+        return self._batches
+
+    def stop(self) -> None:
+        self._planner.stop()
+        self._batches, self._delivered_to = iter(()), 0
+
+    def save(self, position: int) -> list[SourceState]:
+        index = self._settings.skips.reached(position)
+        states = []
+        for source, samples in enumerate(self._planner.turns.counts(index)):
+            rounds = self._planner.rounds[source]
+            start, digests = rounds.resume_point(samples)
+            state = SourceState(
+                name=rounds.reading.name,
+                data=self._recognisers[source].fingerprint,
+                samples=samples,
+                passes=rounds.progress(samples)["passes"],
+                weights=self._weights(source, index),
+                round=start,
+                digests=digests,
+                bad_units=rounds.bad_units,
+            )
+            states.append(state)
+        return states
+
+    def restore(self, position: int, sources: list[SourceState]) -> None:
+        names = [reading.name for reading in self._readings]
+        require_same("data", {"the list of sources": [s.name for s in sources]}, {"the list of sources": names})
+        index = self._settings.skips.reached(position)
+        for number, (source, reading) in enumerate(zip(sources, self._readings, strict=True)):
+            self._recognisers[number].require(source.data)
+            what = f"the share of {source.name!r} by position"
+            require_same(
+                "weights for the part already trained on", {what: source.weights}, {what: self._weights(number, index)}
+            )
+            lanes = len(source.round.cursors) if source.round else 0
+            require_same("data", {"the number of open lanes": lanes}, {"the number of open lanes": reading.lanes})
+        if sum(source.samples for source in sources) != index:
+            raise StateError("The state is damaged: its sources do not add up to its position. Use another checkpoint.")
+        self._replace_planner(sources)
+
+    def seek(self, position: int) -> None:
+        index = self._settings.skips.reached(position)
+        if index < self._planner.anchor or not index:
+            self._replace_planner(None)
+        try:
+            _replay(self._planner, index, show_progress=bool(index) and self._connect().rank == 0)
+        finally:
+            self.stop()
+            self._planned_to = 0
+
+    def samples(self, start: int, stop: int, position: int) -> list[Sample]:
+        saved = self.save(position)
+        usable = self._settings.skips.reached(position) <= start
+        planner = Planner(self._readings, self._phases, self._settings, LocalExchange, saved if usable else None)
+        for rounds, source in zip(planner.rounds, saved, strict=True):
+            rounds.bad_units = [*source.bad_units]
+        try:
+            _replay(planner, start, show_progress=True)
+            planner.plan(start, [(start, stop)])
+            indices = np.arange(start, stop)
+            rows = planner.shelf(indices[None]).rows(0, stop - start)
+        finally:
+            planner.stop()
+        places = zip(*(each.tolist() for each in planner.turns.at(indices)), strict=True)
+        origins = [planner.rounds[source].origins(sample) for source, sample in places]
+        return list(map(Sample, range(start, stop), rows, origins))
+
+    def _plan(self, start: int, stop: int, last_pass: int | None = None) -> None:
+        skips = self._settings.skips
+        self._planner.plan(skips.reached(start), skips.kept(start, stop), last_pass)
+        self._planned_to = skips.position(self._planner.covered(skips.reached(stop)))
+
+    def _cut(self, shelf: Shelf, first_indices: Ints, size: int) -> Iterator[Any]:
+        settings = self._settings
+        for number, index in enumerate(first_indices.tolist()):
+            if settings.collate_fn is None:
+                batch = shelf.batch(number * size, (number + 1) * size)
+            else:
+                with borrowed_generators():
+                    seed_generators(key(settings.seed, "collate", index))
+                    batch = settings.collate_fn(shelf.rows(number * size, (number + 1) * size))
+            yield pin(batch) if settings.pin_memory else batch
+
+    def _weights(self, source: int, index: int) -> list[tuple[int, float]]:
+        return [(phase.start, phase.shares[source]) for phase in self._phases if phase.start < index]
+
+    def _replace_planner(self, saved: list[SourceState] | None) -> None:
+        self.stop()
+        self._planner, self._planned_to = Planner(self._readings, self._phases, self._settings, self._connect, saved), 0
+
+
+def _reading(name: str, data: Any, settings: Settings, source_count: int) -> Reading:
+    """A mix divides its lanes and its buffer evenly, because the weights may change."""
+    stream = open_stream(data)
+    if settings.shuffle:
+        stream = stream.shuffled_by(key(settings.seed, name))
+    lanes = min(max(settings.lanes // source_count, 1), stream.units)
+    return Reading(
+        stream,
+        name,
+        settings.seed,
+        settings.shuffle,
+        lanes,
+        round_rows=max(settings.shuffle_buffer // source_count, lanes),
+        read_retries=settings.read_retries,
+        skip_bad_units=settings.skip_bad_units,
+        token_column=settings.pack.column if settings.pack else None,
+    )
+
+
+def _replay(planner: Planner, index: int, show_progress: bool) -> None:
+    """Read up to an index and keep nothing before it."""
+    start = planner.anchor
+    with tqdm(
+        desc="samestep: replaying", total=index - start, unit=" samples", delay=2, disable=not show_progress
+    ) as bar:
+        while planner.anchor < index:
+            target = min(planner.anchor + _REPLAY_STRIDE, index)
+            bar.update(target - planner.anchor)
+            planner.plan(target, [(target, target + 1)])
+
+
+def _require_agreement(everyone: list[dict[str, Any]]) -> None:
+    for rank, theirs in enumerate(everyone):
+        for name in everyone[0] | theirs:
+            first, other = everyone[0].get(name), theirs.get(name)
+            if first == other or (name.startswith("first rows") and None in (first, other)):
+                continue
+            remedy = (
+                "samestep splits the data itself, so give every rank all of it, and not a share picked by rank. For "
+                "a stream that has to split itself, use samestep.prepare(DataLoader(...), already_sharded=True)."
+                if name.startswith(("data", "first rows"))
+                else "Build the loader alike on all ranks, and load the same state on each."
+            )
+            raise TopologyError(
+                f"The ranks differ in {name}: rank 0 has {first!r:.300} and rank {rank} has {other!r:.300}. {remedy}"
+            )

@@ -1,0 +1,133 @@
+"""Runs the rounds of all sources, together with the other ranks, until the wanted part of the order is planned."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+from samestep.errors import DataError, SamestepError
+from samestep.exchange import Exchange
+from samestep.mixing import Phase, Turns
+from samestep.rows import concat
+from samestep.saved import SourceState
+from samestep.settings import Settings
+from samestep.sources import Ints, Rows
+from samestep.stream.delivery import deliver
+from samestep.stream.lanes import Reading, Report, Request
+from samestep.stream.readers import Readers
+from samestep.stream.rounds import Rounds
+from samestep.stream.shelves import PackedShelf, RowShelf, Shelf
+
+_MIX_HORIZON = 4096
+
+
+class Planner:
+    """Works in indices of the order, and moves forward only."""
+
+    def __init__(
+        self,
+        readings: list[Reading],
+        phases: list[Phase],
+        settings: Settings,
+        connect: Callable[[], Exchange],
+        saved: list[SourceState] | None = None,
+    ) -> None:
+        self._readings, self._settings, self._connect = readings, settings, connect
+        self.rounds = [Rounds(reading, settings) for reading in readings]
+        counts = [source.samples for source in saved] if saved else [0] * len(readings)
+        self.anchor = sum(counts)
+        """The earliest index that can still be asked for."""
+        self.turns = Turns(phases, self.anchor, counts)
+        for rounds, source in zip(self.rounds, saved or (), strict=False):
+            assert source.round is not None
+            rounds.next, rounds.expected_digests, rounds.bad_units = source.round, source.digests, [*source.bad_units]
+        self._first_lanes = [0, *accumulate(reading.lanes for reading in readings)]
+        self._readers: Readers | None = None
+
+    def plan(self, anchor: int, wanted: list[tuple[int, int]], last_pass: int | None = None) -> None:
+        """Plan the `wanted` ranges, but nothing after `last_pass`. What lies before `anchor` is dropped."""
+        self.turns.forget(anchor)
+        self.anchor, used = anchor, self.turns.counts(anchor)
+        counts = [(self.turns.counts(start), self.turns.counts(stop)) for start, stop in wanted]
+        while True:
+            needy = {}
+            for source, rounds in enumerate(self.rounds):
+                rounds.release(used[source])
+                if rounds.complete < counts[-1][1][source] and (
+                    last_pass is None or rounds.next.pass_index <= last_pass
+                ):
+                    needy[source] = [(first[source], stop[source]) for first, stop in counts]
+            if not needy:
+                return
+            self._run_round(needy)
+
+    def covered(self, stop: int) -> int:
+        """The first index that is not planned, given that those before `stop` are."""
+        return self.turns.covered([rounds.complete for rounds in self.rounds], stop + _MIX_HORIZON)
+
+    def shelf(self, indices: Ints) -> Shelf:
+        """This rank's samples, when row r of `indices` holds those of rank r of the exchange."""
+        pack = self._settings.pack
+        parcels = deliver(self._connect(), self.rounds, *self.turns.at(indices), packed=pack is not None)
+        if pack:
+            return PackedShelf(parcels, pack, indices.shape[1])
+        return RowShelf(parcels, [reading.stream for reading in self._readings])
+
+    def stop(self) -> None:
+        readers, self._readers = self._readers, None
+        if readers:
+            readers.close()
+
+    def _run_round(self, needy: dict[int, list[tuple[int, int]]]) -> None:
+        exchange, settings = self._connect(), self._settings
+        if self._readers is None:
+            self._readers = Readers(self._readings, settings.num_workers, settings.timeout, exchange.still_working)
+        requests = {source: self._read_ahead(source, exchange) for source in needy}
+        held = self._read(requests)
+        mine = held if isinstance(held, SamestepError) else {source: reports for source, (reports, _) in held.items()}
+        everyone = exchange.all_gather(mine)
+        assert not isinstance(held, SamestepError)
+        for source, wanted in needy.items():
+            rounds = self.rounds[source]
+            reports = {lane: report for each in everyone for lane, report in each[source].items()}
+            rounds.add(reports, list(held[source][0]), held[source][1], wanted)
+            if settings.repeat or rounds.next.number:
+                self._read_ahead(source, exchange)
+        self._check_columns()
+
+    def _read_ahead(self, source: int, exchange: Exchange) -> list[Request]:
+        """Start on this rank's blocks of a source's next round."""
+        assert self._readers is not None
+        first = self._first_lanes[source]
+        mine = [r for r in self.rounds[source].requests(source) if (first + r.lane) % exchange.size == exchange.rank]
+        for request in mine:
+            self._readers.read_ahead(request)
+        return mine
+
+    def _read(self, requests: dict[int, list[Request]]) -> dict[int, tuple[dict[int, Report], Rows]] | SamestepError:
+        assert self._readers is not None
+        held = {}
+        for source, mine in requests.items():
+            blocks = {}
+            for request in mine:
+                block = self._readers.read(request)
+                if isinstance(block, SamestepError):
+                    return block
+                blocks[request.lane] = block
+            try:
+                rows = concat([block.rows for block in blocks.values()])
+            except DataError as error:
+                return error
+            held[source] = {lane: block.report for lane, block in blocks.items()}, rows
+        return held
+
+    def _check_columns(self) -> None:
+        """In a mix, what a batch holds must not depend on which sources happen to be in it."""
+        pack = self._settings.pack
+        if self._settings.collate_fn and not pack:
+            return
+        known = [(r.reading.name, r.columns - {"labels"} if pack else r.columns) for r in self.rounds if r.columns]
+        for name, columns in known[1:]:
+            if columns != known[0][1]:
+                raise DataError(
+                    f"The mix's source {known[0][0]!r} has the columns {sorted(known[0][1], key=str)}, but {name!r} has "
+                    f"{sorted(columns, key=str)}. Select the same columns in all sources."
+                )

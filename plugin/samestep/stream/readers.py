@@ -1,0 +1,169 @@
+"""Runs one rank's lanes: on the calling thread, or ahead of it in workers."""
+
+import ctypes
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from samestep.errors import DataError, SamestepError
+from samestep.stream.lanes import Block, Lanes, Reading, Request
+from samestep.wire import dumps
+from samestep.workers import process_context
+
+_POLL_SECONDS = 0.1
+
+
+class Readers:
+    """Answers requests. `tick` is called again and again while the caller waits and the reading makes progress."""
+
+    def __init__(self, readings: list[Reading], num_workers: int, timeout: float, tick: Callable[[], None]) -> None:
+        self._readings, self._timeout, self._tick = readings, timeout, tick
+        self._lanes, self._owner = Lanes(readings, tick), os.getpid()
+        self._workers: list[_Worker | None] = [None] * num_workers
+        self._worker_of: dict[tuple[int, int], int] = {}
+        self._pending: dict[tuple[int, int], tuple[_Worker, Future[Any]]] = {}
+
+    def read_ahead(self, request: Request) -> None:
+        """Start on what will be the lane's next request."""
+        lane = (request.source, request.lane)
+        if not self._workers or lane in self._pending:
+            return
+        number = self._worker_of.setdefault(lane, len(self._worker_of) % len(self._workers))
+        # Threads share memory with the caller, but also its random generators: user code needs processes.
+        kind = _Thread if all(reading.stream.pure for reading in self._readings) else _Process
+        worker = self._workers[number] = self._workers[number] or kind(self._readings)
+        self._pending[lane] = worker, worker.submit(request)
+
+    def read(self, request: Request) -> Block | SamestepError:
+        if not self._workers:
+            return self._lanes.read(request)
+        self.read_ahead(request)
+        worker, future = self._pending.pop((request.source, request.lane))
+        progress, since = worker.progress.value, time.monotonic()
+        while not future.done() and not wait([future], _POLL_SECONDS).done:
+            if worker.progress.value != progress:
+                progress, since = worker.progress.value, time.monotonic()
+            elif time.monotonic() - since > self._timeout:
+                worker.stuck = True
+                return DataError(
+                    f"A worker has read nothing for {self._timeout:g} s, near {self._place(request)}. "
+                    "Check the storage and the transforms, or raise `timeout`."
+                )
+            self._tick()
+        try:
+            result: Block | SamestepError | bytes = future.result()
+        except BrokenExecutor:
+            return DataError(
+                f"A worker has died near {self._place(request)}, perhaps for lack of memory. Resume from a checkpoint."
+            )
+        except Exception as error:
+            return DataError(f"A worker cannot send the rows of {self._place(request)}: {error!r}. Use plain values.")
+        return pickle.loads(result) if isinstance(result, bytes) else result  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return  # A forked process is collecting its copy of the garbage.
+        self._lanes.close()
+        for worker in filter(None, self._workers):
+            worker.close()
+
+    def _place(self, request: Request) -> str:
+        reading = self._readings[request.source]
+        unit = reading.units_of(request.lane, request.pass_index)[request.cursor.slot]
+        return f"row {request.cursor.row} of {reading.stream.unit_name(unit)}"
+
+
+class _Worker:
+    """An executor of one, so that a lane always comes back to the worker that has it open."""
+
+    executor: Executor
+    read: Callable[[Request], Any]
+    progress: Any
+    stuck = False
+
+    def submit(self, request: Request) -> Future[Any]:
+        try:
+            return self.executor.submit(self.read, request)
+        except BrokenExecutor as error:
+            failed: Future[Any] = Future()
+            failed.set_exception(error)
+            return failed
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+
+class _Thread(_Worker):
+    def __init__(self, readings: list[Reading]) -> None:
+        self.progress, self._closing = ctypes.c_int64(), False
+        self._lanes = Lanes(readings, self._tick)
+        self.executor, self.read = ThreadPoolExecutor(1, "samestep"), self._lanes.read
+
+    def close(self) -> None:
+        self._closing = True
+        self.executor.shutdown(wait=not self.stuck, cancel_futures=True)
+        if not self.stuck:
+            self._lanes.close()
+
+    def _tick(self) -> None:
+        if self._closing:
+            raise InterruptedError
+        self.progress.value += 1
+
+
+class _Process(_Worker):
+    def __init__(self, readings: list[Reading]) -> None:
+        self.progress, self.read = multiprocessing.RawValue(ctypes.c_int64), _read_in_process
+        executor: Any = ProcessPoolExecutor(
+            1, process_context(), _start_process, (readings, self.progress, os.getpid())
+        )
+        executor.submit(int)  # Starts the process.
+        (self._process,) = executor._processes.values()
+        results = executor._result_queue._writer
+        if sys.platform == "linux":
+            import fcntl
+
+            with suppress(OSError):  # The receiving thread needs the interpreter lock once per pipeful.
+                fcntl.fcntl(results.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)
+        # While this end is open, the executor waits forever for the rest of a result whose sender was killed.
+        results.close()
+        self.executor = executor
+
+    def close(self) -> None:
+        self._process.kill()
+        self.executor.shutdown()
+        self._process.close()
+
+
+_process_lanes: Lanes
+
+
+def _start_process(readings: list[Reading], progress: Any, parent: int) -> None:
+    def tick() -> None:
+        progress.value += 1
+
+    def follow_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(5 * _POLL_SECONDS)
+        os._exit(1)
+
+    global _process_lanes
+    _process_lanes = Lanes(readings, tick)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends its workers.
+    torch.set_num_threads(1)
+    threading.Thread(target=follow_parent, daemon=True).start()
+
+
+def _read_in_process(request: Request) -> bytes:
+    # The executor's own pickler would spend a shared-memory file on every tensor.
+    return dumps(_process_lanes.read(request))

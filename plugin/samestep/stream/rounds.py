@@ -1,0 +1,171 @@
+"""One source's rounds. From the same reports every rank derives the same plan; there is no I/O here."""
+
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from samestep.errors import DataError
+from samestep.feed import Origin
+from samestep.keys import key, permutation
+from samestep.packing import Segments, plan
+from samestep.rows import offsets_of, ranges
+from samestep.saved import BadUnit, Cursor, RoundStart
+from samestep.settings import Settings
+from samestep.sources import Ints, Rows
+from samestep.stream.lanes import Reading, Report, Request, changed_error
+
+_REMEMBERED_PASSES = 8
+
+
+@dataclass
+class Content:
+    """A round's plan, and the rows of it that this rank holds."""
+
+    segments: Segments
+    """Their `rows` count through the blocks of all lanes."""
+    runs: list[tuple[int, int, int]]
+    held: Ints
+    """For each segment, its row in `rows`, or -1 if another rank has it."""
+    rows: Rows
+
+
+@dataclass
+class Round:
+    start: RoundStart
+    digests: list[str]
+    end_cells: int
+    content: Content | None
+    """None if all of the round's samples are skipped."""
+
+
+class Rounds:
+    """The rounds that are planned and not used up, and the start of the next one."""
+
+    def __init__(self, reading: Reading, settings: Settings) -> None:
+        self.reading, self._settings = reading, settings
+        self.sample_cells = settings.pack.seq_length if settings.pack else 1
+        self.planned: deque[Round] = deque()
+        self.next = RoundStart(cursors=[Cursor()] * reading.lanes)
+        self.expected_digests: list[str] = []
+        self.bad_units: list[BadUnit] = []
+        self.columns: frozenset[Any] | None = None
+        self.finished_passes: dict[int, tuple[int, int]] = {}
+        """For recent passes, how many samples each has and how many there are up to its end."""
+        self._tokens = self._cells = 0
+
+    @property
+    def complete(self) -> int:
+        """How many samples are planned in whole."""
+        return self.next.cells // self.sample_cells
+
+    def requests(self, source: int) -> list[Request]:
+        """The blocks of the next round. Where few lanes are left, each gives more rows."""
+        lanes = [(lane, cursor) for lane, cursor in enumerate(self.next.cursors) if cursor is not None]
+        rows, bad_units = self.reading.round_rows // len(lanes), tuple(self.bad_units)
+        return [Request(source, lane, self.next.pass_index, cursor, rows, bad_units) for lane, cursor in lanes]
+
+    def add(self, reports: dict[int, Report], held_lanes: list[int], rows: Rows, wanted: list[tuple[int, int]]) -> None:
+        """Plan the next round from each open lane's report. Its rows are kept if it has `wanted` samples."""
+        start, lanes = self.next, sorted(reports)
+        self._check_digests(reports)
+        counts = np.array([sum(run[2] for run in reports[lane].runs) for lane in lanes])
+        segments, end_cells = self._plan([reports[lane] for lane in lanes], int(counts.sum()))
+        cursors = [reports[lane].cursor if lane in reports else None for lane in range(self.reading.lanes)]
+        if any(cursor is not None for cursor in cursors):
+            self.next = start.model_copy(update={"number": start.number + 1, "cells": end_cells, "cursors": cursors})
+        else:
+            self.next = self._next_pass(end_cells)
+        content = None
+        if any(
+            start.cells < stop * self.sample_cells and end_cells > first * self.sample_cells for first, stop in wanted
+        ):
+            mine = np.isin(lanes, held_lanes)
+            held = np.full(counts.sum(), -1)
+            held[ranges(offsets_of(counts)[:-1][mine], counts[mine])] = np.arange(len(rows))
+            content = Content(
+                segments, [run for lane in lanes for run in reports[lane].runs], held[segments.rows], rows
+            )
+        self.planned.append(Round(start, [reports[lane].digest for lane in lanes], self.next.cells, content))
+        self.expected_digests = []
+        self.bad_units += [bad for lane in lanes for bad in reports[lane].bad_units]
+        self.columns = self.columns or next((reports[lane].columns for lane in lanes if reports[lane].columns), None)
+        self._tokens += int(segments.lengths.sum())
+        self._cells += self.next.cells - start.cells
+
+    def release(self, samples: int) -> None:
+        """Drop the rounds that hold nothing from this sample on."""
+        while self.planned and self.planned[0].end_cells <= samples * self.sample_cells:
+            self.planned.popleft()
+
+    def resume_point(self, samples: int) -> tuple[RoundStart, list[str]]:
+        """The round from which this sample is reached again, and its digests if they are known."""
+        for each in self.planned:
+            if each.end_cells > samples * self.sample_cells:
+                return each.start, each.digests
+        return self.next, self.expected_digests
+
+    def progress(self, samples: int) -> dict[str, float]:
+        """The fraction of a pass is measured against the pass before, so it is 0 throughout the first."""
+        start, _ = self.resume_point(samples)
+        done = samples - start.pass_start_cells // self.sample_cells
+        fraction = min(done / start.previous_pass_samples, 0.999999) if start.previous_pass_samples else 0.0
+        figures = {"samples": samples, "passes": start.pass_index + fraction}
+        if self._settings.pack and self._cells:
+            figures["fill"] = self._tokens / self._cells
+        if self.bad_units:
+            figures["bad_units"] = len(self.bad_units)
+        return figures
+
+    def origins(self, sample: int) -> list[Origin]:
+        """Where the rows of a planned sample come from."""
+        found = []
+        for each in self.planned:
+            if each.content:
+                segments, runs = each.content.segments, each.content.runs
+                offsets = offsets_of([run[2] for run in runs])
+                for row in segments.rows[segments.cells // self.sample_cells == sample].tolist():
+                    run = int(np.searchsorted(offsets, row, side="right")) - 1
+                    unit, first, _ = runs[run]
+                    place = self.reading.stream.locate(unit, first + row - int(offsets[run]), each.start.pass_index)
+                    found.append(Origin(self.reading.name, *place))
+        return found
+
+    def _plan(self, reports: list[Report], count: int) -> tuple[Segments, int]:
+        reading, start = self.reading, self.next
+        seed = key(reading.seed, reading.name, "round", start.pass_index, start.number)
+        order = permutation(count, seed) if reading.shuffle else np.arange(count)
+        packed = [report.lengths for report in reports if report.lengths is not None]
+        lengths = np.concatenate(packed)[order] if packed else np.ones(count, np.int64)
+        segments, end_cells = plan(self._settings.pack, lengths, start.cells)
+        return segments._replace(rows=order[segments.rows]), end_cells
+
+    def _next_pass(self, end_cells: int) -> RoundStart:
+        start = self.next
+        if end_cells == start.pass_start_cells:
+            raise DataError(
+                f"Pass {start.pass_index} over {self.reading.name!r} gave no {'tokens' if self._settings.pack else 'rows'}"
+                ". Check its files and filters, and that iterating it starts from the beginning each time."
+            )
+        if self._settings.closes_passes:
+            end_cells += -end_cells % self.sample_cells
+        end = end_cells // self.sample_cells
+        samples = end - start.pass_start_cells // self.sample_cells
+        self.finished_passes[start.pass_index] = samples, end
+        self.finished_passes.pop(start.pass_index - _REMEMBERED_PASSES, None)
+        return RoundStart(
+            pass_index=start.pass_index + 1,
+            cells=end_cells,
+            pass_start_cells=end_cells,
+            previous_pass_samples=samples,
+            cursors=[Cursor()] * self.reading.lanes,
+        )
+
+    def _check_digests(self, reports: dict[int, Report]) -> None:
+        for request, saved in zip(self.requests(0), self.expected_digests, strict=False):
+            report = reports[request.lane]
+            if report.digest != saved:
+                opened = self.reading.units_of(request.lane, request.pass_index)[request.cursor.slot]
+                units = [unit for unit, _, _ in report.runs] or [opened]
+                raise changed_error(self.reading, units, f"the digest {saved}", report.digest)

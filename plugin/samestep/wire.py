@@ -1,0 +1,31 @@
+"""Pickles for rows that go to another process of the same job."""
+
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+
+def dumps(value: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
+    """Like `pickle.dumps`, but a view or a slice does not bring along all that it was cut from."""
+    file = io.BytesIO()
+    _Pickler(file, protocol=5, buffer_callback=buffer_callback).dump(value)
+    return file.getvalue()
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is torch.Tensor and value.layout == torch.strided:
+            try:
+                return torch.from_numpy, (value.numpy(force=True),)
+            except TypeError:  # NumPy lacks this dtype.
+                return value.detach().to("cpu", copy=True).__reduce_ex__(5)
+        if type(value) is pa.Table and value.get_total_buffer_size() > 1.1 * value.nbytes + 1024:
+            columns = [
+                pa.chunked_array([pa.concat_arrays([c]) for c in each.chunks], each.type) for each in value.columns
+            ]
+            return pa.Table.from_arrays(columns, schema=value.schema).__reduce__()
+        return NotImplemented
