@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from fractions import Fraction
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,50 +21,48 @@ class Progress(TrainerCallback):  # type: ignore[misc]
     instead, and is told by this callback when an epoch ends.
     """
 
-    def __init__(self, loader: BaseLoader, samples_per_pass: int | None) -> None:
-        self.loader, self.samples_per_pass = loader, samples_per_pass
-        self.step = self.samples = self._batches = 0
-        self._position = loader.position
-        self._epochs: int | None = None
+    def __init__(self, loader: BaseLoader, grad_accum_steps: int, rows: int | None) -> None:
+        """`rows` is the length that the data declares, if any."""
+        self.loader, self.rows = loader, rows
+        self.first_step, self._first_epochs, self._batches = 0, 0.0, 0
+        batches_per_pass = 0.0
+        if isinstance(loader, Loader):
+            loader.repeat, self.rows = True, loader.samples_per_pass or (None if loader.pack else rows)
+            batches_per_pass = (self.rows or 0) / loader.total_batch_size
+        else:
+            loader.configure(grad_accum_steps=1)
+            with suppress(TypeError):
+                batches_per_pass = len(loader)
+        loader.configure(grad_accum_steps=grad_accum_steps)
+        self._epochs_per_step = grad_accum_steps / batches_per_pass if batches_per_pass else 0.0
 
     def resume(self, checkpoint: Path, afresh: bool, start_position: int | None) -> None:
         """Go on from a checkpoint. With `afresh`, its data state is not used."""
-        self.step, saved = read_checkpoint(checkpoint)
+        step, saved = read_checkpoint(checkpoint)
         if saved and not afresh:
             self.loader.load_state_dict(saved.loader)
         elif start_position:
             self.loader.seek(start_position)
         elif start_position is None and not afresh:
             raise StateError(
-                f"{checkpoint} holds no data state for its step {self.step}: a Trainer without samestep saved it, and "
-                'trained in another order. Say where the data starts with "start_position" in the samestep config '
-                f"({self.step} times that run's global batch size keeps the count of epochs), or start it afresh "
-                "with ignore_data_skip=True."
+                f"{checkpoint} holds no data state for its step {step}: a Trainer without samestep saved it. Say where "
+                f'the data starts with "start_position" in the samestep config ({step} times that run\'s global batch '
+                "size keeps the count of epochs), or start it afresh with ignore_data_skip=True. Shuffled data comes "
+                "in another order either way."
             )
-        self._position = self.loader.position
-        if saved:
-            self.samples = saved.samples
-        elif isinstance(self.loader, Loader):
-            self.samples = start_position or self.step * self.loader.global_batch_size
+        self.first_step, self._first_epochs = step, saved.epochs if saved else step * self._epochs_per_step
 
     def max_steps(self, args: Any, drop_last: bool) -> int:
-        """The step at which training ends."""
+        """The step at which training ends. A resume with another batch size trains for as many epochs."""
         if args.max_steps > 0:
             return int(args.max_steps)
-        epochs, self._epochs = Fraction(str(args.num_train_epochs)), math.ceil(args.num_train_epochs)
-        if not isinstance(self.loader, Loader):
-            try:
-                return math.ceil(epochs * math.ceil(len(self.loader) / self.loader.grad_accum_steps))
-            except TypeError:
-                pass
-        elif self.samples_per_pass is not None:
-            # Counted in samples, so that a resume with another batch size still trains for as many epochs.
-            left = max(0, epochs * self.samples_per_pass - self.samples) / self.loader.global_batch_size
-            return max(1, self.step + (math.floor(left) if drop_last else math.ceil(left)))
-        raise ConfigError(
-            "num_train_epochs needs the number of samples, which is not known in advance for a stream, a mix or "
-            "packed data. Set max_steps."
-        )
+        if not self._epochs_per_step:
+            raise ConfigError(
+                "num_train_epochs needs the number of samples, which is not known in advance for a stream, a mix or "
+                "packed data. Set max_steps."
+            )
+        left = round(max(0.0, args.num_train_epochs - self._first_epochs) / self._epochs_per_step, 6)
+        return max(1, self.first_step + int(math.floor(left) if drop_last else math.ceil(left)))
 
     def batches(self) -> Iterator[Any]:
         """One epoch after the other."""
@@ -74,7 +72,10 @@ class Progress(TrainerCallback):  # type: ignore[misc]
                 yield batch
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        state.num_train_epochs = self._epochs or state.num_train_epochs
+        if self._epochs_per_step:
+            state.num_train_epochs = math.ceil(
+                args.num_train_epochs if args.max_steps <= 0 else self._epochs(state.max_steps)
+            )
         self._note(state)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -84,18 +85,22 @@ class Progress(TrainerCallback):  # type: ignore[misc]
                 f"{taken} batches were taken for a step of {args.gradient_accumulation_steps}, so some are never "
                 "trained on. A callback must not iterate train_dataloader; use trainer.get_train_dataloader()."
             )
-        self.samples += self.loader.position - self._position
-        self._position, before = self.loader.position, int(self._epoch)
+        before = self._finished_epochs
         self._note(state)
-        control.should_epoch_stop |= int(state.epoch) > before
+        control.should_epoch_stop |= self._finished_epochs > before
 
     def _note(self, state: Any) -> None:
-        state.epoch = self._epoch = self._true_epoch()
+        epochs = self._epochs(state.global_step)
+        if isinstance(self.loader, Loader):
+            state.epoch = self.loader.fractional_epoch
+            if self.rows and self.loader.samples_per_pass is None:
+                state.epoch = self.loader.position / self.rows  # The loader does not ask a stream for its length.
+            self._finished_epochs = int(state.epoch)
+        else:
+            state.epoch, self._finished_epochs = round(epochs, 9) or float(self.loader.epoch), self.loader.epoch
         # Taken now and not when saving: on SIGTERM, Trainer saves this step after it has read the next one's batches.
-        saved = Saved.model_construct(
-            global_step=state.global_step, samples=self.samples, loader=self.loader.state_dict()
-        )
+        saved = Saved(global_step=state.global_step, epochs=epochs, loader=self.loader.state_dict())
         state.stateful_callbacks[KEY] = dict(saved)
 
-    def _true_epoch(self) -> float:
-        return float(getattr(self.loader, "fractional_epoch", self.loader.epoch))
+    def _epochs(self, step: int) -> float:
+        return self._first_epochs + (step - self.first_step) * self._epochs_per_step

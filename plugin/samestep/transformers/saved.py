@@ -7,9 +7,9 @@ import json
 import re
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from samestep.errors import StateError
 from samestep.state import Count, Record
@@ -23,8 +23,8 @@ class Saved(Record):
 
     format: Literal[1] = 1
     global_step: Count
-    samples: Count
-    """What the model has trained on. More than the loader's position if the data was once started afresh."""
+    epochs: Annotated[float, Field(ge=0, lt=2**62)]
+    """How much of `num_train_epochs` is done, also before the data was started afresh. 0 if it has no length."""
     loader: dict[str, Any]
 
 

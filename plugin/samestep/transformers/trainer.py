@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from transformers.trainer_pt_utils import BatchRebalanceSampler
 from transformers.trainer_utils import has_length
 
 from samestep.accelerate import topology_of
@@ -57,58 +58,67 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         is_training: bool = False,
         dataloader_key: str | None = None,
     ) -> Any:
-        config, sampler = self.samestep_config, None
+        args, config, sampler = self.args, self.samestep_config, None
         # Trainer's own sampler for evaluation may sort by length, and the predictions then match no rows.
         asks = is_training or type(self)._get_eval_sampler is not transformers.Trainer._get_eval_sampler
         if asks and sampler_fn and has_length(dataset) and not isinstance(dataset, IterableDataset | BaseLoader):
             sampler = sampler_fn(dataset)
-            if not _is_plain(sampler, len(dataset)):
-                return super()._get_dataloader(
-                    dataset, description, batch_size, lambda _: sampler, is_training, dataloader_key
-                )
+        plain = sampler is None or _is_plain(sampler, len(dataset))
         if not is_training:
+            if not plain:
+                return super()._get_dataloader(dataset, description, batch_size, sampler_fn, False, dataloader_key)
             config, dataset = for_evaluation(config, dataset)
-        in_order = (
-            self.args.train_sampling_strategy == "sequential" if sampler is None else type(sampler) is SequentialSampler
+        if _is_table(dataset) and not (config.tokenizer or config.pack):
+            dataset, collator = self._remove_unused_columns(dataset, description=description), self.data_collator
+        else:
+            collator = self._get_collator_with_removed_columns(self.data_collator, description=description)
+
+        workers = {
+            "num_workers": args.dataloader_num_workers,
+            "pin_memory": args.dataloader_pin_memory and args.device.type != "cpu",
+        }
+        if not plain:
+            batching = {"sampler": sampler, "batch_size": batch_size, "drop_last": args.dataloader_drop_last}
+            dataloader = DataLoader(
+                dataset,
+                collate_fn=collator,
+                persistent_workers=args.dataloader_persistent_workers,
+                prefetch_factor=args.dataloader_prefetch_factor,
+                multiprocessing_context=args.dataloader_multiprocessing_context,
+                **workers,
+                **({"batch_sampler": sampler} if isinstance(sampler, BatchRebalanceSampler) else batching),
+            )
+            return self._build(config, dataloader, None, {"split_batches": self.accelerator.split_batches})
+
+        in_order = type(sampler) is SequentialSampler or (
+            sampler is None and args.train_sampling_strategy == "sequential"
         )
-        loader = self._build(config, dataset, description, batch_size, is_training, in_order)
+        order = {"shuffle": False, "lanes": 1} if in_order else {}
+        loader = self._build(
+            config, dataset, batch_size, {**workers, **order, "repeat": is_training and self.is_in_train}
+        )
+        if isinstance(loader, Loader) and loader.collate_fn is None:
+            loader.collate_fn = self._packed_collator() if loader.pack else collator
         return loader if is_training else Evaluation(self.accelerator, loader)
 
-    def _build(
-        self, config: Config, data: Any, description: str, batch_size: int, training: bool, in_order: bool
-    ) -> Any:
-        args, topology = self.args, topology_of(self.accelerator, self.get_tp_size())
-        if self.accelerator.split_batches:
+    def _build(self, config: Config, data: Any, batch_size: Any, defaults: dict[str, Any]) -> Any:
+        """The loader of any data. With no `batch_size`, a DataLoader's sampler decides, as under a stock Trainer."""
+        topology = topology_of(self.accelerator, self.get_tp_size())
+        if batch_size and self.accelerator.split_batches:
             if batch_size % topology.size:
-                raise ConfigError(
-                    f"split_batches needs a batch size that {topology.size} ranks divide, not {batch_size}."
-                )
+                raise ConfigError(f"split_batches cannot cut batches of {batch_size} into {topology.size} equal parts.")
             batch_size //= topology.size
-        if _is_table(data) and not (config.tokenizer or config.pack):
-            data = self._remove_unused_columns(data, description=description)
-        loader = build_loader(
+        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
+        return build_loader(
             config,
             data,
             micro_batch_size=batch_size,
-            grad_accum_steps=args.gradient_accumulation_steps if training else 1,
+            grad_accum_steps=1,
             topology=topology,
-            defaults={
-                "seed": self._data_seed(),
-                "repeat": training and self.is_in_train,
-                "num_workers": args.dataloader_num_workers,
-                "pin_memory": args.dataloader_pin_memory and args.device.type != "cpu",
-                **({"shuffle": False, "lanes": 1} if in_order else {}),
-            },
+            defaults={"seed": seed, **defaults},
         )
-        if isinstance(loader, Loader) and loader.collate_fn is None:
-            loader.collate_fn = self._collator(data, description, packed=loader.pack is not None)
-        return loader
 
-    def _collator(self, data: Any, description: str, packed: bool) -> Any:
-        if not packed:
-            if _is_table(data) and not self.samestep_config.tokenizer:
-                return self.data_collator
-            return self._get_collator_with_removed_columns(self.data_collator, description=description)
+    def _packed_collator(self) -> PackedCollator:
         self._set_signature_columns_if_needed()
         config = getattr(self.model, "config", None)
         config = config.get_text_config() if isinstance(config, transformers.PreTrainedConfig) else None
@@ -118,9 +128,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             caches=bool(getattr(config, "use_cache", False)),
             flash="flash" in (getattr(config, "_attn_implementation", None) or ""),
         )
-
-    def _data_seed(self) -> int:
-        return int(self.args.seed if self.args.data_seed is None else self.args.data_seed)
 
     def _inner_training_loop(
         self, batch_size: Any = None, args: Any = None, resume_from_checkpoint: Any = None, **kwargs: Any
@@ -148,28 +155,19 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         config = self.samestep_config
         loader = self.get_train_dataloader() if config.data is None else TrainerMixin.get_train_dataloader(self)
         if isinstance(loader, DataLoader):
-            loader = build_loader(
-                config,
-                loader,
-                micro_batch_size=None,  # type: ignore[arg-type]  # As under a stock Trainer, the sampler decides.
-                grad_accum_steps=self.args.gradient_accumulation_steps,
-                topology=topology_of(self.accelerator, self.get_tp_size()),
-                defaults={"seed": self._data_seed()},
-            )
+            loader = self._build(config, loader, None, {})
         elif not isinstance(loader, BaseLoader):
             raise ConfigError(
                 f"get_train_dataloader() returned a {type(loader).__name__}, whose place samestep cannot save. "
                 "Return a DataLoader or a samestep loader."
             )
-        loader.configure(grad_accum_steps=self.args.gradient_accumulation_steps)
         if self._progress and self._progress.loader is loader:
             loader.seek(0)
-        samples_per_pass = None
-        if isinstance(loader, Loader):
-            loader.repeat, samples_per_pass = True, loader.samples_per_pass
-            if samples_per_pass is None and not (config.data or loader.pack or loader is self.train_dataset):
-                samples_per_pass = len(self.train_dataset) if has_length(self.train_dataset) else None
-        self._progress = Progress(loader, samples_per_pass)
+        sized = (
+            config.data is None and not isinstance(self.train_dataset, BaseLoader) and has_length(self.train_dataset)
+        )
+        rows = len(self.train_dataset) if sized else None
+        self._progress = Progress(loader, self.args.gradient_accumulation_steps, rows)
         if checkpoint is not None:
             self._progress.resume(Path(checkpoint), self.args.ignore_data_skip, config.start_position)
         return self._progress
@@ -184,7 +182,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         own = isinstance(progress.loader, Loader)
         step_size = progress.loader.global_batch_size if own else self.get_total_train_batch_size(args)
         # To Trainer's loop any epoch may last to the end. The callback ends it sooner.
-        epochs, examples = sys.maxsize if progress.step < steps else 0, progress.samples_per_pass or steps * step_size
+        epochs, examples = sys.maxsize if progress.first_step < steps else 0, progress.rows or steps * step_size
         return epochs, steps, examples, steps * step_size, step_size, steps * args.gradient_accumulation_steps, steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
@@ -196,7 +194,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._progress:
-            logs.update({f"{KEY}/{name}": value for name, value in self._progress.loader.stats().items()})
+            stats = self._progress.loader.stats()
+            logs.update({f"{KEY}/{name}": value for name, value in stats.items() if name != "epoch"})
         super().log(logs, *args, **kwargs)
 
     def num_examples(self, dataloader: Any) -> Any:
@@ -243,7 +242,7 @@ def _is_plain(sampler: Any, rows: int) -> bool:
     """Whether a sampler only says that the rows come in order, or shuffled."""
     if type(sampler) is RandomSampler:
         return not sampler.replacement and sampler.generator is None and len(sampler) == rows
-    return sampler is None or (type(sampler) is SequentialSampler and len(sampler) == rows)
+    return type(sampler) is SequentialSampler and len(sampler) == rows
 
 
 def _is_table(data: Any) -> bool:

@@ -1,0 +1,52 @@
+import numpy as np
+import pytest
+import transformers
+
+from tests.trainer_hook.jobs import ROWS, assert_continues, stream, table, train, trainer
+
+
+def predictions(folder, data, **options):
+    """The rows that `predict` returns, and those that `evaluate` hands to `compute_metrics`."""
+    evaluated = []
+
+    def metrics(result, compute_result=True):
+        evaluated.extend(np.asarray(result.predictions).tolist())
+        return {"rows": len(evaluated)} if compute_result else None
+
+    made = trainer(folder, None, init={"compute_metrics": metrics}, **{"per_device_eval_batch_size": 8} | options)
+    assert made.evaluate(data)["eval_rows"] == len(evaluated)
+    made.compute_metrics = None
+    assert made.evaluation_loop(made.get_eval_dataloader(data), "Evaluation").num_samples == len(evaluated)
+    return made.predict(data).predictions.tolist(), evaluated
+
+
+CASES = [
+    (table, ROWS, {}),
+    (stream, ROWS, {}),
+    (stream, 24, {"batch_eval_metrics": True}),
+    (stream, 3, {"gradient_accumulation_steps": 4}),
+    (table, ROWS, {"batch_eval_metrics": True, "dataloader_drop_last": True}),
+    (table, ROWS, {"train_sampling_strategy": "group_by_length"}),
+]
+
+
+@pytest.mark.parametrize(("data", "rows", "options"), CASES)
+def test_each_row_comes_once_and_in_order(tmp_path, data, rows, options):
+    assert predictions(tmp_path, data(rows), **options) == (list(range(rows)),) * 2
+
+
+@pytest.mark.parametrize("data", [table, stream])
+def test_the_loss_equals_a_stock_trainers(tmp_path, data):
+    stock = trainer(tmp_path, None, cls=transformers.Trainer).evaluate(table())
+    assert trainer(tmp_path, None).evaluate(data())["eval_loss"] == stock["eval_loss"]
+
+
+def test_evaluating_between_steps_changes_neither_samples_nor_dropout(tmp_path):
+    def make():
+        init = {"eval_dataset": {"a": table(5), "b": stream(7)}}
+        return trainer(tmp_path, stream(), init=init, max_steps=14, eval_strategy="epoch")
+
+    plain, made = train(trainer(tmp_path, stream(), max_steps=14)), make()
+    assert_continues(plain, train(made), 0)
+    assert [entry["step"] for entry in made.state.log_history if "eval_b_loss" in entry] == [11, 14]
+    assert_continues(plain, train(make(), tmp_path / "checkpoint-11"), 11)
