@@ -42,4 +42,6 @@ $(READY): pyproject.toml constraints.txt
 	$(PIP) torch
 	$(PIP) --editable ".[datasets,deepspeed,tokenizers,transformers]" --group dev
 	$(PIP) --no-deps --ignore-requires-python megatron-core
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --upgrade --target .venv/samplers \
+		megatron-core==0.20.1 megatron-bridge==0.8.0
 	touch $@
