@@ -1,5 +1,6 @@
 """What `Loader` and the result of `prepare` have in common. Framework hooks rely on this interface."""
 
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -30,6 +31,8 @@ def _stop_all() -> None:
 
 # An ordinary atexit handler would run only after the executors had finished all their reading ahead.
 threading._register_atexit(_stop_all)  # type: ignore[attr-defined]
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_iterated.clear)
 
 
 class BaseLoader(ABC):
@@ -94,6 +97,11 @@ class BaseLoader(ABC):
     @abstractmethod
     def _batches(self) -> Generator[Any, None, None]:
         """The batches from the position to the end of the epoch. Counters move before a batch is yielded."""
+
+    @property
+    def drop_last(self) -> bool:
+        """False if an epoch's last step is padded."""
+        return True
 
     @property
     def total_batch_size(self) -> int:

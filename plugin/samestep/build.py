@@ -23,7 +23,7 @@ def build_loader(
     config: Config,
     data: Any,
     *,
-    micro_batch_size: int,
+    micro_batch_size: int | None,
     grad_accum_steps: int,
     topology: Topology,
     collate_fn: Callable[[list[Any]], Any] | None = None,
@@ -47,6 +47,8 @@ def build_loader(
             )
         data.configure(micro_batch_size=micro_batch_size, grad_accum_steps=grad_accum_steps, topology=topology)
         return data  # type: ignore[no-any-return]
+    if micro_batch_size is None:
+        raise ConfigError("A data set needs a micro-batch size, and the framework has none. Set it there.")
     options = {name: value for name, value in options.items() if name not in ("data", "tokenizer")}
     if config.pack:
         options["pack"] = Pack(**config.pack.model_dump())
@@ -62,7 +64,12 @@ def _data(config: Config, own: Any) -> Any:
         if own is None:
             raise ConfigError('There is no data: the script passes none, and the "samestep" section has no "data".')
         return tokenized(own, "text")
-    sources = {name: (tokenized(entry, entry.text_column), entry.weight) for name, entry in config.data.items()}
+    sources = {}
+    for name, entry in config.data.items():
+        if config.tokenizer and config.pack and not hasattr(entry, "columns"):
+            # Only the text is trained on, so no other column is read, and none can stop the run.
+            entry = entry.model_copy(update={"columns": [entry.text_column]})
+        sources[name] = tokenized(entry, entry.text_column), entry.weight
     return mix(sources) if len(sources) > 1 else next(iter(sources.values()))[0]
 
 

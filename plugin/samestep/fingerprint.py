@@ -51,6 +51,7 @@ class Recogniser:
             )
         if saved.identity != now.identity and not self._run(partial(self._source.matches, saved.identity)):
             require_same(f"data in {self._name!r}", saved.identity, now.identity)
+        self.fingerprint = saved
 
     def _changed_files(self, other: Fingerprint) -> str:
         """How the files differ from those of another fingerprint."""

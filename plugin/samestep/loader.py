@@ -19,7 +19,7 @@ from samestep.protocols import BatchLayout
 from samestep.saved import LoaderState
 from samestep.settings import Settings
 from samestep.skips import Skips
-from samestep.sources import Indexed
+from samestep.sources import Indexed, Stream
 from samestep.state import require_same, seal, unseal
 from samestep.stream.feed import StreamFeed
 from samestep.topology import Topology
@@ -90,6 +90,10 @@ class Loader(BaseLoader):
     def repeat(self, value: bool) -> None:
         self._interrupt()
         self._settings.repeat = value
+
+    @property
+    def drop_last(self) -> bool:
+        return self._settings.drop_last
 
     @property
     def collate_fn(self) -> Callable[[list[Any]], Any] | None:
@@ -177,7 +181,7 @@ class Loader(BaseLoader):
                 self._feed.stop()
             if last and last.start < position:
                 self._next_epoch()
-            elif self._settings.drop_last:
+            elif self.drop_last:
                 self._epoch_start -= (self._epoch_start - position) % size
 
     def configure(
@@ -208,7 +212,7 @@ class Loader(BaseLoader):
         """The ranges of the order that a step, counted from 0, held or will hold at the current batch size."""
         if whole_number("step", step, 0) < self.step:
             return self._settings.skips.kept(*self._log.positions(step, self._step_start))
-        if not (self.repeat or self._settings.drop_last):
+        if not (self.repeat or self.drop_last):
             raise ConfigError("With drop_last=False a step's range is known only afterwards. Use a later checkpoint.")
         start = self._step_start + (step - self.step) * self.global_batch_size
         return self._settings.skips.kept(start, start + self.global_batch_size)
@@ -226,6 +230,7 @@ class Loader(BaseLoader):
             source = open_data(data)
             if isinstance(source, Indexed) and self._settings.pack is None:
                 return IndexedFeed(source, self._settings)
+            self._settings.repeat |= isinstance(source, Stream) and source.endless
             data = mix({ONLY_SOURCE: (source, 1)})
         elif not self.repeat:
             raise ConfigError("A mix has no end, so it needs repeat=True, and training needs a number of steps.")
@@ -241,7 +246,7 @@ class Loader(BaseLoader):
             "micro_batch_size": self.micro_batch_size,
             "grad_accum_steps": self.grad_accum_steps,
             "repeat": self.repeat,
-            "drop_last": self._settings.drop_last,
+            "drop_last": self.drop_last,
             "skip": self._settings.skips.behind(2**62),
             "position": self.position,
         }
@@ -252,13 +257,13 @@ class Loader(BaseLoader):
         if bounds is None:
             return None
         samples, end = bounds
-        if samples < size and self._settings.drop_last:
+        if samples < size and self.drop_last:
             raise DataError(
                 f"A pass over the data has {samples} samples, but one step takes {size} ({self.micro_batch_size} x "
                 f"{self.topology.size} ranks x {self.grad_accum_steps} accumulation steps). Use a smaller batch, "
                 "drop_last=False to pad the step, or repeat=True."
             )
-        return LastStep.of(start, size, end, self._settings.drop_last)
+        return LastStep.of(start, size, end, self.drop_last)
 
     def _batches(self) -> Generator[Any, None, None]:
         dealer = Dealer(self.topology.rank, self.topology.size, self.micro_batch_size)

@@ -73,6 +73,8 @@ class Stream(Source):
     units: int = 1
     shuffled: bool = False
     """True if the user had shuffled the stream, and that shuffle was left to samestep."""
+    endless: bool = False
+    """True if the user had made the stream repeat for ever, and the repeating was left to samestep."""
 
     @abstractmethod
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:

@@ -128,6 +128,6 @@ class Planner:
         for name, columns in known[1:]:
             if columns != known[0][1]:
                 raise DataError(
-                    f"The mix's source {known[0][0]!r} has the columns {sorted(known[0][1], key=str)}, but {name!r} has "
-                    f"{sorted(columns, key=str)}. Select the same columns in all sources."
+                    f"The mix's source {known[0][0]!r} has the columns {sorted(known[0][1], key=str)}, but {name!r} "
+                    f"has {sorted(columns, key=str)}. Select the same columns in all sources."
                 )

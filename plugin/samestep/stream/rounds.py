@@ -145,8 +145,8 @@ class Rounds:
         start = self.next
         if end_cells == start.pass_start_cells:
             raise DataError(
-                f"Pass {start.pass_index} over {self.reading.name!r} gave no {'tokens' if self._settings.pack else 'rows'}"
-                ". Check its files and filters, and that iterating it starts from the beginning each time."
+                f"Pass {start.pass_index} over {self.reading.name!r} is empty. Check its files and filters, and that "
+                "iterating it starts from the beginning each time."
             )
         if self._settings.closes_passes:
             end_cells += -end_cells % self.sample_cells

@@ -1,0 +1,93 @@
+import codecs
+import inspect
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+from samestep import ConfigError, Loader, Topology, prepare
+from samestep.build import build_loader
+from samestep.config import Config, parse_config, read_config
+
+
+def build(section, data=range(64), **defaults):
+    shape = {"micro_batch_size": 2, "grad_accum_steps": 3, "topology": Topology.simulated(1, 2)}
+    return build_loader(parse_config(section), data, **shape, defaults=defaults)
+
+
+@pytest.mark.parametrize("target", [Loader, prepare])
+def test_the_config_has_the_options_of_the_loaders_with_their_defaults(target):
+    options = {name: each.default for name, each in inspect.signature(target).parameters.items()}
+    from_code = {"data", "dataloader", "micro_batch_size", "grad_accum_steps", "collate_fn", "topology", "skip"}
+    assert all(options[name] in (getattr(Config(), name), None) for name in set(options) - from_code)
+
+
+def test_the_config_overrides_the_frameworks_defaults():
+    def first(loader):
+        return next(iter(loader)).tolist()
+
+    assert first(build({}, seed=5)) == first(build({"seed": 5}, seed=1)) != first(build({}))
+    assert build({}).global_batch_size == 12
+
+
+@pytest.mark.parametrize(
+    ("section", "data", "message"),
+    [
+        ({"num_worker": 2}, [1], "Unknown key 'num_worker'. Did you mean 'num_workers'"),
+        ({"pack": {"seq_length": 8, "colum": "x"}}, [1], "Unknown key 'pack.colum'. Did you mean 'column'"),
+        ({"repeat": "false"}, [1], "'repeat': Input should be a valid boolean"),
+        (True, [1], "must be an object"),
+        ({"split_batches": True}, [1], r"\['split_batches'\], which has no effect on a data set"),
+        ({"shuffle": False}, DataLoader([1], 2), r"\['shuffle'\], which has no effect on a DataLoader"),
+        ({"seed": 1}, Loader([1], 1), "finished samestep loader"),
+        ({}, None, "There is no data"),
+        ({"skip": json.loads("[" * 40 + "]" * 40)}, [1], "limit of 32 levels"),
+    ],
+)
+def test_a_mistake_is_named(section, data, message):
+    with pytest.raises(ConfigError, match=message):
+        build(section, data)
+
+
+def test_credentials_stay_out_of_errors_and_reprs():
+    source = {"path": "json", "token": "s3cret", "storage_options": {"secret": "s3cret"}}
+    assert "s3cret" not in repr(parse_config({"data": {"a": source}}))
+    with pytest.raises(ConfigError) as caught:
+        parse_config({"data": {"a": source | {"weight": "s3cret", "path": None}}, "key": "s3cret"})
+    assert "s3cret" not in str(caught.getrepr(style="native")).rpartition("ConfigError")[2]
+
+
+def test_a_file_may_hold_the_section_or_be_it_and_may_come_from_windows(tmp_path):
+    path = tmp_path / "config.json"
+    for text in ('{"seed": 3}', '{"train_batch_size": 8,\r\n\r\n"samestep": {"seed": 3}}\r\n'):
+        path.write_bytes(codecs.BOM_UTF8 + text.encode())
+        assert read_config(path).seed == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [('{"seed": 1,}', "line 1"), ('{"seed": 1, "seed": 2}', "twice"), ("[]", "object"), (" " * (17 << 20), "16 MiB")],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_file_is_named(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        read_config(tmp_path / "config.json")
+
+
+names = st.sampled_from([*Config.model_fields, "path", "weight", "seq_length", "0"])
+leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
+values = st.recursive(leaves, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names, inner, max_size=3))
+
+
+@settings(max_examples=400)
+@given(st.dictionaries(names, values, max_size=2))
+def test_any_config_is_taken_as_written_or_refused_with_a_config_error(section):
+    try:
+        config = parse_config(section)
+    except ConfigError as error:
+        assert any(name in str(error) for name in section)
+    else:
+        assert all(getattr(config, name) == value for name, value in section.items() if not isinstance(value, dict))
