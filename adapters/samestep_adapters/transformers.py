@@ -29,6 +29,15 @@ class DistributedLengthGrouped(SamplerAdapter):
         return info if iterates_as(sampler, "DistributedLengthGroupedSampler") else info.layout_only()
 
 
+class Looping(SamplerAdapter):
+    """Its `len()` leaves out the indices that it adds."""
+
+    classes = (f"{_MODULE}.DistributedSamplerWithLoop",)
+
+    def describe(self, sampler: Any) -> SamplerInfo:
+        return SamplerInfo(sharded_over=sampler.num_replicas, rank=sampler.rank, len_in_batches=False)
+
+
 class Shard(SamplerAdapter):
     classes = (f"{_MODULE}.ShardSampler",)
 
@@ -46,4 +55,4 @@ class Rebalanced(SamplerAdapter):
         return SamplerInfo(sharded_over=sampler.dp_size, rank=sampler.rank, stateless=stateless)
 
 
-ADAPTERS = (LengthGrouped(), DistributedLengthGrouped(), Shard(), Rebalanced())
+ADAPTERS = (LengthGrouped(), DistributedLengthGrouped(), Looping(), Shard(), Rebalanced())

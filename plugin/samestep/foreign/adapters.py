@@ -178,6 +178,15 @@ def size_not_found(obj: Any, needed_by: str) -> BatchSizeNotFoundError:
     )
 
 
+def check_micro_batch_size(wanted: int | None, own: int | None, obj: Any) -> None:
+    """Refuse a framework's micro-batch size that is not that of `obj`, where both are known."""
+    if wanted is not None and own not in (None, wanted):
+        raise ConfigError(
+            f"The framework's micro-batch size is {wanted}, but the DataLoader over {type(obj).__name__} gives each "
+            f"rank batches of {own}. Make them equal."
+        )
+
+
 def _from_attributes(sampler: Any) -> SamplerInfo:
     sizes = (getattr(sampler, name, None) for name in ("batch_size", "micro_batch_size"))
     return SamplerInfo(

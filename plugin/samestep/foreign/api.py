@@ -22,6 +22,8 @@ from samestep.foreign.fetching import Fetcher
 from samestep.foreign.indexed import SamplerFeed
 from samestep.foreign.prepared import Prepared
 from samestep.foreign.sampling import SamplerRun
+from samestep.foreign.sharded import ShardedStreamFeed
+from samestep.foreign.streams import stream_loader
 from samestep.protocols import BatchLayout
 from samestep.registry import find_adapter
 from samestep.topology import Topology
@@ -32,9 +34,12 @@ def batch_layout(sampler_or_loader: Any) -> BatchLayout:
     obj = sampler_or_loader
     if layout := declared_layout(obj):
         return layout
-    if isinstance(obj, DataLoader) or find_adapter(obj, LoaderAdapter):
-        obj = (LoaderParts.of(obj) if not find_adapter(obj, LoaderAdapter) else unwrap(obj)).sampler
-    info = describe(obj)
+    adapter = find_adapter(obj, LoaderAdapter)
+    if adapter or isinstance(obj, DataLoader):
+        parts = adapter.unwrap(obj) if adapter else LoaderParts.of(obj)
+        obj, info = _origin(parts), describe(parts.sampler)
+    else:
+        info = describe(obj)
     if info.batch_size is None:
         raise size_not_found(obj, "batch_layout()")
     return BatchLayout(info.batch_size, info.sharded_over)
@@ -75,26 +80,34 @@ def prepare(
     parts = unwrap(dataloader)
     parts = replace(parts, split_batches=split_batches or parts.split_batches)
     streams = isinstance(parts.dataset, IterableDataset)
-    origin = parts.dataset if streams else parts.sampler
+    origin = _origin(parts)
     info = _info(dataloader, parts, batch_size)
     if parts.split_batches and info.batch_size is None:
         raise size_not_found(origin, "split_batches=True")
     if lanes is not None and (already_sharded or not streams):
         raise ConfigError("lanes has an effect only on a stream that samestep splits over the ranks. Leave it out.")
     loader: BaseLoader
-    if streams:
-        raise NotImplementedError
+    if streams and already_sharded:
+        feed = partial(ShardedStreamFeed, parts=parts, info=info, seed=seed)
+        loader = Prepared(feed, origin, topology, grad_accum_steps, timeout)
+    elif streams:
+        loader = stream_loader(
+            parts, info, lanes, grad_accum_steps=grad_accum_steps, seed=seed, topology=topology, timeout=timeout
+        )
     else:
         fetcher = Fetcher(parts, seed)
         run = SamplerRun(parts, info, seed, fetcher.set_epoch)
         feed = partial(
             SamplerFeed, parts=parts, info=info, run=run, fetcher=fetcher, already_sharded=already_sharded, seed=seed
         )
-        loader = Prepared(feed, origin, topology, grad_accum_steps, timeout)
-        if info.consumed:
-            loader.seek(info.consumed)
+        loader = Prepared(feed, origin, topology, grad_accum_steps, timeout, info.consumed)
     loader.repeat, loader.device = repeat or parts.repeat, parts.device
     return loader
+
+
+def _origin(parts: LoaderParts) -> Any:
+    """What errors name as the maker of the batches."""
+    return parts.dataset if isinstance(parts.dataset, IterableDataset) else parts.sampler
 
 
 def _info(dataloader: Any, parts: LoaderParts, batch_size: int | None) -> SamplerInfo:
@@ -102,7 +115,7 @@ def _info(dataloader: Any, parts: LoaderParts, batch_size: int | None) -> Sample
     info = describe(parts.sampler)
     if info.batch_size is None and not parts.batched:
         # Each index stands for a batch that the data set has made, so counts of indices say nothing about samples.
-        drop_last = info.drop_last and info.samples is None
+        drop_last = info.drop_last and info.samples is None and not isinstance(parts.dataset, IterableDataset)
         info = replace(info, samples=None, portable=False, drop_last=drop_last)
     claims = {type(parts.sampler).__name__: info.batch_size}
     if layout := declared_layout(dataloader):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any, TypeAlias
 
-from samestep.errors import DataError
+from samestep.errors import ConfigError, DataError
 from samestep.foreign.adapters import SamplerInfo
 
 Share: TypeAlias = tuple[Any, int, tuple[int | None, ...] | None]
@@ -72,6 +72,18 @@ def split(yields: Iterator[Any], rank: int, size: int) -> Iterator[Share]:
             part, rest = divmod(samples, size)
             start = rank * part + min(rank, rest)
             yield indices[start : start + part + (rank < rest)], samples, None
+
+
+def rank_batch_size(batch_size: int | None, size: int, split_batches: bool) -> int | None:
+    """The samples that one rank gets of a full batch."""
+    if not (batch_size and split_batches):
+        return batch_size
+    if batch_size % size:
+        raise ConfigError(
+            f"split_batches=True cannot cut batches of {batch_size} into {size} equal parts. "
+            f"Choose a batch size that is a multiple of {size}."
+        )
+    return batch_size // size
 
 
 def holds_indices(item: Any) -> bool:

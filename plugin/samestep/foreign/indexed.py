@@ -10,7 +10,7 @@ import xxhash
 from samestep.errors import ConfigError, DataError, StateError, TopologyError
 from samestep.exchange import Exchange
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, describe
-from samestep.foreign.dealing import Grid, Share, deal, holds_indices, split
+from samestep.foreign.dealing import Grid, Share, deal, holds_indices, rank_batch_size, split
 from samestep.foreign.feed import Cursor, Feed, Turn, require_agreement
 from samestep.foreign.fetching import Fetcher
 from samestep.foreign.sampling import SamplerRun
@@ -47,7 +47,7 @@ class SamplerFeed(Feed):
         self._info = info = replace(info, samples=None, portable=False, settings={}) if self._private else info
         self._trusted = bool(already_sharded)
         self._splits = parts.split_batches and self._size > 1
-        self.batch_size = info.batch_size and info.batch_size // (self._size if self._splits else 1)
+        self.batch_size = rank_batch_size(info.batch_size, self._size, self._splits)
         self.drop_last = info.drop_last
         self._grid: Grid | None = None
         if info.samples is not None and self.batch_size:
@@ -132,11 +132,6 @@ class SamplerFeed(Feed):
             raise ConfigError(f"already_sharded is False, but {name} is split over {over} ranks. Leave it out.")
         if self._parts.split_batches and (over > 1 or already_sharded):
             raise ConfigError(f"{name} is already split over the ranks. Leave out split_batches=True.")
-        if self._parts.split_batches and (info.batch_size or 0) % size:
-            raise ConfigError(
-                f"split_batches=True cannot cut batches of {info.batch_size} into {size} equal parts. "
-                f"Choose a batch size that is a multiple of {size}."
-            )
 
     def _length(self, pass_index: int) -> int | None:
         return self._run.length(pass_index) if self._info.len_in_batches else None

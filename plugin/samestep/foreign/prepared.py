@@ -9,7 +9,7 @@ from samestep.base import BaseLoader
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, DataError, StateError
 from samestep.exchange import Exchange
-from samestep.foreign.adapters import size_not_found
+from samestep.foreign.adapters import check_micro_batch_size, size_not_found
 from samestep.foreign.feed import Cursor, Feed, Turn
 from samestep.nested import join
 from samestep.protocols import BatchLayout
@@ -47,20 +47,29 @@ class Prepared(BaseLoader):
         topology: Topology | None,
         grad_accum_steps: int,
         timeout: float,
+        start: int = 0,
     ) -> None:
         super().__init__(topology, grad_accum_steps, timeout)
         self._make_feed, self._origin = make_feed, origin
         self._feed = make_feed(self.topology, lambda: self.exchange)
         self._cursor = Cursor()
         self._in_epoch = self._in_step = 0
+        self._next_epoch = 1
         self._real: tuple[int | None, ...] | None = None
         # It outlives a `for` loop, because coming back into the middle of a foreign order may mean replaying it.
         self._order: Generator[Any, None, None] | None = None
+        if start:
+            self.seek(start)
+            self._in_epoch = 0
 
     def batch_layout(self) -> BatchLayout:
         return BatchLayout(self._batch_size("total_batch_size"), self.topology.size)
 
     def __len__(self) -> int:
+        if self.repeat:
+            raise TypeError("This loader has no length: it repeats for ever. Train for a number of steps instead.")
+        if self.ends_epoch:
+            return self._in_epoch
         cursor, left = self._cursor, self._in_step
         for pass_index in range(cursor.pass_index, self.epoch + 1):
             batches = self._feed.batches_left(cursor if pass_index == cursor.pass_index else Cursor(pass_index))
@@ -105,7 +114,7 @@ class Prepared(BaseLoader):
         )
         if topology is not None and topology != self.topology:
             self._move(topology, micro_batch_size)
-        self._check_micro_batch_size(micro_batch_size)
+        check_micro_batch_size(micro_batch_size, self._feed.batch_size, self._origin)
         if steps != self.grad_accum_steps:
             self.grad_accum_steps, self._in_step = steps, 0
 
@@ -119,14 +128,16 @@ class Prepared(BaseLoader):
         super().close()
 
     def _batches(self) -> Generator[Any, None, None]:
-        while True:
-            # Taken out while it runs: after an error it is dead, and the next call starts again from the cursor.
-            order, self._order = self._order or self._passes(), None
-            batch = next(order)
-            self._order = order
-            yield batch
-            if self.ends_epoch and not self.repeat:
-                return
+        try:
+            while not self.ends_epoch:
+                # Taken out while it runs: after an error it is dead, and the next call starts again from the cursor.
+                order, self._order = self._order or self._passes(), None
+                batch = next(order)
+                self._order = order
+                yield batch
+        finally:
+            if self.ends_epoch:
+                self._begin_epoch(self._next_epoch)
 
     def _passes(self) -> Generator[Any, None, None]:
         while True:
@@ -167,11 +178,15 @@ class Prepared(BaseLoader):
             self._cursor = Cursor(cursor.pass_index + 1)
         self._in_epoch += 1
         self._in_step = (self._in_step + 1) % self.grad_accum_steps
-        self.ends_epoch = False
         if not self._in_step:
             pass_is_spent = not coming or (self._feed.drop_last and len(coming) < self.grad_accum_steps)
             if cursor.pass_index + pass_is_spent > self.epoch:
-                self.epoch, self._in_epoch, self.ends_epoch = cursor.pass_index + pass_is_spent, 0, True
+                self._next_epoch, self.ends_epoch = cursor.pass_index + pass_is_spent, True
+                if self.repeat:
+                    self._begin_epoch(self._next_epoch)
+
+    def _begin_epoch(self, epoch: int) -> None:
+        self.epoch, self._in_epoch, self.ends_epoch = epoch, 0, False
 
     def _leave_empty_pass(self) -> None:
         if not self._cursor.samples:
@@ -181,7 +196,7 @@ class Prepared(BaseLoader):
                 "can be iterated more than once."
             )
         self._cursor = Cursor(self._cursor.pass_index + 1)
-        self.epoch, self._in_epoch = self._cursor.pass_index, 0
+        self._begin_epoch(self._cursor.pass_index)
 
     def _settle(self) -> None:
         """After a jump: if the pass has no step left, the next epoch has begun."""
@@ -189,7 +204,7 @@ class Prepared(BaseLoader):
         if cursor.samples and self.epoch == cursor.pass_index:
             left = self._feed.batches_left(cursor)
             if left is not None and not self._whole_steps(left):
-                self.epoch, self._in_epoch = self.epoch + 1, 0
+                self._begin_epoch(self.epoch + 1)
 
     def _walk(self, position: int) -> tuple[Cursor, int, bool]:
         """Go through the order up to a position: the cursor, the batches in earlier passes, and whether it is exact."""
@@ -218,8 +233,9 @@ class Prepared(BaseLoader):
             ranks=self.topology.size,
             batch_size=self._feed.batch_size,
             position=self.position,
-            epoch=self.epoch,
-            batches_in_epoch=self._in_epoch,
+            # After an epoch's last batch the state opens the next epoch, so that no loop after a resume is empty.
+            epoch=self._next_epoch if self.ends_epoch else self.epoch,
+            batches_in_epoch=0 if self.ends_epoch else self._in_epoch,
             batches_in_step=self._in_step,
             **asdict(self._cursor),
         )
@@ -253,19 +269,12 @@ class Prepared(BaseLoader):
         self.topology, self._exchange = topology, None
         try:
             self._feed = self._make_feed(topology, lambda: self.exchange)
-            self._check_micro_batch_size(micro_batch_size)
+            check_micro_batch_size(micro_batch_size, self._feed.batch_size, self._origin)
             if self.position:
                 self._restore(state)
         except BaseException:
             self.topology, self._exchange, self._feed = before
             raise
-
-    def _check_micro_batch_size(self, wanted: int | None) -> None:
-        if wanted is not None and self._feed.batch_size not in (None, wanted):
-            raise ConfigError(
-                f"The framework's micro-batch size is {wanted}, but {type(self._origin).__name__} gives each rank "
-                f"batches of {self._feed.batch_size}. Make them equal."
-            )
 
     def _batch_size(self, needed_by: str) -> int:
         if self._feed.batch_size is None:
@@ -274,7 +283,7 @@ class Prepared(BaseLoader):
 
     def _stop(self) -> None:
         self._interrupt()
-        order, self._order, self.ends_epoch = self._order, None, False
+        order, self._order = self._order, None
         if order is not None:
             order.close()
 

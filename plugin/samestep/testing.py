@@ -1,0 +1,131 @@
+"""The contract that every sampler adapter must keep, as a check for its author's tests."""
+
+import json
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset
+
+from samestep.base import BaseLoader
+from samestep.errors import StateError
+from samestep.foreign import describe, prepare
+from samestep.keys import key
+from samestep.seeding import borrowed_generators, seed_generators
+from samestep.topology import Topology
+
+_EPOCHS = 2
+
+
+def check_sampler(make: Callable[[int, int], Any], sizes: Iterable[int] = (1, 2, 3)) -> None:
+    """Raise `AssertionError` unless what samestep is told about a batch sampler agrees with what it yields.
+
+    `make(rank, size)` builds a fresh sampler of a few dozen indices for one rank; wrap a sampler of single indices
+    in torch's `BatchSampler`. For each rank count, this checks the batch size, that the ranks get the sampler's own
+    batches and split them once, `len()`, and a resume at every batch of two epochs. If the adapter calls the order
+    portable, the rank counts are compared too. It needs no process group.
+    """
+    with borrowed_generators():
+        runs = {size: [_check_rank(make, rank, size) for rank in range(size)] for size in sizes}
+        for size, ranks in runs.items():
+            _check_split(make, size, ranks)
+        for size in runs:
+            if describe(make(0, size)).portable:
+                for other in runs.keys() - {size}:
+                    _check_portable(make, size, other)
+
+
+class _Indices(Dataset[Any]):
+    def __getitem__(self, index: Any) -> Any:
+        return index
+
+
+def _loader(make: Callable[[int, int], Any], rank: int, size: int) -> BaseLoader:
+    dataloader = DataLoader(_Indices(), batch_sampler=make(rank, size), collate_fn=list)
+    return prepare(dataloader, topology=Topology.simulated(rank, size))
+
+
+def _own_batches(make: Callable[[int, int], Any], rank: int, size: int) -> list[list[Any]]:
+    sampler = make(rank, size)
+    seed_generators(key(0, "sampler", 0))
+    return [list(batch) for batch in sampler if len(batch)]
+
+
+def _check_rank(make: Callable[[int, int], Any], rank: int, size: int) -> list[list[Any]]:
+    """Check `len()` and resuming. The result is the first epoch."""
+    where = f"on rank {rank} of {size}"
+    loader = _loader(make, rank, size)
+    epochs: list[list[Any]] = []
+    states = [loader.state_dict()]
+    for _ in range(_EPOCHS):
+        length = _length(loader)
+        epochs.append([])
+        for batch in loader:
+            epochs[-1].append(batch)
+            states.append(json.loads(json.dumps(loader.state_dict())))
+        _expect(length in (None, len(epochs[-1])), f"len() is {length} {where}, but {len(epochs[-1])} batches came")
+    batches = [batch for epoch in epochs for batch in epoch]
+    for done, state in enumerate(states):
+        resumed = _loader(make, rank, size)
+        resumed.load_state_dict(state)
+        resumed.repeat = True
+        rest = list(islice(resumed, len(batches) - done))
+        _expect(rest == batches[done:], f"after {done} batches {where}, a resume gives {rest}, not {batches[done:]}")
+    return epochs[0]
+
+
+def _check_split(make: Callable[[int, int], Any], size: int, ranks: Sequence[list[list[Any]]]) -> None:
+    info = describe(make(0, size))
+    own = [_own_batches(make, rank, size) for rank in range(size)]
+    if info.batch_size:
+        largest = max(len(batch) for batches in own for batch in batches)
+        _expect(largest == info.batch_size, f"the batch size is said to be {info.batch_size}, but is {largest}")
+    is_split = any(batches != own[0] for batches in own)
+    _expect(
+        info.sharded_over == (size if is_split else 1),
+        f"sharded_over is {info.sharded_over}, but the {size} ranks yield {'other' if is_split else 'equal'} batches",
+    )
+    shares = own if is_split else [own[0][rank::size] for rank in range(size)]
+    steps = min(map(len, shares))
+    if info.samples is not None and info.batch_size:
+        _expect(len(set(map(len, ranks))) == 1, f"the {size} ranks get {list(map(len, ranks))} batches")
+        yielded = sum(len(batch) for batches in (own if is_split else own[:1]) for batch in batches)
+        _expect(info.drop_last or info.samples - info.consumed <= yielded, f"only {yielded} samples are yielded")
+    for rank, (got, share) in enumerate(zip(ranks, shares, strict=True)):
+        _expect(got[:steps] == share[:steps], f"rank {rank} of {size} gets {got}, but the sampler yields {share}")
+
+
+def _check_portable(make: Callable[[int, int], Any], size: int, other: int) -> None:
+    """From each state that is accepted on `other` ranks, the next samples are those of the unbroken run."""
+    loaders = [_loader(make, rank, size) for rank in range(size)]
+    states, steps = [loaders[0].state_dict()], []
+    for batches in zip(*loaders, strict=False):
+        steps.append([index for batch in batches for index in batch])
+        states.append(loaders[0].state_dict())
+    # `other` micro-steps of the first run hold as many samples as `size` of the second, at equal batch sizes.
+    for done, state in enumerate(states[: max(len(steps) - other, 0)]):
+        resumed = [_loader(make, rank, other) for rank in range(other)]
+        try:
+            for loader in resumed:
+                loader.load_state_dict(state)
+        except StateError:
+            continue
+        expected = [index for step in steps[done : done + other] for index in step]
+        count, rest = divmod(len(expected), resumed[0].total_batch_size)
+        got = [index for loader in resumed for batch in islice(loader, count) for index in batch]
+        _expect(
+            bool(rest) or sorted(got) == sorted(expected),
+            f"the order is said to be portable, but {other} ranks go on with {got} where {size} had {expected}",
+        )
+
+
+def _length(loader: BaseLoader) -> int | None:
+    try:
+        return len(loader)
+    except TypeError:
+        return None
+
+
+def _expect(condition: bool, problem: str) -> None:
+    if not condition:
+        raise AssertionError(f"The sampler breaks the adapter contract: {problem}.")

@@ -1,0 +1,136 @@
+import multiprocessing
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from samestep import prepare
+from samestep.foreign.guard import Guard, Watch
+from samestep.seeding import borrowed_generators, seed_generators
+from tests.foreign.helpers import Rows, flat, generator_states, megatron_samplers, on_ranks, over, plain, saved, take
+
+DRAWS = {
+    "python": random.random,
+    "python gauss": random.gauss,
+    "numpy": np.random.random,
+    "numpy gauss": np.random.standard_normal,
+    "torch": lambda: torch.rand(()).item(),
+}
+
+
+class Augmented(Rows):
+    epoch = None
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return index, self.epoch, *(draw() for draw in DRAWS.values())
+
+
+def augmented(batch_size=2, **options):
+    return DataLoader(Augmented(8), batch_size, collate_fn=list, **options)
+
+
+def test_draws_are_new_each_epoch_and_equal_for_any_worker_count_and_after_a_resume():
+    loader = prepare(augmented())
+    first, state = take(loader, 1), saved(loader)
+    rest = take(loader, 11)
+    rows = [row for batch in first + rest for row in batch]
+    assert [row[:2] for row in rows] == [(i, epoch) for epoch in range(3) for i in range(8)]
+    assert len(set(flat([row[2:] for row in rows]))) == 24 * len(DRAWS)
+    for options in ({}, {"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}):
+        with prepare(augmented(**options)) as resumed:
+            resumed.load_state_dict(state)
+            assert [len(epoch := list(resumed)), *epoch, *resumed, *resumed] == [3, *rest]
+
+
+def test_draws_do_not_depend_on_the_rank_count():
+    ranks = [list(loader) for loader in on_ranks(2, lambda _: augmented())]
+    assert [batch for step in zip(*ranks, strict=True) for batch in step] == list(prepare(augmented()))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_trainings_generators_are_never_touched(workers):
+    loader = prepare(augmented(shuffle=True, num_workers=workers), repeat=True)
+    iterator = iter(loader)
+    for step in range(10):
+        list(DRAWS.values())[step % len(DRAWS)]()
+        before = generator_states()
+        next(iterator)
+        assert generator_states() == before
+    loader.close()
+
+
+@pytest.mark.parametrize("name", sorted(DRAWS.keys() - {"torch"}))
+def test_the_watch_sees_every_draw(name):
+    """It reads the generators' memory, so this fails if Python or NumPy keep a state elsewhere."""
+    watch = Watch()
+    for _ in range(1300):
+        before = watch.look()
+        assert watch.look() == before
+        DRAWS[name]()
+        assert watch.look() != before
+
+
+def test_rare_draws_equal_those_under_plain_seeding():
+    script = random.Random(0)
+    for _ in range(20):
+        guard = Guard()
+        for seed in range(2**40, 2**40 + 12):
+            script.choice(list(DRAWS.values()))()
+            draws = script.sample(list(DRAWS.values()), script.choice([0, 0, 0, 0, 1, 3]))
+            with borrowed_generators():
+                seed_generators(seed)
+                expected = [draw() for draw in draws]
+            before = generator_states()
+            assert guard.call(seed, lambda draws: [draw() for draw in draws], draws) == expected
+            assert generator_states() == before
+
+
+def test_a_sampler_that_counts_ahead_under_prefetch_resumes_exactly():
+    def make(workers):
+        sampler = megatron_samplers().MegatronPretrainingRandomSampler(None, 20, 0, 2, 0, 1, True)
+        return prepare(over(sampler, num_workers=workers))
+
+    with make(2) as loader, make(0) as resumed:
+        take(loader, 3)
+        resumed.load_state_dict(saved(loader))
+        assert loader.position == 6
+        assert take(resumed, 12) == take(loader, 12)
+
+
+def mark_data(worker_id):
+    get_worker_info().dataset.count = 100 + worker_id
+
+
+def count_of_the_worker(rows):
+    return get_worker_info().dataset.count
+
+
+def test_worker_init_fn_finds_its_data_set_and_workers_stop_at_close():
+    others = set(multiprocessing.active_children())
+    options = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": mark_data}
+    loader = prepare(DataLoader(Rows(4), collate_fn=count_of_the_worker, **options))
+    assert list(loader) == [100, 101, 100, 101]
+    take(loader, 1)
+    assert len(set(multiprocessing.active_children()) - others) == 2
+    loader.close()
+    assert set(multiprocessing.active_children()) <= others
+
+
+def test_workers_stop_with_the_pass():
+    others = set(multiprocessing.active_children())
+    loader = prepare(plain(4, 2, num_workers=1))
+    assert list(loader) == [[0, 1], [2, 3]]
+    assert set(multiprocessing.active_children()) <= others
+
+
+def test_a_data_set_that_fetches_whole_batches_is_asked_for_them():
+    class Batched(Rows):
+        def __getitems__(self, indices):
+            return [-index for index in indices]
+
+    assert [batch.tolist() for batch in prepare(DataLoader(Batched(4), 2))] == [[0, -1], [-2, -3]]
