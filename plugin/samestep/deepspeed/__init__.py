@@ -1,1 +1,16 @@
 """The DeepSpeed hook. Importing it does not import DeepSpeed."""
+
+from typing import Any
+
+
+def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:
+    """`deepspeed.initialize`, with the plugin on if the config has a `"samestep"` section.
+
+    The results are the engine, the optimizer, the loader and the scheduler. `training_data` may be a data set, a
+    stream, a DataLoader or a samestep loader. The engine's checkpoints then carry the loader's state.
+    """
+    import deepspeed
+
+    from samestep.deepspeed.start import start
+
+    return start(deepspeed.initialize, args, kwargs)

@@ -1,0 +1,132 @@
+"""Takes the section out of a call to `deepspeed.initialize`, and builds the engine's loader from it."""
+
+import difflib
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from deepspeed.runtime.dataloader import RepeatingLoader
+from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
+from torch.utils.data import DataLoader
+
+from samestep.base import BaseLoader
+from samestep.build import build_loader
+from samestep.config import SECTION, Config, parse_config
+from samestep.deepspeed.checkpoints import carry_state
+from samestep.deepspeed.modes import mode_of
+from samestep.deepspeed.steps import Steps
+from samestep.errors import ConfigError
+
+_NO_LOADER = (
+    f'The config has a "{SECTION}" section, but the engine would train without samestep\'s loader. Pass training_data '
+    'to initialize() or give the section "data", and iterate the loader that initialize() returns. A Trainer subclass '
+    "must use Trainer's own training loop."
+)
+
+
+def start(
+    initialize: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    *,
+    may_idle: Callable[[Config], bool] = lambda config: False,
+) -> tuple[Any, Any, Any, Any]:
+    """The results of `initialize(*args, **kwargs)` with the plugin on.
+
+    Without `training_data`, and if `may_idle` says so, the engine gets no loader and cannot train.
+    """
+    call = dict(inspect.signature(initialize).bind(*args, **kwargs).arguments)
+    with _section_taken_out(call) as document:
+        data = call.get("training_data")
+        if SECTION not in document and not isinstance(data, BaseLoader):
+            return initialize(**call)  # type: ignore[no-any-return]
+        config = parse_config(document.get(SECTION, {}))
+        if not (idle := data is None and may_idle(config)):
+            _check_data(config, data, call.get("collate_fn"))
+        engine, optimizer, _, scheduler = initialize(**{**call, "training_data": None})
+    if idle:
+        setattr(engine, "train_batch" if engine.pipeline_parallelism else "step", _refuse_to_train)
+        return engine, optimizer, None, scheduler
+
+    mode = mode_of(engine, config)
+    defaults = {"drop_last": document["dataloader_drop_last"]} if "dataloader_drop_last" in document else {}
+    if isinstance(data, RepeatingLoader):
+        data, defaults["repeat"] = data.loader, True
+    loader = build_loader(
+        config,
+        data,
+        micro_batch_size=int(engine.train_micro_batch_size_per_gpu()),
+        grad_accum_steps=mode.batches_per_step(engine),
+        topology=mode.topology,
+        collate_fn=call.get("collate_fn"),
+        defaults=defaults,
+    )
+    carry_state(engine, Steps(engine, loader, mode, config.batch_size_schedule), config.start_position)
+    if mode.pipeline:
+        engine.set_dataiterator(_pipeline_batches(engine, loader))
+    else:
+        # The engine leaves its throughput timer to whatever its `training_dataloader` is.
+        engine.register_forward_pre_hook(lambda *_: engine.tput_timer.start())
+    engine.training_dataloader = loader
+    return engine, optimizer, loader, scheduler
+
+
+def has_section(document: Mapping[str, Any]) -> bool:
+    """Whether a DeepSpeed config turns the plugin on. DeepSpeed would ignore a misspelt section, so that is refused."""
+    if SECTION not in document:
+        for name in map(str, document):
+            if difflib.SequenceMatcher(None, name.lower(), SECTION).ratio() > 0.85 and name[0].isalpha():
+                raise ConfigError(f"Unknown key {name!r} in the DeepSpeed config. Did you mean {SECTION!r}?")
+    return SECTION in document
+
+
+@contextmanager
+def _section_taken_out(call: dict[str, Any]) -> Iterator[Mapping[str, Any]]:
+    """The whole config. Meanwhile `call` lacks the section: DeepSpeed would log and save any credentials in it."""
+    options = vars(call["args"]) if hasattr(call.get("args"), "__dict__") else {}
+    places = [(call, "config"), (call, "config_params")]
+    places += [(options, name) for name in ("deepspeed_config", "deepscale_config")]
+    for place, name in places:
+        if (given := place.get(name)) is not None:
+            break
+    else:
+        # Not every `args` keeps its attributes in a plain dict.
+        place, name, given = {}, "", getattr(call.get("args"), "deepspeed_config", None)
+    document = {} if given is None else load_ds_config(os.fspath(given) if isinstance(given, os.PathLike) else given)
+    if has_section(document):
+        place[name] = {key: value for key, value in document.items() if key != SECTION}
+    try:
+        yield document
+    finally:
+        place[name] = given
+
+
+def _check_data(config: Config, data: Any, collate_fn: Any) -> None:
+    if config.data is not None:
+        return
+    if data is None:
+        raise ConfigError(_NO_LOADER)
+    if collate_fn is not None and isinstance(data, DataLoader | BaseLoader | RepeatingLoader):
+        raise ConfigError(
+            f"collate_fn has no effect when training_data is a {type(data).__name__}. Give it to that loader instead."
+        )
+
+
+def _refuse_to_train(*args: Any, **kwargs: Any) -> None:
+    raise ConfigError(_NO_LOADER)
+
+
+def _pipeline_batches(engine: Any, loader: BaseLoader) -> Iterator[Any]:
+    """What `train_batch()` pulls from: one epoch after the other."""
+
+    def checked(batch: Any) -> Any:
+        if isinstance(batch, Mapping) and engine.batch_fn is None and 0 not in batch:
+            raise ConfigError(
+                f"A PipelineModule takes (inputs, labels), but the batches are dicts with the keys {list(batch)}. "
+                "Make the pair with engine.set_batch_fn() or a collate_fn."
+            )
+        return batch
+
+    return map(checked, RepeatingLoader(loader))
