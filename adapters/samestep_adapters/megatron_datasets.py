@@ -68,16 +68,12 @@ class GPTSamples(MegatronSamples):
         return self._fast_batch(indices) if self._agrees else super().batch(indices)
 
     def _fast_batch(self, indices: Ints) -> dict[str, torch.Tensor]:
-        pieces: list[Array] = []
         if not self._is_blend:
-            for index in indices.tolist():
-                pieces += self._readers[0].pieces(index)
-            return self._form.batch(np.concatenate(pieces).reshape(len(indices), -1))
+            return self._form.batch(self._readers[0].read(indices.tolist()))
         part_ids, samples = (array[indices] for array in self._blend_index)
-        for part, index in zip(part_ids.tolist(), samples.tolist(), strict=True):
-            pieces += self._readers[part].pieces(index)
-        batch = self._form.batch(np.concatenate(pieces).reshape(len(indices), -1))
-        return {"dataset_id": torch.from_numpy(part_ids), **batch}
+        places = zip(part_ids.tolist(), samples.tolist(), strict=True)
+        text = np.concatenate([self._readers[part].read([index]) for part, index in places])
+        return {"dataset_id": torch.from_numpy(part_ids), **self._form.batch(text)}
 
     @cached_property
     def _blend_index(self) -> "tuple[Array, Array]":
@@ -97,32 +93,39 @@ class _TokenReader:
 
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
+        self._dtype = np.dtype(dataset.dataset.index.dtype)
         self._extra = int(dataset.config.add_extra_token_to_sequence)
         self._width = dataset.config.sequence_length + self._extra
 
-    def pieces(self, index: int) -> "list[Array]":
-        """Views that add up to the sample's tokens."""
-        shuffle, samples, documents, pointers, lengths, tokens = self._arrays
-        sample = int(shuffle[index])
-        (first, skipped), (last, end) = samples[sample : sample + 2].tolist()
-        held = documents[first : last + 1]
-        starts, sizes = (pointers[held] // tokens.itemsize).tolist(), lengths[held].tolist()
-        sizes[-1] = end + self._extra
-        pieces = [tokens[start : start + size] for start, size in zip(starts, sizes, strict=True)]
-        pieces[0] = pieces[0][skipped:]
-        if (missing := self._width - sum(sizes) + skipped) > 0:
-            pieces.append(np.full(missing, self.dataset._pad_token_id))
-        return pieces
+    def read(self, indices: list[int]) -> "Array":
+        """One row of tokens for each sample."""
+        shuffle, samples, documents, pointers, lengths, content = self._views
+        size, pieces = self._dtype.itemsize, []
+        for index in indices:
+            at = 2 * shuffle[index]
+            first, skipped, last, end = samples[at : at + 4]
+            for document in documents[first:last]:
+                start = pointers[document]
+                pieces.append(content[start + skipped * size : start + lengths[document] * size])
+                skipped = 0
+            start = pointers[documents[last]]
+            pieces.append(content[start + skipped * size : start + (end + self._extra) * size])
+        text = np.frombuffer(b"".join(pieces), self._dtype)
+        if len(text) == len(indices) * self._width:
+            return text.reshape(-1, self._width)
+        if len(indices) > 1:  # One of them is the short sample at the end of the data.
+            return np.concatenate([self.read([index]) for index in indices])
+        return np.append(text, np.full(self._width - len(text), self.dataset._pad_token_id))[None]
 
     @cached_property
-    def _arrays(self) -> "list[Array]":
+    def _views(self) -> list[memoryview]:
+        """Flat memoryviews, from which single numbers come several times faster than from arrays."""
         data, files = self.dataset, self.dataset.dataset
         if data.shuffle_index is None:
             data[0]  # Maps the indices, where Megatron has put that off.
-        order = (data.shuffle_index, data.sample_index, data.document_index)
-        index, tokens = files.index, files.bin_reader.read(files.index.dtype, -1, 0)
-        # Plain arrays, because indexing a memmap costs several times as much.
-        return [np.asarray(each) for each in (*order, index.sequence_pointers, index.sequence_lengths, tokens)]
+        arrays = [data.shuffle_index, data.sample_index, data.document_index]
+        arrays += [files.index.sequence_pointers, files.index.sequence_lengths, files.bin_reader.read(np.uint8, -1, 0)]
+        return [array.reshape(-1).view(np.uint8).data.cast(array.dtype.char) for array in arrays]
 
 
 class MegatronDatasets(DataAdapter):

@@ -4,6 +4,7 @@ import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 
 from tests.megatron_hook.launch import SEQ_LENGTH, VOCABULARY
 
@@ -12,7 +13,6 @@ EOD = VOCABULARY - 1
 
 def write_indexed(prefix, documents, *, seed, longest=40, dtype=np.uint16):
     """A .bin and .idx pair of random documents, written by Megatron."""
-    import torch
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     random, builder = np.random.default_rng(seed), IndexedDatasetBuilder(f"{prefix}.bin", dtype=dtype)
@@ -24,6 +24,7 @@ def write_indexed(prefix, documents, *, seed, longest=40, dtype=np.uint16):
 def write_files(events):
     write_indexed("web", 600, seed=1)
     write_indexed("code", 400, seed=2, dtype=np.int32)
+    write_indexed("few", 5, seed=3)
     random = np.random.default_rng(3)
     for name, sizes in (("train", (3, 21, 0, 14)), ("valid", (9, 4))):
         for number, size in enumerate(sizes):
@@ -38,3 +39,11 @@ def parquet_stream(pattern):
 def streams(sample_counts, vp_stage=None, train="train-*.parquet"):
     """A provider. The training stream ends before the run does."""
     return parquet_stream(train), parquet_stream("valid-*.parquet"), parquet_stream("valid-*.parquet")
+
+
+def own_batches(sample_counts):
+    """A provider that keeps its DataLoader, whose batches are in Megatron's form already."""
+    texts = torch.randint(VOCABULARY, (20, SEQ_LENGTH + 1), generator=torch.Generator().manual_seed(0))
+    constant = {"loss_mask": torch.ones(SEQ_LENGTH), "position_ids": torch.arange(SEQ_LENGTH)}
+    samples = [{"tokens": text[:-1], "labels": text[1:], **constant} for text in texts]
+    return torch.utils.data.DataLoader(samples, batch_size=2, shuffle=True), None, None

@@ -3,6 +3,7 @@
 import os
 import pickle
 import signal
+import subprocess
 import sys
 from importlib import import_module
 
@@ -82,7 +83,21 @@ def reject_a_loss_in(iteration, *, persistent):
         calls.append(counters().iteration)
         rejected = calls[-1] == iteration
         result = 1.0 if persistent or not rejected else float(len(calls))
-        get_rerun_state_machine().validate_result(result, lambda _: rejected, message="planted", fatal=persistent)
+        get_rerun_state_machine().validate_result(
+            torch.tensor(result), lambda _: rejected, message="planted", fatal=persistent
+        )
+        return real_step(*args)
+
+    script.forward_step = forward_step
+
+
+def signal_every_process_in(iteration):
+    """As a cluster's scheduler does when the time is up: SIGTERM to the rank and to its workers."""
+    real_step = script.forward_step
+
+    def forward_step(*args):
+        if counters().iteration == iteration:
+            subprocess.run([sys.executable, "-Sc", f"import os; os.killpg({os.getpid()}, 15)"], start_new_session=True)
         return real_step(*args)
 
     script.forward_step = forward_step

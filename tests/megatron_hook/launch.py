@@ -109,7 +109,7 @@ class Launcher:
         self._server.stdin.flush()
         codes = json.loads(self._server.stdout.readline())
         logs = [(folder / f"{rank}.log").read_text() for rank in range(ranks)]
-        assert any(codes) == fails, f"exit codes {codes} in {folder}\n" + "\n".join(log[-4000:] for log in logs)
+        assert any(codes) == fails, f"exit codes {codes} in {folder}\n" + "\n".join(log[-2500:] for log in logs)
         events = [event for rank in range(ranks) for event in _read_all(folder / f"{rank}.events")]
         return Result(codes, "\n".join(logs), events)
 

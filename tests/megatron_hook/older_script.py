@@ -1,6 +1,7 @@
 """examples/megatron_pretrain.py for megatron-core 0.17 to 0.20, whose `pretrain()` is called in other ways."""
 
 import inspect
+import sys
 from functools import partial
 
 import torch
@@ -39,10 +40,13 @@ def reads_data(vp_stage):
 
 def gpt_datasets(sample_counts, vp_stage=None):
     args = get_args()
+    blend, blend_per_split = training_utils.get_blend_and_blend_per_split(args)
     config = GPTDatasetConfig(
         random_seed=args.seed,
         sequence_length=args.seq_length,
-        blend=training_utils.get_blend_and_blend_per_split(args)[0],
+        blend=blend,
+        blend_per_split=blend_per_split,
+        multiple_validation_sets=args.multiple_validation_sets,
         split=args.split,
         full_validation=args.full_validation,
         path_to_cache=args.data_cache_path,
@@ -114,7 +118,7 @@ def forward_step(data_iterator, model):
 
 def main():
     add_arguments = samestep.megatron.add_arguments
-    has_files = arguments.parse_args(add_arguments).data_path
+    has_files = "--data-path" in sys.argv or "--train-data-path" in sys.argv
     provider = samestep.megatron.datasets_provider(gpt_datasets if has_files else None)
     shared = {"model_type": ModelType.encoder_or_decoder, "forward_step_func": forward_step}
     if RELEASE < (0, 18):

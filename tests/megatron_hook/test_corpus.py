@@ -44,7 +44,9 @@ def test_the_corpus_resumes_exactly_on_the_same_and_another_rank_count(megatron,
     assert [source["name"] for source in read_state(tmp_path)["sources"]] == ["code", "prose"]
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(2, TP), pytest.param(4, PP, marks=pytest.mark.wide)])
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(2, TP), pytest.param(4, f"{PP} --micro-batch-size 1", marks=pytest.mark.wide)]
+)
 def test_the_example_config_trains_with_document_borders(megatron, unbroken, tmp_path, ranks, layout):
     example = json.loads((ROOT / "configs/megatron.json").read_text())
     example["samestep"] |= {"tokenizer": "corpus/tokenizer", "pack": {"seq_length": 65}}

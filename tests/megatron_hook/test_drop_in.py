@@ -5,11 +5,12 @@ import json
 import pytest
 
 from samestep.megatron.saved import read_state
-from tests.megatron_hook.launch import CP, GLOBAL_BATCH, PP, RELEASE, TP, VPP
+from tests.megatron_hook.launch import CP, GLOBAL_BATCH, PP, RELEASE, TP, VPP, Remote
 
 FILES = "--split 8,1,1 --data-cache-path cache --data-path"
 ONE, BLEND = f"{FILES} web", f"{FILES} 0.7 web 0.3 code"
 EVAL = "--eval-iters 1"
+EVAL_SIZES = "--eval-micro-batch-size 1 --eval-global-batch-size 6" if RELEASE >= (0, 18) else ""
 wide = pytest.mark.wide
 
 
@@ -45,11 +46,8 @@ def test_training_validation_and_test_are_those_of_megatrons_loader(ours, stock)
         pytest.param(2, f"{ONE} {CP}", marks=wide),
         pytest.param(4, f"{BLEND} --pipeline-model-parallel-size 4", marks=wide),
         pytest.param(4, f"{ONE} {TP} {PP}", marks=wide),
-        pytest.param(3, f"{ONE} --decrease-batch-size-if-needed --global-batch-size 14 --eval-iters 0", marks=wide),
+        pytest.param(3, f"{ONE} --decrease-batch-size-if-needed --global-batch-size 14 {EVAL_SIZES}", marks=wide),
         pytest.param(1, f"{ONE} --no-mmap-bin-files --iterations-to-skip 2 5", marks=wide),
-        pytest.param(
-            1, f"{ONE} --full-validation --split 97,2,1 --micro-batch-size 1 --global-batch-size 1", marks=wide
-        ),
     ],
 )
 def test_every_layout_equals_megatrons_loader(megatron, ranks, flags):
@@ -78,7 +76,7 @@ def test_a_finished_run_can_be_made_longer_on_more_ranks(megatron, ours):
 
 def test_a_resume_on_another_blend_is_refused(megatron, ours):
     log = megatron.pretrain(f"{FILES} 0.5 web 0.5 code --load ours --ckpt-step 3", fails=True).log
-    assert "StateError" in log and "weights was" in log and "delete samestep.json in ours/iter_0000003" in log
+    assert "StateError" in log and "weights was" in log and "delete ours/iter_0000003/samestep.json" in log
 
 
 def test_a_missing_flag_is_named(megatron):
@@ -107,7 +105,21 @@ def test_a_new_phase_starts_its_data_where_megatron_does(megatron):
 
 @wide
 def test_evaluation_has_its_own_batch_sizes_and_needs_no_training(megatron, ours):
-    sizes = "--eval-micro-batch-size 3 --eval-global-batch-size 6" if RELEASE >= (0, 18) else ""
-    flags = f"{BLEND} {EVAL} --load ours --skip-train {sizes}"
+    flags = f"{BLEND} {EVAL} --load ours --skip-train {EVAL_SIZES}"
     evaluated = megatron.pretrain(flags).batches()
     assert evaluated and evaluated == megatron.pretrain(flags, plugin=False).batches()
+
+
+@wide
+def test_full_validation_reads_each_set_as_megatron_does(megatron):
+    sets = "--train-data-path web --valid-data-path few few --multiple-validation-sets --full-validation"
+    flags = f"{sets} --data-cache-path cache --micro-batch-size 1 --global-batch-size 1"
+    ours = megatron.pretrain(flags)
+    assert ours.losses(training=False)
+    assert_same_run(ours, megatron.pretrain(flags, plugin=False))
+
+
+def test_workers_outlive_the_signal_that_asks_megatron_to_save_and_exit(megatron, stock, tmp_path):
+    flags = f"{BLEND} --num-workers 2 --exit-signal-handler --save {tmp_path}"
+    assert megatron.pretrain(flags, meddle=Remote("job.signal_every_process_in", 1)).samples() == stock.samples()[:16]
+    assert read_state(tmp_path)["position"] == 2 * GLOBAL_BATCH

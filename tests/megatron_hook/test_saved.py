@@ -26,7 +26,7 @@ def test_other_folders_hold_no_state(tmp_path):
 def test_a_file_of_the_first_format_still_opens(tmp_path):
     (tmp_path / FILE_NAME).write_text(
         '{"format": 1, "kind": "megatron", "consumed_train_samples": 24, "train": {"position": 24}, "valid": null, '
-        '"checksum": "CHECKSUM"}'
+        '"checksum": "0aa808e688aad4ad"}'
     )
     assert read_state(tmp_path) == {"position": 24}
 

@@ -4,10 +4,10 @@ import json
 import shutil
 import signal
 
+import pyarrow.parquet as pq
 import pytest
 
 from samestep.megatron.saved import read_state
-from tests.megatron_hook.data import parquet_stream
 from tests.megatron_hook.launch import CP, GLOBAL_BATCH, PP, RELEASE, SEQ_LENGTH, TP, VPP, Remote
 
 FILES = "--data-path web --split 8,1,1 --data-cache-path cache"
@@ -44,7 +44,7 @@ def config(folder, **section):
 
 
 def test_each_pass_has_every_row_once_in_a_new_order(megatron, unbroken):
-    rows = [row["input_ids"] for row in parquet_stream(megatron.cwd / "train-*.parquet")]
+    rows = pq.read_table(list(megatron.cwd.glob("train-*.parquet")))["input_ids"].to_pylist()
     seen = [[*sample["tokens"][1], sample["labels"][1][-1]] for sample in unbroken.samples()]
     assert sorted(seen[: len(rows)]) == sorted(rows)
     assert len(rows) < len(seen) and seen[len(rows) :] != seen[: len(seen) - len(rows)]
@@ -91,7 +91,8 @@ def test_a_resume_in_another_layout_goes_on_with_the_same_steps(train, unbroken,
 
 
 def test_a_batch_size_schedule_keeps_the_order_and_its_steps_are_in_the_state(train, unbroken, tmp_path):
-    flags = f"--save {tmp_path} --load {tmp_path} --train-samples 48"
+    flags = f"--save {tmp_path} --load {tmp_path} "
+    flags += "--train-iters 8" if RELEASE >= (0, 21) else "--train-samples 48"
     if RELEASE >= (0, 18):
         flags, without = f"{flags} --step-batch-size-schedule '0:4 {16 * SEQ_LENGTH}:8'", ["--global-batch-size"]
     else:
@@ -187,3 +188,18 @@ def test_a_script_that_takes_batches_behind_megatrons_back_is_stopped(train):
 
 def test_data_that_may_not_repeat_ends_with_an_error(train, tmp_path):
     assert "The data ended after 32 samples" in train(config(tmp_path, repeat=False), fails=True).log
+
+
+@wide
+def test_readers_outlive_the_signal_that_asks_megatron_to_save_and_exit(train, unbroken, tmp_path):
+    flags = f"--num-workers 2 --exit-signal-handler --save {tmp_path}"
+    assert train(flags, meddle=Remote("job.signal_every_process_in", 4)).samples() == unbroken.samples()[:40]
+    assert read_state(tmp_path)["position"] == 5 * GLOBAL_BATCH
+
+
+def test_a_provider_may_keep_its_data_loader(train, tmp_path):
+    flags, own = "--no-create-attention-mask-in-dataloader", Remote("data.own_batches")
+    whole = train(f"{flags} --save {tmp_path}", provider=own, ranks=2)
+    assert len({str(sample) for sample in whole.samples()[:16]}) == 16
+    resumed = train(f"{flags} --load {tmp_path} --ckpt-step 3", provider=own, ranks=2)
+    assert resumed.steps() == whole.steps(3) and resumed.losses() == whole.losses(3)

@@ -43,7 +43,8 @@ class BatchForm:
         if self.eod_mask_loss:
             loss_mask[tokens == self.eod] = 0
         arrays = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, **self._attention(tokens, starts)}
-        if text.shape[1] == self.sequence_length or (text == self.pad).any():
+        may_hold_pad = self.pad >= 0 or text.dtype.kind != "u"
+        if text.shape[1] == self.sequence_length or (may_hold_pad and (text == self.pad).any()):
             padded = labels == self.pad
             loss_mask[padded] = labels[padded] = tokens[tokens == self.pad] = 0
         return {name: torch.from_numpy(array) for name, array in arrays.items()}

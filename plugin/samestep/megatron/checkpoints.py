@@ -29,14 +29,14 @@ class Resume:
         self._run = run
         self._consumed: int = run.counters.consumed_train_samples
         self._folder: Path | None = None
-        self._saved: saved.Saved | None = None
         if self._consumed and run["load"]:
             for non_persistent in (True, False) if run["non_persistent_ckpt_type"] == "global" else (False,):
                 root = run.checkpoint_root(run["load"], non_persistent)
                 self._folder = saved.iteration_folder(root, run.counters.iteration or None)
                 if self._folder.is_dir():
-                    self._saved = saved.read(self._folder)
                     break
+        self._file = saved.find(self._folder) if self._folder else None
+        self._saved = saved.read(self._file) if self._file else None
 
     def place_train(self, loader: BaseLoader, *, megatrons_order: bool, start_position: int | None) -> None:
         """Move the training loader to the next sample. In Megatron's own order, its count is enough for that."""
@@ -64,7 +64,7 @@ class Resume:
         _seek(loader, 0 if self._run["skip_train"] else self._run.counters.consumed_valid_samples)
 
     def _load(self, loader: BaseLoader, found: saved.Saved, megatrons_order: bool) -> None:
-        remedy = f"To go on regardless, delete {saved.FILE_NAME} in {self._folder}" + (
+        remedy = f"To go on regardless, delete {self._file}" + (
             ": the data then goes on at Megatron's count." if megatrons_order else ' and set "start_position".'
         )
         if found.consumed_train_samples != self._consumed:

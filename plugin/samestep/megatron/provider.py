@@ -3,7 +3,6 @@
 import inspect
 from argparse import ArgumentParser
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -117,10 +116,6 @@ def _train_feed(run: Run, config: Config, data: Any, resume: Resume, saves: bool
 def _eval_feed(run: Run, config: Config, data: Any) -> Feed | None:
     if data is None or (_is_megatrons(data) and not len(data)):
         return None
-    if isinstance(data, list) and data and all(_is_megatrons(each) or each is None for each in data):
-        if len(data) > 1:
-            raise ConfigError("Megatron takes several validation sets only with --full-validation.")
-        return _eval_feed(run, config, data[0])
     if isinstance(data, BaseLoader | DataLoader):
         shared = set[str]()
     else:
@@ -132,19 +127,12 @@ def _eval_feed(run: Run, config: Config, data: Any) -> Feed | None:
 
 def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_batches: int) -> tuple[BaseLoader, bool]:
     """The loader, and whether it takes indexed data from front to back as Megatron's own does."""
-    finished = config.data is None and isinstance(data, BaseLoader | DataLoader)
     indexed, collate_fn = False, None
-    if not (finished or config.data or config.tokenizer or config.pack):
+    if not (isinstance(data, BaseLoader | DataLoader) or config.data or config.tokenizer or config.pack):
         source = open_data(data)
         collate_fn = default_collate if _is_megatrons(data) and not source.pure else None
         data, indexed = source, isinstance(source, Indexed)
-    pin_memory = run["pin_memory"] is not False and torch.cuda.is_available()
-    defaults = {
-        "seed": run["seed"],
-        "shuffle": not indexed,
-        "num_workers": run["num_workers"],
-        "pin_memory": pin_memory,
-    }
+    reading = {"num_workers": run["num_workers"], "pin_memory": run["pin_memory"] is not False}
     loader = build_loader(
         config,
         data,
@@ -152,10 +140,10 @@ def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_ba
         grad_accum_steps=micro_batches,
         topology=topology(),
         collate_fn=list if run.wants_lists else collate_fn,
-        defaults=defaults | {"repeat": True},
+        defaults={"seed": run["seed"], "shuffle": not indexed, "repeat": True, **reading},
     )
-    if finished:
-        loader.repeat = config.repeat or "repeat" not in config.model_fields_set
+    if loader is data:
+        loader.repeat = True  # Megatron knows no epochs.
     return loader, indexed and not (config.shuffle and "shuffle" in config.model_fields_set)
 
 
@@ -179,7 +167,7 @@ def _full_validation(run: Run, data: Any) -> Any:
     from megatron.training.datasets import data_samplers
 
     if isinstance(data, list):
-        return list(map(partial(_full_validation, run), data))
+        return [_full_validation(run, each) for each in data]
     if data is not None and not _is_megatrons(data):
         raise ConfigError(
             f"--full-validation needs one of Megatron's own data sets, not a {type(data).__name__}. Use --eval-iters."

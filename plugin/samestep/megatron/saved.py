@@ -1,9 +1,9 @@
 """The data state in a Megatron checkpoint: one JSON file in the iteration's folder."""
 
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from json import dumps
 from pathlib import Path
 from typing import Any
 
@@ -36,19 +36,22 @@ def read_state(directory: str | Path) -> dict[str, Any] | None:
         if latest != b"release" and not latest.isdigit():
             raise StateError(f"{tracker} should hold an iteration, but holds {latest!r}. Name an iteration's folder.")
         folder = iteration_folder(folder, None if latest == b"release" else int(latest))
-    saved = read(folder)
-    return saved.train if saved else None
+    file = find(folder)
+    return read(file).train if file else None
 
 
-def read(folder: Path) -> Saved | None:
-    """What an iteration's folder holds, if anything."""
-    for path in (_waiting(folder), folder / FILE_NAME):
-        if folder.is_dir() and path.is_file():
-            try:
-                return unseal(parse(_head(path, MAX_STATE_BYTES + 1)), _KIND, Saved)
-            except StateError as error:
-                raise StateError(f"{path}: {error}") from None
-    return None
+def find(folder: Path) -> Path | None:
+    """The file with the state of an iteration's folder, if there is one."""
+    return next((file for file in (_waiting(folder), folder / FILE_NAME) if folder.is_dir() and file.is_file()), None)
+
+
+def read(file: Path) -> Saved:
+    """The content of an undamaged file."""
+    text = _head(file, MAX_STATE_BYTES + 1)
+    try:
+        return unseal(parse(text), _KIND, Saved)
+    except StateError as error:
+        raise StateError(f"{file}: {error}") from None
 
 
 @contextmanager
@@ -61,7 +64,7 @@ def written_around(folder: Path, saved: Saved) -> Iterator[None]:
     partial = waiting.with_suffix(".partial")
     folder.mkdir(parents=True, exist_ok=True)
     with partial.open("w", encoding="utf-8") as file:
-        file.write(dumps(seal(_KIND, saved)))
+        json.dump(seal(_KIND, saved), file)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(waiting)
