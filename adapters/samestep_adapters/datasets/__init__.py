@@ -2,15 +2,18 @@
 
 from typing import Any
 
+from samestep.errors import ConfigError
 from samestep.sources import DataAdapter, Stream
 
 
 class IterableDatasetAdapter(DataAdapter):
     """Splits a streamed data set into units."""
 
-    classes = ("datasets.iterable_dataset.IterableDataset",)
+    classes = ("datasets.iterable_dataset.IterableDataset", "datasets.dataset_dict.IterableDatasetDict")
 
     def open(self, data: Any) -> Stream:
+        if isinstance(data, dict):
+            raise ConfigError(f"The data holds the splits {list(data)}. Pass one, with load_dataset(..., split=...).")
         from samestep_adapters.datasets.stream import DatasetStream
 
         return DatasetStream(data)

@@ -23,24 +23,19 @@ class CsvFiles(LineFiles):
     label = "csv"
 
     def infer_schema(self) -> pa.Schema:
-        schemas = []
-        for file, budget in self.samples():
-            # A damaged file fails when it is read.
-            with contextlib.suppress(DataError), self.storage.naming_errors(""):
-                text = self.text(file, newline="")
-                head = text.read(budget) + text.readline()
-                while head.count(self.config.quotechar) % 2 and len(head) < 64 * budget and (line := text.readline()):
-                    head += line
-                schemas += [table.schema for table in self._tables(io.StringIO(head), {}, budget) if len(table)]
-        texts = [field for schema in schemas for field in schema if _is_text(field.type)]
-        types = merged([*(pa.schema([field]) for field in texts), *schemas])
-        names = schemas[0].names if schemas else []
-        return pa.schema(
-            {
-                name: pa.string() if _is_text(kind := types.field(name).type) or kind == pa.null() else kind
-                for name in names
-            }
-        )
+        schemas = list(self.sample(self._schema_of_head))
+        if not schemas:
+            return pa.schema([])
+        texts = [pa.schema([field]) for schema in schemas for field in schema if _is_text(field.type)]
+        fields = map(merged([*texts, *schemas]).field, schemas[0].names)
+        return pa.schema(f.with_type(pa.string()) if _is_text(f.type) or f.type == pa.null() else f for f in fields)
+
+    def _schema_of_head(self, file: IO[bytes], budget: int) -> pa.Schema | None:
+        text = self.text(file, newline="")
+        head = text.read(budget) + text.readline()
+        while head.count(self.config.quotechar) % 2 and len(head) < 64 * budget and (line := text.readline()):
+            head += line
+        return next((table.schema for table in self._tables(io.StringIO(head), {}, budget) if len(table)), None)
 
     def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]:
         texts = {field.name: "string" for field in self.schema if _is_text(field.type)}
@@ -56,7 +51,9 @@ class CsvFiles(LineFiles):
         ):
             for frame in frames:
                 self._check_header(frame)
-                table = pa.Table.from_pandas(frame.dropna(how="all"), preserve_index=self.config.index_col is not None)
+                if len(frame.columns) > 1 and self.config.usecols is None:
+                    frame = frame.dropna(how="all")  # A spreadsheet's blank line.
+                table = pa.Table.from_pandas(frame, preserve_index=self.config.index_col is not None)
                 columns = [pa.nulls(len(table)) if c.null_count == len(table) else c for c in table.columns]
                 yield pa.table(columns, names=table.column_names)
 

@@ -4,7 +4,7 @@ import codecs
 import contextlib
 import io
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import IO, Any
 
@@ -25,11 +25,11 @@ _SAMPLE_BYTES = 2 << 20
 class Files(Part):
     """Files of one format. Their tables have one schema: the declared one, or else the one found in a sample."""
 
-    def __init__(self, storage: Storage, builder: Any, columns: list[str] | None) -> None:
+    def __init__(self, storage: Storage, builder: Any, features: Any, columns: list[str] | None) -> None:
         self.storage, self.config, self.columns = storage, builder.config, columns
-        self.units = len(storage.paths)
+        self.units = len(storage.sizes)
         self.declared = builder.config.features is not None
-        self.features = builder.info.features or Features.from_arrow_schema(self.infer_schema())
+        self.features = features or Features.from_arrow_schema(self.infer_schema())
         if columns and self.features:
             if unknown := [name for name in columns if name not in self.features]:
                 raise ConfigError(
@@ -43,11 +43,15 @@ class Files(Part):
 
     @abstractmethod
     def pieces(self, unit: int, mark: Any, size: int) -> Iterator[Piece]:
-        """A unit's rows in pieces of any length."""
+        """A unit's rows in pieces of `size` rows as stored."""
 
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         with self.storage.naming_errors(self.name(unit)):
-            yield from cut(lambda inner: self.pieces(unit, inner, size), mark, size)
+            self.storage.check_unchanged(self.file_of(unit))
+            yield from self.pieces(unit, mark, size)
+
+    def file_of(self, unit: int) -> int:
+        return unit
 
     def name(self, unit: int) -> str:
         return self.storage.name(unit)
@@ -67,6 +71,9 @@ class LineFiles(Files):
     def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]: ...
 
     def pieces(self, unit: int, mark: Any, size: int) -> Iterator[Piece]:
+        return cut(lambda inner: self._parsed(unit, inner), mark, size)
+
+    def _parsed(self, unit: int, mark: Any) -> Iterator[Piece]:
         try:
             if self.storage.is_archive(unit):
                 members = self.storage.members(unit)
@@ -78,8 +85,8 @@ class LineFiles(Files):
                 f"It is not {self.config.encoding or 'utf-8'} text ({error}). Save it as UTF-8, or pass its `encoding`."
             ) from None
 
-    def samples(self) -> Iterator[tuple[IO[bytes], int]]:
-        """A few files from all over the list, each with the number of bytes that may be read from it."""
+    def sample(self, infer: Callable[[IO[bytes], int], pa.Schema | None]) -> Iterator[pa.Schema]:
+        """What `infer` finds in a few files from all over the list, given the bytes that it may read from each."""
         indices = [index for index, size in enumerate(self.storage.sizes) if size != 0]
         indices = indices[:: -(-len(indices) // _SAMPLED_FILES) or 1]
         for index in indices:
@@ -87,23 +94,25 @@ class LineFiles(Files):
             if not self.storage.is_local(index):  # Every rank fetches these bytes.
                 budget = min(budget, sum(filter(None, self.storage.sizes)) // 256)
             budget = max(budget // len(indices), 1024)
-            with self.storage.naming_errors(self.name(index)):
-                members: Sequence[str | None] = [None]
-                if self.storage.is_archive(index):
-                    members = self.storage.members(index)[:1]
-                for member in members:
-                    with contextlib.suppress(FileNotFoundError), self.storage.open(index, member, budget) as file:
-                        yield file, budget
+            # A damaged file fails when it is read.
+            with contextlib.suppress(DataError), self.storage.naming_errors(self.name(index)):
+                member = self.storage.members(index)[0] if self.storage.is_archive(index) else None
+                with self.storage.open(index, member, budget) as file:
+                    if (schema := infer(file, budget)) is not None:
+                        yield schema
 
     def text(self, file: IO[bytes], newline: str | None = None) -> IO[str]:
         """A file as text, without its byte order mark."""
+        self._refuse_wide_text(file)
         encoding = "utf-8-sig" if self._is_utf8() else self.config.encoding
         return io.TextIOWrapper(file, encoding, self.config.encoding_errors, newline)
 
     def chunks(self, file: IO[bytes], offset: int, size: int = CHUNK_BYTES) -> Iterator[tuple[bytes, int]]:
         """Whole lines in UTF-8, not yet checked, from `offset` in that form; each with the offset that follows."""
         if self._is_utf8() and self.config.encoding_errors in (None, "strict"):
-            if offset and file.seekable():
+            if not offset:
+                self._refuse_wide_text(file)
+            elif file.seekable():
                 file.seek(offset)
             position = offset if file.seekable() else 0
             lines = iter(lambda: file.read(size) + file.readline(), b"")
@@ -114,6 +123,12 @@ class LineFiles(Files):
             start, position = position, position + len(chunk)
             if position > offset:
                 yield chunk[max(offset - start, 0) :].removeprefix(codecs.BOM_UTF8), position
+
+    def _refuse_wide_text(self, file: Any) -> None:
+        """UTF-16 without a byte order mark can be valid UTF-8."""
+        head = file.peek(1)[:256] if self._is_utf8() else b""
+        if head.count(0) * 4 > len(head):
+            raise UnicodeError("it is full of zero bytes, as UTF-16 is")
 
     def _is_utf8(self) -> bool:
         return codecs.lookup(self.config.encoding or "utf-8").name in ("utf-8", "utf-8-sig")

@@ -14,8 +14,9 @@ from datasets import iterable_dataset as nodes
 from datasets.utils import file_utils
 
 from samestep.errors import ConfigError
+from samestep.rows import concat
 from samestep.sources import Rows
-from samestep_adapters.datasets.parts import as_list, join
+from samestep_adapters.datasets.parts import as_list
 
 Node: TypeAlias = Any
 
@@ -87,8 +88,12 @@ def with_children(node: Node, below: Sequence[Node]) -> Node:
     return node
 
 
-def formatted(node: Node, pipeline: Pipeline, features: Any) -> Node:
-    return nodes.FormattedExamplesIterable(node, pipeline.formatting, features, pipeline.tokens)
+def formatted(node: Node, features: Any, formatting: Any = None, tokens: dict[str, Any] | None = None) -> Node:
+    return nodes.FormattedExamplesIterable(node, formatting, features, tokens or {})
+
+
+def selected(node: Node, columns: list[str]) -> Node:
+    return nodes.SelectColumnsIterable(node, columns)
 
 
 def shards_interleaved(node: Node) -> Node:
@@ -152,7 +157,14 @@ class Columns(nodes._BaseExamplesIterable):  # type: ignore[misc]
             kept = [name for name in table.column_names if name not in self.change]
             yield key, table.select([*kept, *renamed]).rename_columns([*kept, *renamed.values()])
 
+    def shuffle_data_sources(self, generator: Any) -> Node:
+        return Columns(self.ex_iterable.shuffle_data_sources(generator), self.change)
+
+    def shard_data_sources(self, *args: Any, **kwargs: Any) -> Node:
+        return Columns(self.ex_iterable.shard_data_sources(*args, **kwargs), self.change)
+
     iter_arrow = _iter_arrow
+    num_shards = property(lambda self: self.ex_iterable.num_shards)
 
 
 class _Feed(nodes._BaseExamplesIterable):  # type: ignore[misc]
@@ -183,6 +195,11 @@ def items(node: Node, as_tables: bool) -> Iterator[Any]:
     return (item for _, item in (node.iter_arrow() if as_tables else node))
 
 
+def collect(node: Node, as_tables: bool) -> Rows:
+    found = list(items(node, as_tables))
+    return concat(found) if as_tables else found
+
+
 def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0) -> Rows:
     """`rows` after a chain of nodes, given from the top down. Only the top one may call a function."""
     node = fed(chain[-1], [[rows]])
@@ -193,12 +210,11 @@ def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0
     loops: list[tuple[asyncio.AbstractEventLoop, Any]] = []
     node._owned_loops_and_tasks = loops
     try:
-        result = list(items(node, as_tables))
+        return collect(node, as_tables)
     finally:
         for loop, _ in loops:
             if not loop.is_running():
                 loop.close()
-    return join(result) if as_tables else result
 
 
 def _with_offset(function: Callable[..., Any], offset: int) -> Callable[..., Any]:
@@ -224,8 +240,9 @@ def builder_of(leaf: Node) -> Any:
 
 def format_of(builder: Any) -> str:
     """The name of one of the builders that come with `datasets`, such as "parquet". Empty for any other."""
-    package, _, name = getattr(builder, "_generate_tables", type).__module__.rpartition(".")
-    return str(name) if package == f"datasets.packaged_modules.{name}" else ""
+    generate = getattr(builder, "_generate_tables", None) or getattr(builder, "_generate_examples", None)
+    package, _, name = getattr(generate, "__module__", "").rpartition(".")
+    return str(name) if package == f"datasets.packaged_modules.{name}" and name != "generator" else ""
 
 
 def paths_of(leaf: Node) -> list[str]:

@@ -28,14 +28,16 @@ class JsonFiles(LineFiles):
         return builder.config.features is not None or not {"harness", "trace"} <= set(builder.info.features or ())
 
     def infer_schema(self) -> pa.Schema:
-        schemas = []
-        for file, budget in self.samples():
-            # A damaged file fails when it is read.
-            with contextlib.suppress(DataError), self.storage.naming_errors(""):
-                for lines, _ in self._lines(file, 0, budget):
-                    schemas.append(_parse(self._without_other_keys(lines)).schema)
-                    break
-        return merged(schemas)
+        lengths = [0]
+
+        def infer(file: IO[bytes], budget: int) -> pa.Schema | None:
+            if lengths[-1] > 64 * budget:  # An array has to be read whole, so one of them is enough.
+                return None
+            lines, length = next(self._lines(file, 0, budget), (b"{}", 0))
+            lengths.append(length)
+            return _parse(self._without_other_values(lines)).schema
+
+        return merged(self.sample(infer))
 
     def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]:
         for lines, offset in self._lines(file, mark or 0, CHUNK_BYTES):
@@ -67,12 +69,15 @@ class JsonFiles(LineFiles):
         name = next(iter(self.config.features or ["text"]))
         return "\n".join(json.dumps(row if isinstance(row, dict) else {name: row}) for row in rows).encode()
 
-    def _without_other_keys(self, lines: bytes) -> bytes:
+    def _without_other_values(self, lines: bytes) -> bytes:
         if not self.columns:
             return lines
         with contextlib.suppress(ValueError, AttributeError):
             rows = [json.loads(line) for line in lines.splitlines() if line.strip()]
-            return "\n".join(json.dumps({name: row.get(name) for name in self.columns}) for row in rows).encode()
+            return "\n".join(
+                json.dumps({name: value if name in self.columns else None for name, value in row.items()})
+                for row in rows
+            ).encode()
         return lines
 
     @cached_property

@@ -1,12 +1,14 @@
 """Opens an entry of the config's `data`, whose keys are arguments of `datasets.load_dataset`."""
 
 import dataclasses
+import glob
 import inspect
 import re
 from pathlib import Path
 from typing import Any
 
 import datasets
+from datasets.data_files import resolve_pattern
 
 from samestep.checks import suggest
 from samestep.config import SourceConfig
@@ -29,9 +31,8 @@ def open_source(path: str, arguments: dict[str, Any]) -> DatasetStream:
     except Exception as error:
         cause = redacted(f"{type(error).__name__}: {error}", [arguments.get("token"), arguments.get("storage_options")])
         if isinstance(error, FileNotFoundError) and "Unable to find" in cause:
-            raise DataError(
-                f"No file matches data_files ({cause}). A relative pattern starts from {Path.cwd()}."
-            ) from None
+            remedy = f"Check the spelling; a relative pattern starts from {Path.cwd()}."
+            raise DataError(f"No file matches {cause.partition('Unable to find ')[2]}. {remedy}") from None
         kind = ConfigError if isinstance(error, TypeError | ValueError) else DataError
         raise kind(f"Cannot load the data with path {public(path)!r}: {cause}") from None
 
@@ -40,7 +41,7 @@ def _load(path: str, arguments: dict[str, Any]) -> Any:
     if arguments.pop("streaming", True) is not True:
         raise ConfigError('The config\'s data is always streamed. Remove "streaming" from it.')
     split = arguments.pop("split", "train")
-    columns = arguments.pop("columns", None) if path in ("csv", "json") else None
+    columns = arguments.pop("columns", None)
     if columns is not None and not (isinstance(columns, list) and columns):
         raise ConfigError(f'"columns" must be a list of column names, but is {columns!r}.')
     if arguments.get("features") is not None:
@@ -50,10 +51,19 @@ def _load(path: str, arguments: dict[str, Any]) -> Any:
     _check_path(path, arguments)
     if path in _FORMATS:
         _check_names(arguments, internals.config_class(path))
-    builder = datasets.load_dataset_builder(path, **arguments)
+    # For a format, `datasets` would report a download to its makers: behind a firewall that takes seconds.
+    counts = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts and path not in _FORMATS
+    try:
+        builder = datasets.load_dataset_builder(path, **arguments)
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
+    _check_matches(arguments, builder, split, resolve=path in _FORMATS)
     if builder.info.features is None:
         builder.info.features = find_features(builder, split, columns)
     dataset = builder.as_streaming_dataset(split=split)
+    if unknown := [name for name in columns or () if name not in (dataset.features or columns)]:
+        raise ConfigError(f"The data has no column {unknown[0]!r}. {suggest(unknown[0], dataset.features)}")
     return dataset.select_columns(columns) if columns else dataset
 
 
@@ -75,6 +85,19 @@ def _check_names(arguments: dict[str, Any], config_class: Any) -> None:
     known |= {field.name for field in dataclasses.fields(config_class)}
     if unknown := [name for name in arguments if name not in known]:
         raise ConfigError(f"Unknown key {unknown[0]!r} in an entry of the config's data. {suggest(unknown[0], known)}")
+
+
+def _check_matches(arguments: dict[str, Any], builder: Any, split: str, *, resolve: bool) -> None:
+    """`datasets` passes over a pattern that matches nothing."""
+    patterns = arguments.get("data_files") or []
+    patterns = patterns.get(split, []) if isinstance(patterns, dict) else patterns
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    base = Path(arguments.get("data_dir") or "").expanduser().resolve()
+    if resolve and len(patterns) > 1:
+        for pattern in filter(glob.has_magic, patterns):
+            resolve_pattern(pattern, str(base), download_config=internals.download_config(builder))
+    if not (builder.config.data_files or {}).get(split, True):
+        raise FileNotFoundError(f"Unable to find {patterns}")
 
 
 def _features(declared: Any) -> Any:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from samestep.keys import key
+from samestep.rows import concat, take
 from samestep.sources import Ints, Piece, Rows
-from samestep_adapters.datasets.parts import Cursor, Part, cursor_over, cut, join
+from samestep_adapters.datasets.parts import Cursor, Part, cursor_over, cut
 
+EACH_ROW_ONCE = "all_exhausted_without_replacement"
 _READ_ROWS = 128
 
 
@@ -32,7 +34,7 @@ class Interleaved(Part):
 
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         turn, trips, marks = mark or (0, [0] * len(self.children), [None] * len(self.children))
-        trips, once = list(trips), self._strategy == "all_exhausted_without_replacement"
+        trips, once = list(trips), self._strategy == EACH_ROW_ONCE
         is_over = any if self._strategy == "first_exhausted" else all
 
         def start(index: int, inner: Any) -> Cursor:
@@ -48,9 +50,7 @@ class Interleaved(Part):
                     if not cursors[index].has_rows():
                         trips[index] += 1
                         cursors[index] = start(index, None)
-            rows = join(runs)
-            after = [turn, list(trips), [cursor.mark for cursor in cursors]]
-            yield Piece(rows if isinstance(rows, list) else rows.combine_chunks(), after)
+            yield Piece(concat(runs), [turn, list(trips), [cursor.mark for cursor in cursors]])
 
     def name(self, unit: int) -> str:
         return f"the interleaving that starts with {self.children[0].name(0)}"
@@ -88,7 +88,7 @@ class Buffered(Part):
         starts = {0: [inner, state, held]}
         for filling in itertools.count():
             fresh = cursor.take(max(self._buffer_size - len(filled_at), 1), whole_pieces=bool(self._table_rows))
-            buffer, filled_at = join([buffer, fresh]), np.append(filled_at, np.full(len(fresh), filling))
+            buffer, filled_at = concat([buffer, fresh]), np.append(filled_at, np.full(len(fresh), filling))
             is_last = not len(fresh) or len(filled_at) < self._buffer_size
             order = generator.permutation(len(filled_at))
             leaving, staying = np.split(order, [len(order) - (0 if is_last else self._buffer_size // 2)])
@@ -118,8 +118,7 @@ class Zipped(Part):
 
 def _pick(buffer: Rows, filled_at: Ints, places: Ints) -> Rows:
     real = filled_at >= 0
-    indices = (np.cumsum(real) - 1)[places[real[places]]]
-    return [buffer[index] for index in indices] if isinstance(buffer, list) else buffer.take(indices)
+    return take(buffer, (np.cumsum(real) - 1)[places[real[places]]])
 
 
 def _save(generator: Any) -> list[Any]:

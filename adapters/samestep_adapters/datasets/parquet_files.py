@@ -1,8 +1,7 @@
 """Reads Parquet files, a few rows at a time."""
 
 import contextlib
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -12,7 +11,8 @@ import pyarrow.parquet as pq
 from samestep.errors import DataError
 from samestep.sources import Piece
 from samestep_adapters.datasets.files import CHUNK_BYTES, Files
-from samestep_adapters.datasets.schemas import conform, refuse_other_columns
+from samestep_adapters.datasets.parts import cut
+from samestep_adapters.datasets.schemas import conform, merged, refuse_other_columns
 from samestep_adapters.datasets.storage import RemoteFile, Storage
 
 # These decide the units, and so the order.
@@ -20,37 +20,37 @@ _SPLIT_BELOW_FILES = 64
 _MOST_UNITS = 256
 _LEAST_ROWS = 128
 
+_MOST_FOOTERS_FOR_NULLS = 16
 _REQUEST_BYTES = 4 << 20
 
 
 class ParquetFiles(Files):
     """A unit is a file. Where there are few, it is a run of row groups, which costs reading every footer at once."""
 
-    def __init__(
-        self,
-        storage: Storage,
-        builder: Any,
-        columns: list[str] | None,
-        row_groups: Sequence[Sequence[int] | None] = (),
-        all_files: int = 0,
-    ) -> None:
-        row_groups = row_groups or [None] * len(storage.paths)
+    label = "parquet"
+
+    def __init__(self, storage: Storage, builder: Any, features: Any, columns: list[str] | None) -> None:
         self._footers: dict[int, Any] = {}
-        super().__init__(storage, builder, columns)
+        super().__init__(storage, builder, features, columns or builder.config.columns)
         filters = self.config.filters
         self._filter = pq.filters_to_expression(filters) if isinstance(filters, list) else filters
-        self._units: list[tuple[int, Sequence[int] | None]] = []
+        self._units: list[tuple[int, Sequence[int] | None]] = [(index, None) for index in range(self.units)]
+
+    def divide(self, row_groups: Sequence[Sequence[int] | None], all_files: int | None) -> None:
+        """Set the units. `row_groups` holds what `reshard()` chose in each file; without `all_files` none is split."""
+        self._units = []
         for index, groups in enumerate(row_groups):
-            if groups is None and 0 < all_files < _SPLIT_BELOW_FILES:
+            if groups is None and all_files and all_files < _SPLIT_BELOW_FILES:
                 self._units += [(index, run) for run in self._split(index, _MOST_UNITS // all_files)]
             else:
                 self._units.append((index, groups))
-        self.units, self.label = len(self._units), "parquet"
+        self.units = len(self._units)
         if any(row_groups):
-            self._files = [
-                (f"{name} {list(groups or ())}", size)
-                for (name, size), groups in zip(storage.files(), row_groups, strict=True)
-            ]
+            pairs = zip(self.storage.files(), row_groups, strict=True)
+            self._files = [(f"{name} {list(groups or ())}", size) for (name, size), groups in pairs]
+
+    def file_of(self, unit: int) -> int:
+        return self._units[unit][0]
 
     def name(self, unit: int) -> str:
         index, groups = self._units[unit]
@@ -59,18 +59,33 @@ class ParquetFiles(Files):
         span = f"group {groups[0]}" if len(groups) == 1 else f"groups {groups[0]} to {groups[-1]}"
         return f"{self.storage.name(index)}, row {span}"
 
+    def locate(self, unit: int, row: int) -> tuple[str, int]:
+        index, groups = self._units[unit]
+        if not groups or self._filter is not None or (footer := self._kept_footer(index)) is None:
+            return super().locate(unit, row)
+        return self.storage.name(index), row + sum(footer.row_group(group).num_rows for group in range(groups[0]))
+
     def infer_schema(self) -> pa.Schema:
         footers = (self._kept_footer(index) for index in range(len(self.storage.paths)))
         schemas = (footer.schema.to_arrow_schema() for footer in footers if footer is not None and footer.num_rows)
-        return next(schemas, pa.schema([]))
+        schema = next(schemas, pa.schema([]))
+        for _ in range(_MOST_FOOTERS_FOR_NULLS):
+            if pa.null() in schema.types:
+                schema = merged([schema, next(schemas, schema)]).with_metadata(schema.metadata or {})
+        return schema
 
     def pieces(self, unit: int, mark: Any, size: int) -> Iterator[Piece]:
-        index, groups = self._units[unit]
+        """The mark counts the unit's rows before any filter."""
+        (index, groups), count = self._units[unit], mark or 0
         if self.storage.sizes[index] == 0:
             return
         try:
             with self._open(index) as file:
-                yield from self._read(file, self._footers.get(index) or _read_footer(file), groups, mark or 0, size)
+                footer = self._footers.get(index) or _read_footer(file)
+                tables = self._tables(file, footer, groups or range(footer.num_row_groups), count, size)
+                for table, _ in cut(lambda _: map(Piece, tables), None, size):
+                    count += len(table)
+                    yield Piece(conform(self._filtered(table), self.schema, declared=self.declared), count)
         except pa.ArrowInvalid:
             if self.config.on_bad_files == "error":
                 raise
@@ -83,9 +98,9 @@ class ParquetFiles(Files):
     def _kept_footer(self, index: int) -> Any:
         """None for a damaged file, which fails when it is read."""
         if index not in self._footers and self.storage.sizes[index]:
-            with contextlib.suppress(DataError), self.storage.naming_errors(self.storage.name(index)):
-                with self._open(index) as file:
-                    self._footers[index] = _read_footer(file)
+            name = self.storage.name(index)
+            with contextlib.suppress(DataError), self.storage.naming_errors(name), self._open(index) as file:
+                self._footers[index] = _read_footer(file)
         return self._footers.get(index)
 
     def _split(self, index: int, most: int) -> Sequence[Sequence[int] | None]:
@@ -95,45 +110,45 @@ class ParquetFiles(Files):
         runs = _runs(range(footer.num_row_groups), lambda group: footer.row_group(group).num_rows, least)
         return runs if len(runs) > 1 else [None]
 
-    def _read(self, file: Any, footer: Any, groups: Sequence[int] | None, mark: int, size: int) -> Iterator[Piece]:
-        """The mark counts the unit's rows before any filter."""
-        groups = range(footer.num_row_groups) if groups is None else groups
-        lengths = [footer.row_group(group).num_rows for group in groups]
-        starts = dict(zip(groups, itertools.accumulate(lengths, initial=0), strict=False))
-        groups = [
-            group for group, length in zip(groups, lengths, strict=True) if length and starts[group] + length > mark
-        ]
-        if not groups:
+    def _tables(self, file: Any, footer: Any, groups: Sequence[int], skip: int, size: int) -> Iterator[pa.Table]:
+        left = []
+        for group in groups:
+            if (length := footer.row_group(group).num_rows) > (0 if left else skip):
+                left.append(group)
+            elif not left:
+                skip -= length
+        if not left:
             return
         remote = isinstance(file, RemoteFile)
-        reader = pq.ParquetFile(
-            file, metadata=footer, buffer_size=_REQUEST_BYTES if remote else CHUNK_BYTES, pre_buffer=False
-        )
-        names = reader.schema_arrow.names
-        if not (self.columns or self.config.columns or self.declared):
-            refuse_other_columns(names, self.schema)
-        needed = self.schema.names if self._filter is None else self._with_filtered(names)
-        columns = None if set(names) <= set(needed) else [name for name in names if name in needed] or None
-        first = footer.row_group(groups[0])
-        batch_rows = size * max(CHUNK_BYTES * first.num_rows // max(first.total_byte_size * size, 1), 1)
-        for run in _runs(groups, lambda group: footer.row_group(group).total_byte_size, _REQUEST_BYTES):
+        buffer_bytes = _REQUEST_BYTES if remote else CHUNK_BYTES
+        reader = pq.ParquetFile(file, metadata=footer, buffer_size=buffer_bytes, pre_buffer=False)
+        columns, first = self._columns_to_read(reader.schema_arrow.names), footer.row_group(left[0])
+        pieces_at_once = min(CHUNK_BYTES * first.num_rows // max(first.total_byte_size * size, 1), 8) or 1
+        for run in _runs(left, lambda group: footer.row_group(group).total_byte_size, _REQUEST_BYTES):
             if remote and columns is None:
                 _hold(file, footer, run)
-            count = starts[run[0]]
-            for batch in reader.iter_batches(min(batch_rows, 8 * size), run, columns, use_threads=False):
-                start, count = count, count + len(batch)
-                if count > mark:
-                    table = pa.Table.from_batches([batch[max(mark - start, 0) :]])
-                    if self._filter is not None:
-                        table = pyarrow.dataset.dataset(table).to_table(filter=self._filter, use_threads=False)
-                    yield Piece(conform(table, self.schema, declared=self.declared), count)
+            for batch in reader.iter_batches(pieces_at_once * size, run, columns, use_threads=False):
+                if len(batch) > skip:
+                    yield pa.Table.from_batches([batch[skip:]])
+                skip = max(skip - len(batch), 0)
 
-    def _with_filtered(self, names: list[str]) -> list[str]:
-        """The wanted columns and those that the filter reads. An expression tells its columns only in its text."""
-        return [name for name in names if name in self.schema.names or name in str(self._filter)]
+    def _columns_to_read(self, names: list[str]) -> list[str] | None:
+        """None for all of them."""
+        if not (self.columns or self.declared):
+            refuse_other_columns(names, self.schema)
+        # An expression tells the columns that it reads only in its text.
+        needed = [
+            name for name in names if name in self.features or (self._filter is not None and name in str(self._filter))
+        ]
+        return needed if 0 < len(needed) < len(names) else None
+
+    def _filtered(self, table: pa.Table) -> pa.Table:
+        if self._filter is None:
+            return table
+        return pyarrow.dataset.dataset(table).to_table(filter=self._filter, use_threads=False)
 
 
-def _runs(groups: Sequence[int], weight: Any, least: float) -> list[list[int]]:
+def _runs(groups: Sequence[int], weight: Callable[[int], int], least: float) -> list[list[int]]:
     """Neighbours merged until they weigh at least `least`."""
     runs: list[list[int]] = []
     total = least

@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import pyarrow as pa
-
 from samestep.keys import key
+from samestep.rows import concat
 from samestep.seeding import seed_generators
 from samestep.sources import Piece, Rows
 
@@ -34,6 +33,10 @@ class Part(ABC):
     def name(self, unit: int) -> str:
         return self.children[0].name(unit)
 
+    def locate(self, unit: int, row: int) -> tuple[str, int]:
+        """A name and a row number there. Only a part that keeps its rows in place can say more than the unit."""
+        return self.name(unit), row
+
     def files(self) -> Sequence[tuple[str, str]]:
         return ()
 
@@ -46,16 +49,6 @@ class Part(ABC):
 
 def as_list(rows: Rows) -> list[Any]:
     return rows if isinstance(rows, list) else rows.to_pylist()
-
-
-def join(runs: Sequence[Rows]) -> Rows:
-    """Consecutive runs of rows as one."""
-    runs = [run for run in runs if len(run)]
-    if len(runs) == 1:
-        return runs[0]
-    if runs and not any(isinstance(run, list) for run in runs):
-        return pa.concat_tables(runs, promote_options="permissive")
-    return [row for run in runs for row in as_list(run)]
 
 
 def counted(runs: Iterable[Rows], mark: int | None) -> Iterator[Piece]:
@@ -96,7 +89,7 @@ class Cursor:
             self._advance(self._piece, len(rows))
             runs.append(rows)
             count = None if count is None else count - len(rows)
-        return join(runs)
+        return concat(runs)
 
     def _advance(self, piece: Piece, count: int) -> None:
         self._used += count
@@ -124,14 +117,18 @@ class Concatenated(Part):
         self.units = self._starts[-1]
 
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
-        child, inner = self._locate(unit)
+        child, inner = self._child_of(unit)
         return child.read(inner, mark, size, seed)
 
     def name(self, unit: int) -> str:
-        child, inner = self._locate(unit)
+        child, inner = self._child_of(unit)
         return child.name(inner)
 
-    def _locate(self, unit: int) -> tuple[Part, int]:
+    def locate(self, unit: int, row: int) -> tuple[str, int]:
+        child, inner = self._child_of(unit)
+        return child.locate(inner, row)
+
+    def _child_of(self, unit: int) -> tuple[Part, int]:
         index = bisect.bisect_right(self._starts, unit) - 1
         return self.children[index], unit - self._starts[index]
 
@@ -198,6 +195,9 @@ class Changed(Part):
         for rows, after in self.children[0].read(unit, mark, size, seed):
             yield Piece(self._change(rows) if len(rows) else [], after)
 
+    def locate(self, unit: int, row: int) -> tuple[str, int]:
+        return self.children[0].locate(unit, row)
+
 
 @dataclass
 class Mapped(Part):
@@ -220,6 +220,9 @@ class Mapped(Part):
             count += len(rows)
             yield Piece(result, [count, after])
 
+    def locate(self, unit: int, row: int) -> tuple[str, int]:
+        return self.child.locate(unit, row) if self.label == "map" else super().locate(unit, row)
+
     def _batches(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         if self.batch_size == 1:
             return self.child.read(unit, mark, size, seed)
@@ -239,6 +242,10 @@ class Replayed(Part):
     runs_user_code: bool = True
     may_split_by_rank: bool = True
     children: Sequence[Part] = ()
+    stored: Sequence[tuple[str, str]] = ()
+
+    def files(self) -> Sequence[tuple[str, str]]:
+        return self.stored
 
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         return cut(lambda inner: counted(self._runs(unit, size, seed), inner), mark, size)

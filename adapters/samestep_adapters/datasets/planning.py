@@ -1,7 +1,7 @@
 """Rebuilds a chain of `datasets` nodes from parts, split into units wherever that leaves the rows the same."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,8 +12,8 @@ from samestep.keys import key
 from samestep.sources import Rows
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.internals import Node, children, kind, walk
-from samestep_adapters.datasets.leaves import open_leaf
-from samestep_adapters.datasets.orders import Buffered, Interleaved, Zipped
+from samestep_adapters.datasets.leaves import Leaves
+from samestep_adapters.datasets.orders import EACH_ROW_ONCE, Buffered, Interleaved, Zipped
 from samestep_adapters.datasets.parts import (
     Changed,
     Concatenated,
@@ -23,8 +23,8 @@ from samestep_adapters.datasets.parts import (
     Repeated,
     Replayed,
     Sliced,
-    join,
 )
+from samestep_adapters.datasets.simplifying import simplified
 
 _PASSIVE = ("format", "rebatch", "select", "columns")
 
@@ -49,10 +49,10 @@ class Planner:
 
     def __init__(self, root: Node) -> None:
         self.shuffled = self.endless = False
-        self._shards = sum(node.num_shards for node in walk(root) if kind(node) == "leaf")
+        self._leaves = Leaves(sum(node.num_shards for node in walk(root) if kind(node) == "leaf"))
         # A shuffle's order depends on whether it gets tables or rows, so nothing may change where one is kept.
         self._keeps_shuffle = any(_holds(node, "shuffle") for node in _topmost_in_order(root))
-        self.root = root if self._keeps_shuffle else _simplified(root)
+        self.root = root if self._keeps_shuffle else simplified(root)
 
     def plan(self, root: Node) -> Part:
         """The parts for `self.root`, perhaps under a last format. Only that makes plain iteration ask for tables."""
@@ -62,7 +62,7 @@ class Planner:
     def _plan(self, node: Node, needs: _Needs) -> Part:
         match kind(node):
             case "leaf":
-                leaf = open_leaf(node, self._shards, needs.columns, needs.in_order, self.shuffled)
+                leaf = self._leaves.open(node, needs.columns, in_order=needs.in_order, shuffled=self.shuffled)
                 return Joined(leaf) if needs.in_order else leaf
             case "format" | "rebatch" | "select" | "columns":
                 return self._passive(node, needs)
@@ -72,9 +72,9 @@ class Planner:
                 return self._shuffle(node, needs)
             case "interleave shards":
                 return self._plan(internals.shards_interleaved(node), needs)
-            case "interleave":
+            case "interleave" if children(node):
                 return self._interleave(node, needs)
-            case "concatenate":
+            case "concatenate" | "interleave":
                 return self._concatenate(node, needs)
             case "repeat":
                 return self._repeat(node, needs)
@@ -99,8 +99,16 @@ class Planner:
     def _passive(self, node: Node, needs: _Needs) -> Part:
         if kind(node) == "rebatch" and node.ex_iterable.iter_arrow:
             return self._plan(node.ex_iterable, needs)
-        chain, child = self._chain(node, needs)
-        return Changed(child, functools.partial(internals.run, chain, needs.tables))
+        # Tables can pass from node to node at any length. Rows are formatted in the batches that lie beneath.
+        alone = needs.tables and node.ex_iterable.iter_arrow
+        chain, child = (
+            ([node], self._plan(node.ex_iterable, _below(node, needs))) if alone else self._chain(node, needs)
+        )
+        run = functools.partial(internals.run, chain, needs.tables)
+        if alone and kind(node) == "format":
+            schema = node.features.arrow_schema if node.features else None
+            return Changed(child, functools.partial(_unless_it_fits, schema, run))
+        return Changed(child, run)
 
     def _mapped(self, node: Node, needs: _Needs) -> Part:
         chain, child = self._chain(node, replace(needs, in_order=needs.in_order or _needs_order(node)))
@@ -108,14 +116,16 @@ class Planner:
         run = functools.partial(internals.run, chain, needs.tables)
         if internals.column_change(node) is not None:
             return Changed(child, run)
-        return Mapped(child, run, batch_size, kind(node) if batch_size == 1 else f"{kind(node)}({batch_size})")
+        return Mapped(child, run, batch_size, kind(node) if not node.batched else f"{kind(node)}({batch_size})")
 
     def _shuffle(self, node: Node, needs: _Needs) -> Part:
         if needs.in_order and _is_seeded(node.generator, needs, "shuffle"):
-            table_rows = (
-                next(each.batch_size for each in walk(node) if kind(each) == "rebatch") if needs.tables else None
-            )
-            return Buffered(self._plan(node.ex_iterable, needs), node.buffer_size, node.generator, table_rows)
+            child, table_rows = self._plan(node.ex_iterable, needs), None
+            if needs.tables:
+                table_rows = next(each.batch_size for each in walk(node) if kind(each) == "rebatch")
+                if kind(node.ex_iterable) == "rebatch":
+                    child = Interleaved([child], EACH_ROW_ONCE, table_rows)  # Its pieces are datasets' tables.
+            return Buffered(child, node.buffer_size, node.generator, table_rows)
         self.shuffled = True
         if _is_seeded(node.generator, needs, "shuffle") and any(_topmost_in_order(node.ex_iterable)):
             # Here the order and grouping of the shards decide which rows there are. Only the buffer can go.
@@ -125,8 +135,8 @@ class Planner:
         return self._plan(internals.unshuffled(node), needs)
 
     def _interleave(self, node: Node, needs: _Needs) -> Part:
-        first = next(iter(children(node)), None)
-        turn_rows = first.batch_size if needs.tables and first and kind(first) == "rebatch" else 1
+        first = children(node)[0]
+        turn_rows = first.batch_size if needs.tables and kind(first) == "rebatch" else 1
         if (probabilities := getattr(node, "probabilities", None)) is None:
             return Interleaved(self._in_order(node, needs), node.stopping_strategy, turn_rows)
         seeded = _is_seeded(node.generator, needs, "interleave_datasets")
@@ -207,21 +217,9 @@ def _is_seeded(generator: Any, needs: _Needs, call: str) -> bool:
     return bool(seeded)
 
 
-def _simplified(node: Node) -> Node:
-    """An equal chain in which tables stay whole for as long as they can."""
-    node = internals.with_children(node, [_simplified(child) for child in children(node)])
-    if kind(node) == "format" and not node.formatting and kind(node.ex_iterable) == "rebatch":
-        node.ex_iterable = node.ex_iterable.ex_iterable
-    if (change := internals.column_change(node)) is not None and not node.iter_arrow:
-        below = node.ex_iterable
-        if kind(below) == "format" and below.ex_iterable.iter_arrow:
-            inner = below.ex_iterable.ex_iterable if kind(below.ex_iterable) == "rebatch" else below.ex_iterable
-            below = internals.formatted(inner, internals.Pipeline(inner, None, {}), below.features)
-        if below.iter_arrow:
-            return internals.Columns(below, change)
-    return node
+def _unless_it_fits(schema: Any, cast: Callable[[Rows], Rows], table: Any) -> Rows:
+    return table if schema is None or table.schema == schema else cast(table)
 
 
 def _zip(node: Node, as_tables: bool, runs: list[Rows]) -> Rows:
-    result = list(internals.items(internals.fed(node, [[rows] for rows in runs]), as_tables))
-    return join(result) if as_tables else result
+    return internals.collect(internals.fed(node, [[rows] for rows in runs]), as_tables)

@@ -1,6 +1,7 @@
 """Names, measures and opens local and remote files. It fetches no byte that is not asked for."""
 
 import collections
+import gzip
 import io
 import os
 import re
@@ -13,11 +14,12 @@ import fsspec
 from datasets.utils.file_utils import FilesIterable, xopen
 
 from samestep.errors import DataError
+from samestep.faults import is_passing
 from samestep_adapters.datasets import internals
 
 _LIST_FOLDER_FROM = 16
 _REMOTE_BUFFER_BYTES = 2 << 20
-_COMPRESSIONS = ("bz2", "gzip", "lz4", "xz", "zstd")
+_COMPRESSIONS = {"bz2": "bz2", "gzip": "gzip", "lz4": "lz4", "xz": "lzma", "zstd": "backports.zstd"}
 
 
 def public(text: str) -> str:
@@ -92,9 +94,10 @@ class Storage:
                 file = self._remote(index, _REMOTE_BUFFER_BYTES if buffer_bytes is None else buffer_bytes)
             stack.enter_context(file)
             if compression := self._compression(index):
+                if compression not in fsspec.compression.compr:
+                    raise DataError(f"Reading it needs the package {_COMPRESSIONS[compression]}. Install that.")
                 file = stack.enter_context(fsspec.compression.compr[compression](file, mode="rb"))
-                file = file if isinstance(file, io.BufferedIOBase) else io.BufferedReader(file)
-            yield file
+            yield file if hasattr(file, "peek") or buffer_bytes == 0 else io.BufferedReader(file)
 
     @contextmanager
     def naming_errors(self, name: str) -> Iterator[None]:
@@ -104,9 +107,13 @@ class Storage:
         except Exception as error:
             cause = str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
             safe = redacted(cause, [self._config.token, self._config.storage_options])
-            raise (OSError if _may_pass(error) else DataError)(f"Cannot read {name}: {safe}") from (
-                error if safe == cause and "://" not in name else None
-            )
+            if _may_pass(error):
+                raise OSError(f"{name}: {safe}") from None
+            raise DataError(f"{name}: {safe}") from None
+
+    def check_unchanged(self, index: int) -> None:
+        if self.is_local(index) and (now := _local_size(self._stored(index))) not in (then := self.sizes[index], None):
+            raise DataError(f"It had {then} bytes when the run started and now has {now}. Put it back as it was.")
 
     def _stored(self, index: int) -> str:
         return self.paths[index].rpartition("::")[2]
@@ -178,8 +185,8 @@ class RemoteFile(io.RawIOBase):
             return self._held[start - self._held_from : stop - self._held_from] if start < stop else b""
         try:
             data: bytes = self._system.cat_file(self._path, start=start, end=stop)
-        except Exception as error:
-            raise ConnectionError(f"{type(error).__name__}: {error}") from None
+        except OSError as error:
+            raise ConnectionError(f"{type(error).__name__}: {error}") if is_passing(error) else error from None
         if len(data) == self.size > stop - start:  # The server ignores ranges.
             self._held, self._held_from = data, 0
             return data[start:stop]
@@ -205,6 +212,5 @@ def _remote_size(system: Any, path: str) -> int | None:
 
 def _may_pass(error: Exception) -> bool:
     # Arrow and the decompressors report damaged content as an OSError without a number.
-    if isinstance(error, OSError):
-        return error.errno is not None or isinstance(error, ConnectionError | TimeoutError | PermissionError)
-    return type(error).__module__.startswith(("aiohttp", "botocore", "httpx", "huggingface_hub"))
+    is_content = type(error) in (OSError, gzip.BadGzipFile) and getattr(error, "errno", None) is None
+    return is_passing(error) and not is_content

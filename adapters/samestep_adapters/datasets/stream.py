@@ -17,6 +17,7 @@ from samestep_adapters.datasets.parts import Changed, Part, as_list
 from samestep_adapters.datasets.planning import Planner
 
 _COMPARED_ROWS = 32
+_COMPARED_PIECES = 8
 _COMPARED_PARTS = 4
 _SHOWN_CHARACTERS = 200
 
@@ -28,22 +29,25 @@ class DatasetStream(Stream):
         pipeline, features = internals.pipeline_of(dataset), dataset.features
         planner = Planner(pipeline.root)
         root, formatting = planner.root, pipeline.formatting
-        decodes = bool(features) and require_decoding(features)
+        self._dataset, self._decodes = dataset, bool(features) and require_decoding(features)
         self._format = formatting.format_type if formatting else None
         self._formatter = get_formatter(self._format, features=features, token_per_repo_id=pipeline.tokens)
         wants_tables = bool(formatting and formatting.is_table)
         if formatting or (features and root.features != features):
-            root = internals.formatted(root, pipeline, features)
+            root = internals.formatted(root, features, formatting, pipeline.tokens)
         part = planner.plan(root)
-        if root.iter_arrow and decodes and not wants_tables:
-            part = Changed(part, self.to_rows)
+        if root.iter_arrow and self._decodes and not wants_tables:
+            part = Changed(part, lambda rows: rows if isinstance(rows, list) else self.to_rows(rows))
         elif root.iter_arrow and self._format == "torch":
             part = Changed(part, _in_single_precision)
         elif not root.iter_arrow:
             part = Changed(part, _as_table if wants_tables else as_list)
         self._part, self.units = part, part.units
         self.shuffled, self.endless = planner.shuffled, planner.endless
-        self.pure = not (decodes or any(each.runs_user_code for each in part.walk()))
+        self.pure = not (self._decodes or any(each.runs_user_code for each in part.walk()))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DatasetStream, (self._dataset,)
 
     def identity(self) -> dict[str, Any]:
         steps = " < ".join(part.label for part in self._part.walk() if part.label)
@@ -61,6 +65,9 @@ class DatasetStream(Stream):
     def unit_name(self, unit: int) -> str:
         return self._part.name(unit)
 
+    def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
+        return self._part.locate(unit, row)
+
     def files(self) -> Sequence[tuple[str, str]]:
         lists = [files for part in self._part.walk() if (files := part.files())]
         if len(lists) == 1:
@@ -71,13 +78,17 @@ class DatasetStream(Stream):
         rows: list[Any] = []
         with borrowed_generators():
             for part in itertools.islice(_suspects(self._part), _COMPARED_PARTS):
-                for piece in itertools.islice(part.read(0, None, _COMPARED_ROWS, 0), 1):
-                    rows += as_list(piece.rows[:_COMPARED_ROWS])
+                pieces = itertools.islice(part.read(0, None, _COMPARED_ROWS, 0), _COMPARED_PIECES)
+                rows += next((as_list(found[:_COMPARED_ROWS]) for found, _ in pieces if len(found)), [])
         return rows
 
     def to_rows(self, table: pa.Table) -> list[Any]:
         if self._format is None:
-            return [self._formatter.python_features_decoder.decode_row(row) for row in table.to_pylist()]
+            return (
+                [self._formatter.python_features_decoder.decode_row(row) for row in table.to_pylist()]
+                if self._decodes
+                else as_list(table)
+            )
         return [self._formatter.format_row(table.slice(index, 1)) for index in range(len(table))]
 
 
@@ -94,7 +105,7 @@ def _as_table(rows: Rows) -> Rows:
     return pa.Table.from_pylist(cast_to_python_objects(as_list(rows), only_1d_for_numpy=True))
 
 
-def _in_single_precision(table: pa.Table) -> Rows:
+def _in_single_precision(table: Any) -> Rows:
     """The torch format gives float32, with or without a `collate_fn`."""
     schema = pa.schema(field.with_type(_single(field.type)) for field in table.schema)
     return table if schema == table.schema else table.cast(schema)

@@ -7,7 +7,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from samestep.checks import suggest
-from samestep.errors import ConfigError, DataError
+from samestep.errors import ConfigError
 from samestep.sources import Piece
 from samestep_adapters.datasets.files import CHUNK_BYTES, LineFiles
 from samestep_adapters.datasets.parts import counted
@@ -40,8 +40,6 @@ class TextFiles(LineFiles):
         return self._table([line for line in text.split("\n") if line and not line.isspace()])
 
     def _table(self, rows: list[str]) -> pa.Table:
-        if rows and rows[0].count("\0") * 4 > len(rows[0]):
-            raise DataError("It is full of NUL characters, as UTF-16 is. Save it as UTF-8, or pass its `encoding`.")
         table = pa.table([pa.array(rows, pa.string())], names=self.schema.names[:1])
         return conform(table, self.schema, declared=True)
 

@@ -1,0 +1,262 @@
+"""Files as people save them give the clean file's rows, or an error that names the file and the cause."""
+
+import bz2
+import codecs
+import gzip
+import json
+import shutil
+import zipfile
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from datasets import ClassLabel, Features, Value
+
+from samestep.config import SourceConfig
+from samestep.errors import DataError
+from samestep.faults import is_passing
+from samestep.opening import open_data
+from tests.datasets_adapter.support import FORMATS, check_marks, configured, load, pieces, read_all, write
+
+TEXTS = ["plain", "naïve 日本語 עברית 🙂", 'a "quoted", word', "line\u2028separator\x0c", "007"]
+ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
+SAVED_AS = {
+    "BOM": lambda data: codecs.BOM_UTF8 + data,
+    "CRLF": lambda data: data.replace(b"\n", b"\r\n"),
+    "CR": lambda data: data.replace(b"\n", b"\r"),
+    "blank lines": lambda data: b"\n" + data.replace(b"\n", b"\n\n  \n"),
+    "no last newline": lambda data: data.rstrip(b"\n"),
+    "all": lambda data: codecs.BOM_UTF8 + b"\r\n" + data.replace(b"\n", b"\r\n\r\n"),
+}
+both_ways = pytest.mark.parametrize("source", [load, configured])
+
+
+def clean(suffix):
+    return [{"text": text} for text in TEXTS] if suffix == "txt" else ROWS
+
+
+@both_ways
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "txt"])
+@pytest.mark.parametrize("way", SAVED_AS)
+def test_ways_of_saving_give_the_clean_rows(tmp_path, source, suffix, way):
+    for name in "ab":
+        path = write(tmp_path / f"{name}.{suffix}", ROWS)
+        path.write_bytes(SAVED_AS[way](path.read_bytes()))
+    assert read_all(source(tmp_path, suffix)) == clean(suffix) * 2
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "txt"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_another_encoding_is_named_and_can_be_declared(tmp_path, suffix, encoding):
+    path = write(tmp_path / f"a.{suffix}", [{"text": "café" if encoding == "cp1252" else "cafe"}] * 20)
+    rows = read_all(configured(tmp_path, suffix))
+    path.write_bytes(path.read_text().encode(encoding))
+    with pytest.raises(DataError, match=rf"a\.{suffix}.*pass its `encoding`"):
+        read_all(configured(tmp_path, suffix))
+    assert read_all(configured(tmp_path, suffix, encoding=encoding)) == rows
+    check_marks(configured(tmp_path, suffix, encoding=encoding))
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_empty_files_are_skipped(tmp_path, suffix):
+    (tmp_path / f"0.{suffix}").touch()
+    if suffix == "parquet":
+        pq.write_table(pa.table({"id": [], "text": []}), tmp_path / "1.parquet")
+    else:
+        (tmp_path / f"1.{suffix}").write_text("id,text\n" if suffix == "csv" else "\ufeff\n")
+    with pytest.raises(DataError, match="no rows"):
+        read_all(configured(tmp_path, suffix)) or open_data([])
+    write(tmp_path / f"2.{suffix}", ROWS)
+    assert read_all(configured(tmp_path, suffix)) == clean(suffix)
+    write(tmp_path / f"-first.{suffix}", ROWS)
+    assert read_all(load(tmp_path, suffix)) == clean(suffix) * 2
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_a_column_that_is_null_in_the_first_file_takes_the_later_type(tmp_path, suffix):
+    write(tmp_path / f"a.{suffix}", [{"id": 0, "note": None}])
+    write(tmp_path / f"b.{suffix}", [{"id": 1, "note": "x"}])
+    write(tmp_path / f"c.{suffix}", [{"id": 2}])
+    assert [row["note"] for row in read_all(configured(tmp_path, suffix))] == [None, "x", None]
+    with pytest.raises(DataError, match=rf"b\.{suffix}.*note.*declare `features`"):
+        read_all(load(tmp_path, suffix))
+
+
+def test_json_keys_may_be_missing_in_any_file(tmp_path):
+    write(tmp_path / "a.jsonl", [{"id": 0}])
+    write(tmp_path / "b.jsonl", [{"id": 1, "meta": {"a": 1}}, {"meta": {"b": "x"}}])
+    assert read_all(configured(tmp_path, "jsonl")) == [
+        {"id": 0, "meta": None},
+        {"id": 1, "meta": {"a": 1, "b": None}},
+        {"id": None, "meta": {"a": None, "b": "x"}},
+    ]
+    with pytest.raises(DataError, match=r"b\.jsonl.*meta.*unexpected field"):
+        read_all(load(tmp_path, "jsonl"))
+    assert read_all(load(tmp_path, "jsonl").select_columns("id")) == [{"id": 0}, {"id": 1}, {"id": None}]
+
+
+@both_ways
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+@pytest.mark.parametrize(
+    ("first", "second"), [(7, "007"), ("x", 7), (True, 1), (1, True), ([1], ["1"]), ({"a": 1}, {"a": "1"})]
+)
+def test_files_that_disagree_on_a_type_are_named(tmp_path, source, suffix, first, second):
+    write(tmp_path / f"a.{suffix}", [{"code": first, "text": "a"}])
+    write(tmp_path / f"b.{suffix}", [{"code": second, "text": "b"}])
+    with pytest.raises(DataError, match=rf"b\.{suffix}.*code.*Make the files agree"):
+        read_all(source(tmp_path, suffix))
+    assert read_all(configured(tmp_path, suffix, columns=["text"])) == [{"text": "a"}, {"text": "b"}]
+
+
+def test_values_keep_their_spelling_and_precision(tmp_path):
+    write(tmp_path / "a.jsonl", [{"text": "x"}])
+    write(tmp_path / "b.jsonl", [{"text": "2020-01-01"}])
+    assert read_all(configured(tmp_path, "jsonl")) == read_all(load(tmp_path, "jsonl"))
+    assert read_all(load(tmp_path, "jsonl"))[1] == {"text": "2020-01-01"}
+    (tmp_path / "a.csv").write_text("code,n,x\n007,9007199254740993,1\n")
+    (tmp_path / "b.csv").write_text("code,n,x\nabc,,1.5\n")
+    expected = [{"code": "007", "n": 2**53 + 1, "x": 1}, {"code": "abc", "n": None, "x": 1.5}]
+    assert read_all(load(tmp_path, "csv")) == expected
+    assert read_all(load(tmp_path, "csv").shard(2, 0)) == expected[:1]
+    pq.write_table(pa.table({"n": pa.array([1], pa.int32())}), tmp_path / "a.parquet")
+    write(tmp_path / "b.parquet", [{"n": 2}])
+    assert read_all(load(tmp_path, "parquet")) == [{"n": 1}, {"n": 2}]
+    for value in 2**40, 2.5:
+        write(tmp_path / "b.parquet", [{"n": value}])
+        with pytest.raises(DataError, match=r"b\.parquet"):
+            read_all(load(tmp_path, "parquet"))
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_declared_features_cast_as_in_datasets(tmp_path, suffix):
+    write(tmp_path / f"a.{suffix}", [{"label": "good", "n": 1}, {"label": "bad", "n": 2}])
+    data = load(tmp_path, suffix, features=Features(label=ClassLabel(names=["bad", "good"]), n=Value("float32")))
+    assert read_all(data) == list(data) == [{"label": 1, "n": 1.0}, {"label": 0, "n": 2.0}]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("id;text\n1;a\n", "sep=';'"),
+        ("id\ttext\n1\ta, b\n", r"sep='\\t'"),
+        ("Export\nid,text\n1,a\n", "skiprows"),
+        ("Export,\nid,text\n1,a\n", "skiprows"),
+        ("id,text\n1,a\n2,b,c\n", "line 3"),
+        ("id,body\n1,a\n", "'body'"),
+    ],
+)
+def test_a_csv_file_of_another_shape_is_named(tmp_path, content, cause):
+    write(tmp_path / "a.csv", ROWS)
+    (tmp_path / "b.csv").write_text(content)
+    with pytest.raises(DataError, match=rf"b\.csv.*{cause}"):
+        read_all(load(tmp_path, "csv"))
+
+
+def test_options_of_the_builders_are_honoured(tmp_path, corpus):
+    (tmp_path / "a.csv").write_text('title\n1;"two\nlines"\n2;NA\n')
+    (tmp_path / "a.txt").write_text("one\ntwo\n\nthree\n")
+    (tmp_path / "a.jsonl").write_text(json.dumps({"version": 1, "data": ROWS}, indent=1))
+    for name, content in [("array", json.dumps(ROWS, indent=1)), ("strings", json.dumps(TEXTS))]:
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.jsonl").write_text(content)
+    (tmp_path / "mixed").mkdir()
+    write(tmp_path / "mixed" / "a.jsonl", [{"meta": {"a": 1}}, {"meta": {"b": [2]}}, {"meta": "c"}])
+    for data in [
+        load(tmp_path, "csv", sep=";", skiprows=1, column_names=["id", "text"]),
+        load(tmp_path, "txt", keep_linebreaks=True),
+        load(tmp_path, "txt", sample_by="paragraph"),
+        load(tmp_path, "txt", sample_by="document"),
+        load(tmp_path, "jsonl", field="data"),
+        *(load(tmp_path / name, "jsonl") for name in ("array", "strings", "mixed")),
+        load(corpus, "parquet", columns=["text"], filters=[("id", ">", 14), ("id", "!=", 205)]),
+    ]:
+        assert read_all(data) == list(data) != []
+        check_marks(data, size=1)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "txt"])
+def test_long_and_compressed_files_go_on_from_any_mark(tmp_path, suffix):
+    path = write(tmp_path / f"a.{suffix}", [{"text": f"é{number} " * 30} for number in range(4000)])
+    (tmp_path / f"b.{suffix}.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
+    (tmp_path / f"c.{suffix}.bz2").write_bytes(bz2.compress(path.read_bytes()[:0]))
+    with zipfile.ZipFile(tmp_path / "d.zip", "w") as archive:
+        archive.write(path, f"one.{suffix}")
+        archive.write(path, f"two.{suffix}")
+    data = SourceConfig(path=FORMATS[suffix], data_files=f"{tmp_path}/*")
+    assert read_all(data, 500) == list(load(tmp_path, suffix)) * 4
+    check_marks(data, 500, most=4)
+
+
+def test_a_late_mark_reads_nothing_of_the_start_of_a_file(tmp_path):
+    rows = [{"text": f"{number} " * 30} for number in range(4000)]
+    for suffix in "jsonl", "txt", "parquet":
+        path = write(tmp_path / f"a.{suffix}", rows, row_group_size=100)
+        stream = open_data(load(tmp_path, suffix).map(lambda row, index: {}, with_indices=True))
+        *_, (_, mark), last = pieces(stream, 0, 100)
+        with path.open("r+b") as file:
+            file.write(b"\xff" * 2000)
+        assert list(pieces(stream, 0, 100, mark)) == [last]
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "jsonl", "jsonl.gz"])
+@pytest.mark.parametrize("damaged", ["a", "b"])
+def test_a_cut_file_fails_when_its_unit_is_read_and_is_not_retried(tmp_path, suffix, damaged):
+    for name in "ab":
+        content = write(tmp_path / f"clean.{suffix.removesuffix('.gz')}", ROWS).read_bytes()
+        content = gzip.compress(content) if suffix.endswith(".gz") else content
+        (tmp_path / f"part-{name}.{suffix}").write_bytes(content[: -12 if name == damaged else None])
+    stream = open_data(SourceConfig(path=FORMATS[suffix.removesuffix(".gz")], data_files=f"{tmp_path}/part-*"))
+    assert next(pieces(stream, "ba".index(damaged), 8))[0] == ROWS
+    with pytest.raises(DataError, match=f"part-{damaged}") as caught:
+        list(pieces(stream, "ab".index(damaged), 8))
+    assert not is_passing(caught.value)
+
+
+def test_a_file_that_changes_or_goes_during_the_run_is_named(tmp_path):
+    paths = [write(tmp_path / f"{name}.jsonl", ROWS) for name in "ab"]
+    stream = open_data(load(tmp_path, "jsonl"))
+    paths[0].write_text("")
+    paths[1].unlink()
+    for unit, cause in enumerate([r"a\.jsonl.*now has 0", r"b\.jsonl.*No such file"]):
+        with pytest.raises(DataError, match=cause):
+            list(pieces(stream, unit, 8))
+
+
+def test_few_parquet_files_are_split_by_row_group_and_small_groups_are_merged(tmp_path):
+    rows = [{"id": number} for number in range(1000)]
+    write(tmp_path / "a.parquet", rows, row_group_size=250)
+    write(tmp_path / "b.parquet", rows, row_group_size=2)
+    stream = open_data(load(tmp_path, "parquet"))
+    assert (stream.units, read_all(stream)) == (4 + 8, rows * 2)
+    assert stream.unit_name(1) == f"{tmp_path}/a.parquet, row group 1"
+    assert stream.unit_name(5) == f"{tmp_path}/b.parquet, row groups 64 to 127"
+    assert stream.locate(5, 3, 0) == (f"{tmp_path}/b.parquet", 131)
+    for number in range(62):
+        shutil.copy(tmp_path / "a.parquet", tmp_path / f"copy{number}.parquet")
+    assert open_data(load(tmp_path, "parquet")).units == 64
+
+
+@pytest.mark.parametrize("suffix", FORMATS)
+def test_the_fingerprint_survives_a_move_and_is_pinned(tmp_path, corpus, suffix):
+    moved = shutil.copytree(corpus, tmp_path / "elsewhere")
+    here, there = (open_data(load(folder, suffix).shuffle().filter(bool).map(dict)) for folder in (corpus, moved))
+    assert here.identity() == there.identity() == {"pipeline": f"map < filter < {FORMATS[suffix]}", "units": 4}
+    assert here.files() == there.files()
+    assert here.files() == [(path.name, str(path.stat().st_size)) for path in sorted(corpus.glob(f"*.{suffix}"))]
+
+
+def test_saved_marks_stay_readable(corpus):
+    data = load(corpus, "jsonl").map(dict, batched=True, batch_size=4).skip(2)
+    mark = [5, [28, [28, [[2, [None, 4]], 0]]]]
+    assert [row for rows, _ in pieces(open_data(data), 0, 4, mark) for row in rows] == list(data)[26:]
+    assert list(pieces(open_data(data), 0, 4))[6][1][1] == mark[1]
+
+
+def test_other_builders_are_split_by_file(tmp_path):
+    for name in "ab":
+        with pa.ipc.new_stream(tmp_path / f"{name}.arrow", pa.Table.from_pylist(ROWS).schema) as writer:
+            writer.write(pa.Table.from_pylist(ROWS))
+    stream = open_data(datasets.load_dataset("arrow", data_files=f"{tmp_path}/*", split="train", streaming=True))
+    assert (stream.units, stream.unit_name(1), read_all(stream)) == (2, f"{tmp_path}/b.arrow", ROWS * 2)
+    assert [name for name, _ in stream.files()] == ["a.arrow", "b.arrow"]

@@ -1,0 +1,145 @@
+"""Files on a real S3 server, and behind HTTP, both on loopback."""
+
+import gzip
+import logging
+import threading
+import traceback
+
+import boto3
+import numpy as np
+import pytest
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
+
+from samestep import Loader
+from samestep.config import SourceConfig
+from samestep.errors import DataError, SamestepError
+from samestep.opening import open_data
+from tests.datasets_adapter.support import FORMATS, bag, check_marks, load, read_all, write
+from tests.support.ranks import run_threads
+
+SECRET = "not-a-real-secret"
+
+
+class Server:
+    """moto's S3, which counts the requests and bytes of the objects that it serves, and can be made to fail."""
+
+    def __init__(self):
+        self._app = DomainDispatcherApplication(create_backend_app)
+        self.sent, self.failures = [], 0
+        self.http = make_server("127.0.0.1", 0, self, threaded=True)
+        self.url = f"http://127.0.0.1:{self.http.server_port}"
+        self.options = {"key": "testing", "secret": SECRET, "endpoint_url": self.url}
+
+    def __call__(self, environ, start_response):
+        is_download = environ["REQUEST_METHOD"] == "GET" and "." in environ["PATH_INFO"]
+        if is_download and self.failures:
+            self.failures -= 1
+            start_response("409 Conflict", [])
+            return [b"<Error><Code>OperationAborted</Code><Message>Try again</Message></Error>"]
+        body = b"".join(self._app(environ, start_response))
+        self.sent += [len(body)] * is_download
+        return [body]
+
+
+@pytest.fixture(scope="module")
+def server():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        patch.setenv("NO_PROXY", "127.0.0.1")
+        patch.setattr(logging.getLogger("werkzeug"), "disabled", True)
+        server = Server()
+        patch.setenv("AWS_ENDPOINT_URL", server.url)
+        server.client = boto3.client(
+            "s3", endpoint_url=server.url, aws_access_key_id="testing", aws_secret_access_key=SECRET
+        )
+        thread = threading.Thread(target=server.http.serve_forever, daemon=True)
+        thread.start()
+        server.client.create_bucket(Bucket="bucket")
+        yield server
+        server.http.shutdown()
+        thread.join()
+
+
+def upload(server, folder, suffix, files=3, rows=1500, row_group_size=300):
+    """A config entry for new files of random text, their rows, and their size."""
+    rng, expected, size = np.random.default_rng(0), [], 0
+    for file in range(files):
+        batch = [{"id": file * rows + row, "text": "t" + rng.bytes(300).hex()} for row in range(rows - file)]
+        content = write(folder / f"{file:02}.{suffix.removesuffix('.gz')}", batch, row_group_size).read_bytes()
+        content = gzip.compress(content, 1) if suffix.endswith(".gz") else content
+        server.client.put_object(Bucket="bucket", Key=f"{folder.name}/{file:02}.{suffix}", Body=content)
+        expected += [{"text": row["text"]} for row in batch] if suffix == "txt" else batch
+        size += len(content)
+    path, pattern = FORMATS[suffix.removesuffix(".gz")], f"s3://bucket/{folder.name}/*.{suffix}"
+    return SourceConfig(path=path, data_files=pattern, storage_options=server.options), expected, size
+
+
+@pytest.mark.parametrize(
+    ("suffix", "shape"),
+    [
+        *((suffix, {}) for suffix in ["parquet", "jsonl", "jsonl.gz", "csv", "txt"]),
+        ("parquet", {"files": 1, "rows": 6000, "row_group_size": 6000}),
+        ("parquet", {"files": 64, "rows": 70}),
+    ],
+)
+def test_three_ranks_fetch_each_byte_about_once(server, tmp_path, suffix, shape):
+    source, expected, size = upload(server, tmp_path, suffix, **shape)
+    server.sent.clear()
+
+    def rank(topology):
+        with Loader(source, 64, collate_fn=list, drop_last=False, topology=topology) as loader:
+            return [row for batch in loader for row in loader.gather(batch)]
+
+    assert bag(run_threads(3, rank)[0]) == bag(expected)
+    assert 0.95 * size <= sum(server.sent) <= 1.1 * size
+
+
+def test_a_script_s_own_data_set_is_read_in_workers_with_its_own_credentials(server, tmp_path):
+    _, expected, size = upload(server, tmp_path, "parquet")
+    data = load(f"s3://bucket/{tmp_path.name}", "parquet", storage_options=server.options).map(lambda row: {})
+    local = load(tmp_path, "parquet")  # In datasets, this takes the options away from all other Parquet data.
+    server.sent.clear()
+    with Loader(data, 3, collate_fn=list, num_workers=2) as loader:
+        assert bag(row for batch in loader for row in batch) == bag(expected)
+    assert sum(server.sent) <= 1.1 * size
+    assert open_data(data).files() == open_data(local).files()
+
+
+def test_small_row_groups_share_a_request(server, tmp_path):
+    source, expected, _ = upload(server, tmp_path, "parquet", files=1, rows=256, row_group_size=2)
+    server.sent.clear()
+    assert read_all(source) == expected
+    assert len(server.sent) < 10
+    check_marks(source, most=2)
+
+
+def test_a_passing_failure_is_retried_and_a_missing_file_is_named(server, tmp_path):
+    source, expected, _ = upload(server, tmp_path, "jsonl", files=2, rows=20)
+    with Loader(source, 1, collate_fn=list) as loader:
+        server.failures = 1
+        assert bag(row for (row,) in loader) == bag(expected)
+    assert server.failures == 0
+    stream = open_data(source)
+    server.client.delete_object(Bucket="bucket", Key=f"{tmp_path.name}/01.jsonl")
+    with pytest.raises(DataError, match=r"s3://bucket/.*/01\.jsonl"):
+        read_all(stream)
+
+
+def test_credentials_stay_out_of_names_states_and_errors(server, tmp_path):
+    source, expected, _ = upload(server, tmp_path, "jsonl", files=1, rows=5)
+    place = {"Bucket": "bucket", "Key": f"{tmp_path.name}/00.jsonl"}
+    server.client.put_object_acl(ACL="public-read", **place)
+    signed = SourceConfig(path="json", data_files=f"{server.url}/bucket/{place['Key']}?signature={SECRET}")
+    streams, shown = [open_data(source), open_data(signed)], []
+    for stream in streams:
+        assert read_all(stream) == expected
+        shown += [stream.identity(), stream.files(), stream.unit_name(0), Loader(stream, 1).state_dict()]
+    server.client.delete_object(**place)
+    wrong = SourceConfig(path="json", data_files="s3://bucket/a.jsonl", storage_options={**server.options, "x": SECRET})
+    for data in [*streams, signed, wrong]:
+        with pytest.raises(SamestepError) as caught:
+            read_all(data)
+        shown += traceback.format_exception(caught.value)
+    assert SECRET not in repr(shown)
