@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -38,9 +40,12 @@ def prepare(
     if plugin is not None and plugin.is_auto("train_micro_batch_size_per_gpu"):
         # Accelerate fills this in only from a DataLoader.
         plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = loader.batch_layout().batch_size
+    if accelerator not in _file_numbers:
+        _file_numbers[accelerator] = count()
+        accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator, accelerator.gather_for_metrics)
     prepared = Prepared(accelerator, loader)
     if checkpoint:
-        number = next(_file_numbers.setdefault(accelerator, count()))
+        number = next(_file_numbers[accelerator])
         start = None if start_position is None else whole_number("start_position", start_position, 0)
         prepared.carry_state(f"samestep_{number}.json", start)
     return prepared
@@ -95,6 +100,13 @@ class Prepared(Announced):
     """A loader that follows an accelerator. The loader's own attributes and methods can be reached through it."""
 
     _restored = False
+
+    def __init__(self, accelerator: Any, loader: BaseLoader) -> None:
+        super().__init__(accelerator, loader)
+        self._own_steps = loader.grad_accum_steps
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        object.__setattr__(self if name == "loader" or name.startswith("_") else self.loader, name, value)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "loader"), name)
@@ -151,9 +163,24 @@ class Prepared(Announced):
         accelerator.register_load_state_pre_hook(load)
 
     def _follow_accumulation(self) -> None:
-        # Accelerate removes padding from one batch only, and itself closes a step that the epoch cuts short.
-        if not getattr(self.loader, "drop_last", True):
+        # Otherwise an evaluation would be padded to a whole step. In training, Accelerate closes a short step itself.
+        if not (self.loader.repeat or _drops_last(self.loader)):
             return
         # DeepSpeed's config overrides the accelerator's value when the model is prepared, so it is read late.
-        if (steps := self._accelerator.gradient_accumulation_steps) != self.loader.grad_accum_steps:
-            self.loader.configure(grad_accum_steps=steps)
+        steps = self._accelerator.gradient_accumulation_steps
+        self.loader.configure(grad_accum_steps=steps if steps > 1 else self._own_steps)
+
+
+def _drops_last(loader: Any) -> bool:
+    return bool((loader._settings if hasattr(loader, "_settings") else loader._feed).drop_last)
+
+
+def _gather_for_metrics(accelerator: Any, stock: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+    """Accelerate's own expects all padding on the last ranks, and counts a sample once for each peer."""
+    active = accelerator.gradient_state.active_dataloader
+    if isinstance(active, Announced):
+        loader = active.loader
+        if loader.real_samples is not None or loader.topology.size < accelerator.num_processes:
+            with suppress(ConfigError):  # Such as for a mean loss, which has no entry per sample.
+                return loader.gather(input_data)
+    return stock(input_data, use_gather_object)

@@ -67,12 +67,16 @@ def _load(name: str) -> Any:
     except ImportError as error:
         raise ConfigError(f'Tokenizing needs transformers: pip install "samestep[tokenizers]". {error}') from error
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise ConfigError(
             f"Cannot load the tokenizer {name!r}. Give a hub name, or a folder from tokenizer.save_pretrained(); "
             f"a tokenizer that brings its own code must be loaded by the script. Cause: {error}"
         ) from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        # From a model's config alone, transformers makes a tokenizer that turns every text into nothing.
+        raise ConfigError(f"The tokenizer {name!r} has no vocabulary. Add its files with tokenizer.save_pretrained().")
+    return tokenizer
 
 
 def _snapshot(tokenizer: Any) -> Encoder:

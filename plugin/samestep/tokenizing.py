@@ -29,7 +29,7 @@ class Tokenized(Stream):
 
     def __init__(self, texts: Stream, encoder: Encoder, column: str) -> None:
         self._texts, self._encoder, self._column = texts, encoder, column
-        self.units, self.shuffled, self.pure = texts.units, texts.shuffled, texts.pure
+        self.units, self.shuffled, self.endless, self.pure = texts.units, texts.shuffled, texts.endless, texts.pure
 
     def decode(self, ids: Any) -> str:
         """The text of a list, array or tensor of ids, with its special tokens."""
@@ -49,6 +49,12 @@ class Tokenized(Stream):
 
     def unit_name(self, unit: int) -> str:
         return self._texts.unit_name(unit)
+
+    def shuffled_by(self, seed: int) -> Stream:
+        return Tokenized(self._texts.shuffled_by(seed), self._encoder, self._column)
+
+    def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
+        return self._texts.locate(unit, row, pass_index)
 
     def files(self) -> Sequence[tuple[str, str]]:
         return self._texts.files()

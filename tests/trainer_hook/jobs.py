@@ -1,11 +1,13 @@
 """Small real Trainer jobs. Each row is its own number, so a step's samples are a list of numbers."""
 
+import gc
 from dataclasses import dataclass
 
 import datasets
 import torch
 import torch.distributed as dist
 import transformers
+from accelerate.state import AcceleratorState, GradientState
 from torch import nn
 
 from samestep.transformers import Trainer
@@ -38,7 +40,13 @@ class Model(nn.Module):
         return {"loss": nn.functional.cross_entropy(self.head(self.drop(self.embed(number))), labels), "echo": number}
 
 
+def forget_accelerate():
+    AcceleratorState._reset_state(reset_partial_state=True)
+    GradientState._reset_state()
+
+
 def arguments(folder, **options):
+    gc.freeze()  # Each train() collects garbage several times, which otherwise takes longer than these jobs.
     defaults = {
         "use_cpu": True,
         "disable_tqdm": True,
@@ -46,7 +54,6 @@ def arguments(folder, **options):
         "learning_rate": 0.05,
         "logging_steps": 1,
         "save_steps": 1,
-        "ddp_backend": "gloo" if dist.is_initialized() else None,
     }
     return transformers.TrainingArguments(str(folder), **defaults | options)
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import transformers
 
+from samestep import ConfigError, Loader
 from tests.trainer_hook.jobs import ROWS, assert_continues, stream, table, train, trainer
 
 
@@ -50,3 +51,10 @@ def test_evaluating_between_steps_changes_neither_samples_nor_dropout(tmp_path):
     assert_continues(plain, train(made), 0)
     assert [entry["step"] for entry in made.state.log_history if "eval_b_loss" in entry] == [11, 14]
     assert_continues(plain, train(make(), tmp_path / "checkpoint-11"), 11)
+
+
+def test_a_loader_can_be_evaluated_again_and_again_unless_it_never_ends(tmp_path):
+    loader = Loader(stream(), 1, shuffle=False, lanes=1, drop_last=False)
+    assert predictions(tmp_path, loader) == (list(range(ROWS)),) * 2
+    with pytest.raises(ConfigError, match="that ends"):
+        predictions(tmp_path, Loader(table(), 1, repeat=True))

@@ -4,19 +4,25 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from samestep.accelerate import Announced
+from samestep.base import BaseLoader
 from samestep.collate import collate
 from samestep.config import Config
+from samestep.errors import ConfigError
 from samestep.keys import key
 from samestep.loader import Loader
+from samestep.mixing import Mix
 from samestep.seeding import borrowed_generators, seed_generators
+from samestep.sources import Stream
 from samestep.tokenizing import IDS, tokenize
 
 
 def for_evaluation(config: Config, data: Any) -> tuple[Config, Any]:
     """The options for one pass in the data's own order, and the data, tokenized if it needs the config's tokenizer."""
+    if isinstance(data, Mix) or (isinstance(data, BaseLoader) and (data.repeat or not isinstance(data, Loader))):
+        raise ConfigError("Evaluation takes a data set, a stream or a samestep.Loader that ends, so no mix or repeat.")
     if isinstance(data, Loader):
         return Config(), data
-    if config.tokenizer and IDS not in (columns := _columns(data)):
+    if config.tokenizer and not isinstance(data, Stream) and IDS not in (columns := _columns(data)):
         names = [source.text_column for source in (config.data or {}).values()]
         data = tokenize(data, config.tokenizer, column=next((name for name in names if name in columns), "text"))
     kept = config.model_fields_set & {"pack", "num_workers", "pin_memory", "read_retries", "timeout"}
@@ -36,9 +42,9 @@ class Evaluation(Announced):
 
     loader: Loader
 
-    @property
-    def batch_size(self) -> int:
-        return self.loader.micro_batch_size
+    def __init__(self, accelerator: Any, loader: Loader, dataset: Any) -> None:
+        super().__init__(accelerator, loader)
+        self.dataset, self.batch_size = dataset, loader.micro_batch_size
 
     def __iter__(self) -> Iterator[Any]:
         loader, own = self.loader, self.loader.collate_fn

@@ -42,7 +42,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self, *args: Any, samestep: dict[str, Any] | Config | str | os.PathLike[str] | None = None, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.samestep_config = _choose_config(samestep, self._deepspeed_document())
+        self.samestep_config = _choose_config(samestep, next(iter(self._deepspeed_documents()), {}))
 
     def get_train_dataloader(self) -> Any:
         if self.samestep_config.data is not None:
@@ -99,9 +99,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         )
         if isinstance(loader, Loader) and loader.collate_fn is None:
             loader.collate_fn = self._packed_collator() if loader.pack else collator
-        return loader if is_training else Evaluation(self.accelerator, loader)
+        return loader if is_training else Evaluation(self.accelerator, loader, dataset)
 
-    def _build(self, config: Config, data: Any, batch_size: Any, defaults: dict[str, Any]) -> Any:
+    def _build(self, config: Config, data: Any, batch_size: int | None, defaults: dict[str, Any]) -> Any:
         """The loader of any data. With no `batch_size`, a DataLoader's sampler decides, as under a stock Trainer."""
         topology = topology_of(self.accelerator, self.get_tp_size())
         if batch_size and self.accelerator.split_batches:
@@ -146,9 +146,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             # On the instance and for the loop's one call, since a subclass may override the method.
             vars(self)["get_train_dataloader"] = batches
             undo.callback(vars(self).pop, "get_train_dataloader", None)
-            if SECTION in (document := self._deepspeed_document()):
-                # DeepSpeed would log and save any credentials in the section.
-                undo.callback(document.__setitem__, SECTION, document.pop(SECTION))
+            self._hide_section(undo)
             return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, **kwargs)
 
     def _begin(self, checkpoint: str | None) -> Progress:
@@ -198,11 +196,6 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             logs.update({f"{KEY}/{name}": value for name, value in stats.items() if name != "epoch"})
         super().log(logs, *args, **kwargs)
 
-    def num_examples(self, dataloader: Any) -> Any:
-        if isinstance(dataloader, Evaluation):
-            return dataloader.loader.samples_per_pass or dataloader.loader.position
-        return super().num_examples(dataloader)
-
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(dataloader, Evaluation):
             return super().evaluation_loop(dataloader, *args, **kwargs)
@@ -211,8 +204,25 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         output = super().evaluation_loop(dataloader, *args, **kwargs)
         return output._replace(num_samples=dataloader.loader.position)
 
-    def _deepspeed_document(self) -> Any:
-        return self.accelerator.state.deepspeed_plugin.deepspeed_config if self.is_deepspeed_enabled else {}
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as undo:
+            self._hide_section(undo)
+            super().save_model(*args, **kwargs)
+
+    def _deepspeed_documents(self) -> list[dict[str, Any]]:
+        """The DeepSpeed config that counts, and its copies."""
+        if not self.is_deepspeed_enabled:
+            return []
+        plugin = self.accelerator.state.deepspeed_plugin
+        holders = getattr(plugin, "dschf", None), getattr(self.args, "hf_deepspeed_config", None)
+        documents = [plugin.deepspeed_config, self.args.deepspeed, *(each.config for each in holders if each)]
+        return [document for document in documents if isinstance(document, dict)]
+
+    def _hide_section(self, undo: ExitStack) -> None:
+        """Any credentials in it would be logged, and saved in DeepSpeed's checkpoint and in training_args.bin."""
+        for document in self._deepspeed_documents():
+            if SECTION in document:
+                undo.callback(document.__setitem__, SECTION, document.pop(SECTION))
 
 
 class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
