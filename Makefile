@@ -31,6 +31,21 @@ test: .venv/nvrx
 .venv/nvrx: | $(READY)
 	$(PIP_BESIDE) $@ --python-version 3.12 --platform manylinux_2_39_x86_64 nvidia-resiliency-ext==0.7.1
 
+# The datasets adapter on the oldest release that pyproject.toml accepts. `make test` leaves out the S3 server.
+OLDEST_DATASETS := .venv/datasets-5.1.0
+TEST_OLDEST_DATASETS := PYTHONPATH=$(abspath $(OLDEST_DATASETS)) $(BIN)/python -m pytest tests/datasets_adapter
+
+.PHONY: test-oldest-datasets test-oldest-datasets-short
+test-oldest-datasets: $(OLDEST_DATASETS)
+	$(TEST_OLDEST_DATASETS)
+
+test: test-oldest-datasets-short
+test-oldest-datasets-short: $(OLDEST_DATASETS)
+	PIPELINES=20 $(TEST_OLDEST_DATASETS) --ignore tests/datasets_adapter/test_remote.py
+
+.venv/datasets-%: | $(READY)
+	$(PIP_BESIDE) $@ datasets==$*
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
