@@ -46,6 +46,24 @@ test-oldest-datasets-short: $(OLDEST_DATASETS)
 .venv/datasets-%: | $(READY)
 	$(PIP_BESIDE) $@ datasets==$*
 
+# The long runs of docs/scale.md, for Linux. two-hosts needs root.
+RUNS ?= 200
+FIRST_SEED ?= 0
+RANKS ?= 8 32 128
+
+.PHONY: campaign soak two-hosts many-ranks
+campaign: $(READY)
+	$(BIN)/python -m tests.campaign kills --runs $(RUNS) --first-seed $(FIRST_SEED)
+
+soak: $(READY)
+	$(BIN)/python -m tests.campaign soak
+
+two-hosts: $(READY)
+	$(BIN)/python -m tests.campaign hosts
+
+many-ranks: $(READY)
+	$(BIN)/python -m tests.campaign ranks $(RANKS)
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
