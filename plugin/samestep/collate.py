@@ -8,8 +8,9 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from samestep.rows import copy_spans, is_number, spans_of, whole
+from samestep.rows import whole
 from samestep.sources import Ints, Rows
+from samestep.spans import is_number, spans_of
 
 _NUMBERS = (int, float, np.number, np.bool_)
 
@@ -43,9 +44,9 @@ class Columns:
         return {name: pick(indices) for name, pick in self._pickers.items()}
 
 
-def batch_dtype(values: NDArray[Any]) -> np.dtype[Any]:
+def batch_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """Arrow's integers become int64, which embeddings and losses want. uint64 would not fit."""
-    return np.dtype(np.int64) if values.dtype.kind in "iu" and values.dtype != np.uint64 else values.dtype
+    return np.dtype(np.int64) if dtype.kind in "iu" and dtype != np.uint64 else dtype
 
 
 def _picker(column: pa.ChunkedArray) -> Callable[[Ints], Any]:
@@ -53,21 +54,24 @@ def _picker(column: pa.ChunkedArray) -> Callable[[Ints], Any]:
         return _array_picker(whole(column).to_numpy(zero_copy_only=False))
     spans = spans_of(column)
     if spans is None:
-        return lambda indices: _column(column.take(indices).to_pylist())
+        array = whole(column)
+        return lambda indices: _column(array.take(indices).to_pylist())
     if (matrix := spans.matrix()) is not None:
         return _array_picker(matrix)
-    lengths, dtype = spans.lengths, batch_dtype(spans.values)
+    dtype = batch_dtype(spans.dtype)
 
     def pick(indices: Ints) -> Any:
-        values = torch.from_numpy(copy_spans(spans.values, spans.offsets[indices], lengths[indices], dtype))
-        sizes = lengths[indices].tolist()
-        return values.view(len(sizes), sizes[0]) if len(set(sizes)) == 1 else list(values.split(sizes))
+        chosen = spans[indices]
+        values, lengths = chosen.joined(dtype), chosen.lengths.tolist()
+        if len(set(lengths)) == 1:
+            return torch.from_numpy(values.reshape(len(lengths), lengths[0]))
+        return list(torch.from_numpy(values).split(lengths))
 
     return pick
 
 
 def _array_picker(values: NDArray[Any]) -> Callable[[Ints], torch.Tensor]:
-    dtype = batch_dtype(values)
+    dtype = batch_dtype(values.dtype)
     return lambda indices: torch.from_numpy(values.take(indices, axis=0).astype(dtype, copy=False))
 
 

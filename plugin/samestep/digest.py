@@ -8,8 +8,9 @@ import pyarrow as pa
 import torch
 import xxhash
 
-from samestep.rows import is_list, is_number, list_parts, whole
+from samestep.rows import whole
 from samestep.sources import Rows
+from samestep.spans import is_list, is_number, list_parts
 
 _MAX_DEPTH = 8
 
@@ -45,8 +46,8 @@ def _add_array(hasher: xxhash.xxh3_64, array: pa.Array) -> None:
     if is_number(kind):
         _add_numbers(hasher, array.to_numpy(zero_copy_only=False))
     elif is_list(kind):
-        values, offsets = list_parts(array)
-        _add_numbers(hasher, np.diff(offsets))
+        values, lengths = list_parts(array)
+        _add_numbers(hasher, lengths)
         _add_array(hasher, values)
     elif pa.types.is_struct(kind):
         for name in sorted(field.name for field in kind):
@@ -54,7 +55,7 @@ def _add_array(hasher: xxhash.xxh3_64, array: pa.Array) -> None:
             _add_array(hasher, array.field(name))
     elif kind in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
         _, offsets, data = array.buffers()
-        width = np.int32 if kind in (pa.string(), pa.binary()) else np.int64
+        width: Any = np.int32 if kind in (pa.string(), pa.binary()) else np.int64
         offsets = np.frombuffer(offsets, width, array.offset + len(array) + 1)[array.offset :]
         _add_numbers(hasher, np.diff(offsets))
         hasher.update(memoryview(data or b"")[offsets[0] : offsets[-1]])

@@ -57,7 +57,7 @@ class GlooExchange(Exchange):
         self.rank, self.size, self._timeout = rank, len(members), timeout
         self._opened[members] += 1
         name = f"samestep/{'-'.join(map(str, members))}/{self._opened[members]}"
-        store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())
+        store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
         with self._explained():
             self._group: Any = dist.ProcessGroupGloo(store, rank, self.size, timedelta(seconds=timeout))
         self._last_heard = time.monotonic()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from samestep.dealing import Dealer, LastStep
 from samestep.saved import SourceState
+from samestep.sources import Stream
 
 ONLY_SOURCE = "data"
 """The name of the source of a loader that has no mix."""
@@ -27,8 +28,22 @@ class Sample(NamedTuple):
     origins: list[Origin]
 
 
+class SourcePlan(NamedTuple):
+    """How a streamed source is read. `readers[lane]` is the rank that reads a lane."""
+
+    name: str
+    stream: Stream
+    lanes: int
+    round_rows: int
+    readers: list[int]
+
+
 class Feed(ABC):
     samples_per_pass: int | None = None
+
+    def plan(self, size: int) -> list[SourcePlan]:
+        """Who reads what among `size` ranks. Empty where each rank fetches its own rows."""
+        return []
 
     def start(self, agreement: dict[str, Any]) -> None:  # noqa: B027
         """Called before the first step after a `stop`. Ranks that talk to each other check that they agree."""

@@ -10,7 +10,7 @@ from samestep.base import DEFAULT_TIMEOUT, BaseLoader
 from samestep.checks import whole_number
 from samestep.dealing import Dealer, LastStep, StepLog
 from samestep.errors import ConfigError, DataError, StateError
-from samestep.feed import ONLY_SOURCE, Feed, Sample
+from samestep.feed import ONLY_SOURCE, Feed, Sample, SourcePlan
 from samestep.indexed import IndexedFeed
 from samestep.mixing import Mix, mix
 from samestep.opening import open_data
@@ -182,7 +182,7 @@ class Loader(BaseLoader):
             if last and last.start < position:
                 self._next_epoch()
             elif self.drop_last:
-                self._epoch_start -= (self._epoch_start - position) % size
+                self._epoch_start = max(self._epoch_start - (self._epoch_start - position) % size, 0)
 
     def configure(
         self,
@@ -207,6 +207,10 @@ class Loader(BaseLoader):
         """Adds "<source>/samples" and "<source>/passes", and "<source>/fill" when packing."""
         progress = self._feed.progress(self._step_start)
         return super().stats() | {f"{name}/{k}": value for name, each in progress.items() for k, value in each.items()}
+
+    def plan(self) -> list[SourcePlan]:
+        """Which rank reads which lane of each source. Empty for indexed data, where each rank fetches its own rows."""
+        return self._feed.plan(self.topology.size)
 
     def step_range(self, step: int) -> list[tuple[int, int]]:
         """The ranges of the order that a step, counted from 0, held or will hold at the current batch size."""

@@ -62,7 +62,7 @@ def mix(sources: Mapping[str, tuple[Any, Weight]]) -> Mix:
 
 
 def _schedule(name: str, weight: Weight) -> dict[int, Fraction]:
-    schedule = {}
+    schedule: dict[int, Fraction] = {}
     for start, value in (weight if isinstance(weight, Mapping) else {0: weight}).items():
         if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < math.inf:
             raise ConfigError(f"The weight of {name!r} must be a number that is not negative, but is {value!r}.")

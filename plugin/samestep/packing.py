@@ -8,8 +8,8 @@ import numpy as np
 
 from samestep.checks import suggest, whole_number
 from samestep.errors import ConfigError
-from samestep.rows import offsets_of, ranges
 from samestep.sources import Ints
+from samestep.spans import offsets_of, ranges
 
 _METHODS = ("concat", "best_fit")
 

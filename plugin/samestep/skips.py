@@ -35,7 +35,8 @@ class Skips:
     def indices(self, positions: Ints) -> Ints:
         if not self._ranges:
             return positions
-        return positions + np.array(self._skipped)[np.searchsorted(self._positions, positions, side="right")]
+        skipped: Ints = np.take(self._skipped, np.searchsorted(self._positions, positions, side="right"))
+        return positions + skipped
 
     def position(self, index: int) -> int:
         """How many samples before an index are trained on."""

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from samestep.collate import batch_dtype, collate
 from samestep.nested import map_tensors
 from samestep.plain import sampled_identity
-from samestep.rows import is_number, offsets_of, spans_of
 from samestep.sources import Indexed, Ints
+from samestep.spans import is_number, offsets_of, spans_of
 
 
 class TableRows(Indexed):
@@ -42,7 +42,7 @@ class TableRows(Indexed):
         batch = {name: _stack([(arrays[name], row) for arrays, row in chunks]) for name in chunks[0][0]}
         if others := [name for name, column in batch.items() if column is None]:
             batch |= collate(self._gather(places).select(others))
-        return map_tensors(batch, _narrow) if self._narrow_floats else batch  # type: ignore[no-any-return]
+        return map_tensors(batch, _narrow) if self._narrow_floats else batch
 
     @cached_property
     def _chunks(self) -> tuple[list[pa.RecordBatch], Ints]:
@@ -74,7 +74,7 @@ def _stack(rows: list[tuple[Any, int]]) -> torch.Tensor | None:
     first = rows[0][0]
     if first is None or any(array is None or array.shape[1:] != first.shape[1:] for array, _ in rows):
         return None
-    return torch.from_numpy(np.array([array[row] for array, row in rows], batch_dtype(first)))
+    return torch.from_numpy(np.array([array[row] for array, row in rows], batch_dtype(first.dtype)))
 
 
 def _narrow(tensor: torch.Tensor) -> torch.Tensor:

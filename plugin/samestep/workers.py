@@ -1,7 +1,10 @@
 """Maps a function over tasks in torch's DataLoader workers."""
 
 import multiprocessing
+import os
+import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable
 from multiprocessing.context import BaseContext
@@ -32,6 +35,7 @@ def in_workers(
             collate_fn=_unchanged,
             pin_memory=pin_memory,
             multiprocessing_context=process_context(),
+            worker_init_fn=outlive_sigterm,
             generator=torch.Generator(),  # Otherwise iter() draws from training's generator.
         )
         results: Any = iter(loader)
@@ -44,6 +48,20 @@ def in_workers(
     finally:
         # Left to the garbage collector, the workers would live as long as any traceback that has seen them.
         results._shutdown_workers()
+
+
+def outlive_sigterm(_: int) -> None:
+    """Keep a worker of torch's alive if the job catches SIGTERM to save first. Its parent can still end it."""
+
+    def wait_for_parent() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+            pass
+        os._exit(0)
+
+    parent = os.getppid()
+    if sys.platform == "linux" and callable(signal.getsignal(signal.SIGTERM)):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=wait_for_parent, daemon=True).start()
 
 
 class _Calls(Dataset[Any]):

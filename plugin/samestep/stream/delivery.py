@@ -6,40 +6,48 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep.exchange import Exchange
-from samestep.rows import ranges, take
-from samestep.sources import Ints
-from samestep.stream.documents import cut
+from samestep.rows import take
+from samestep.sources import Ints, Rows
+from samestep.spans import Spans, ranges
 from samestep.stream.rounds import Content, Rounds
 
 
-class Parcel(NamedTuple):
-    """Rows, or segments of documents, on their way to one rank. A slot is a sample's place among that rank's."""
+class RowParcel(NamedTuple):
+    """Rows for one rank: `rows[picks[i]]` is for `slots[i]`. A slot is a sample's place among that rank's."""
 
     source: int
     slots: Ints
-    rows: Any
-    """Whole rows; or, when packing, each column's values for all the segments."""
-    places: Ints | None = None
-    lengths: Ints | None = None
+    rows: Rows
+    picks: Ints
 
 
-def deliver(exchange: Exchange, all_rounds: list[Rounds], sources: Ints, samples: Ints, packed: bool) -> list[Parcel]:
+class TokenParcel(NamedTuple):
+    """Segments of documents for one rank. Segment i starts at `cells[i]`, counted through that rank's slots."""
+
+    cells: Ints
+    columns: dict[str, Spans]
+
+
+def deliver(exchange: Exchange, all_rounds: list[Rounds], sources: Ints, samples: Ints, packed: bool) -> list[Any]:
     """This rank's parcels, when slot s of rank r takes sample `samples[r, s]` of source `sources[r, s]`."""
-    outgoing: list[list[Parcel]] = [[] for _ in range(exchange.size)]
+    outgoing: list[list[RowParcel | TokenParcel]] = [[] for _ in range(exchange.size)]
     for source in np.flatnonzero(np.bincount(sources.ravel())).tolist():
-        rounds = all_rounds[source]
+        size = all_rounds[source].sample_cells
         ranks, slots = np.nonzero(sources == source)
-        wanted = samples[ranks, slots]
-        for content in (each.content for each in rounds.planned):
+        for content in (each.content for each in all_rounds[source].planned):
             if content is None or not len(content.rows):
                 continue
-            for rank, chosen, segments in _held_segments(content, rounds.sample_cells, wanted, ranks):
+            for rank, chosen, segments in _held_segments(content, size, samples[ranks, slots], ranks):
+                rows, picks = content.rows, content.held[segments]
                 if packed:
                     _, offsets, lengths, cells = (values[segments] for values in content.segments)
-                    values = cut(content.rows, content.held[segments], offsets, lengths)
-                    outgoing[rank].append(Parcel(source, slots[chosen], values, cells % rounds.sample_cells, lengths))
-                else:
-                    outgoing[rank].append(Parcel(source, slots[chosen], take(content.rows, content.held[segments])))
+                    columns = {name: spans[picks].cut(offsets, lengths) for name, spans in content.documents.items()}
+                    outgoing[rank].append(TokenParcel(slots[chosen] * size + cells % size, columns))
+                    continue
+                # A large share that stays on this rank is not copied before it is batched.
+                if rank != exchange.rank or 4 * len(picks) < len(rows):
+                    rows, picks = take(rows, picks), np.arange(len(picks))
+                outgoing[rank].append(RowParcel(source, slots[chosen], rows, picks))
     received = exchange.all_to_all([parcels or None for parcels in outgoing])
     return [parcel for parcels in received for parcel in parcels or ()]
 

@@ -9,7 +9,7 @@ from tqdm import tqdm
 from samestep.dealing import Dealer, LastStep
 from samestep.errors import SamestepError, StateError, TopologyError
 from samestep.exchange import Exchange, LocalExchange
-from samestep.feed import Feed, Sample
+from samestep.feed import Feed, Sample, SourcePlan
 from samestep.fingerprint import Recogniser
 from samestep.keys import key
 from samestep.mixing import Mix
@@ -35,6 +35,14 @@ class StreamFeed(Feed):
         self._planner = Planner(self._readings, self._phases, settings, connect)
         self._planned_to = self._delivered_to = 0
         self._batches: Iterator[Any] = iter(())
+
+    def plan(self, size: int) -> list[SourcePlan]:
+        return [
+            SourcePlan(
+                r.name, r.stream, r.lanes, r.round_rows, [self._planner.reader(i, n, size) for n in range(r.lanes)]
+            )
+            for i, r in enumerate(self._readings)
+        ]
 
     def start(self, agreement: dict[str, Any]) -> None:
         exchange = self._connect()

@@ -71,6 +71,10 @@ class Planner:
             return PackedShelf(parcels, pack, indices.shape[1])
         return RowShelf(parcels, [reading.stream for reading in self._readings])
 
+    def reader(self, source: int, lane: int, size: int) -> int:
+        """The rank that reads a lane. The lanes of all sources are dealt out in turn."""
+        return (self._first_lanes[source] + lane) % size
+
     def stop(self) -> None:
         readers, self._readers = self._readers, None
         if readers:
@@ -96,8 +100,8 @@ class Planner:
     def _read_ahead(self, source: int, exchange: Exchange) -> list[Request]:
         """Start on this rank's blocks of a source's next round."""
         assert self._readers is not None
-        first = self._first_lanes[source]
-        mine = [r for r in self.rounds[source].requests(source) if (first + r.lane) % exchange.size == exchange.rank]
+        requests = self.rounds[source].requests(source)
+        mine = [each for each in requests if self.reader(source, each.lane, exchange.size) == exchange.rank]
         for request in mine:
             self._readers.read_ahead(request)
         return mine

@@ -68,7 +68,7 @@ class Readers:
             )
         except Exception as error:
             return DataError(f"A worker cannot send the rows of {self._place(request)}: {error!r}. Use plain values.")
-        return pickle.loads(result) if isinstance(result, bytes) else result  # type: ignore[no-any-return]
+        return pickle.loads(result) if isinstance(result, bytes) else result
 
     def close(self) -> None:
         if os.getpid() != self._owner:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ from samestep.errors import DataError
 from samestep.feed import Origin
 from samestep.keys import key, permutation
 from samestep.packing import Segments, plan
-from samestep.rows import offsets_of, ranges
 from samestep.saved import BadUnit, Cursor, RoundStart
 from samestep.settings import Settings
 from samestep.sources import Ints, Rows
+from samestep.spans import Spans, offsets_of, ranges, spans_of
 from samestep.stream.lanes import Reading, Report, Request, changed_error
 
 _REMEMBERED_PASSES = 8
@@ -29,6 +30,12 @@ class Content:
     held: Ints
     """For each segment, its row in `rows`, or -1 if another rank has it."""
     rows: Rows
+
+    @cached_property
+    def documents(self) -> dict[str, Spans]:
+        """When packing, the columns of `rows`."""
+        table: Any = self.rows
+        return {name: spans for name in table.column_names if (spans := spans_of(table[name]))}
 
 
 @dataclass

@@ -9,9 +9,10 @@ import torch
 
 from samestep.collate import Columns, batch_dtype, collate
 from samestep.packing import Pack
-from samestep.rows import concat, copy_spans, offsets_of, take
+from samestep.rows import concat, take
 from samestep.sources import Ints, Rows, Stream
-from samestep.stream.delivery import Parcel
+from samestep.spans import Spans, offsets_of
+from samestep.stream.delivery import RowParcel, TokenParcel
 
 IGNORED_LABEL = -100
 
@@ -27,7 +28,7 @@ class Shelf(ABC):
 
 
 class RowShelf(Shelf):
-    def __init__(self, parcels: list[Parcel], streams: list[Stream]) -> None:
+    def __init__(self, parcels: list[RowParcel], streams: list[Stream]) -> None:
         self._parcels, self._streams = parcels, streams
 
     def batch(self, start: int, stop: int) -> Any:
@@ -50,17 +51,15 @@ class RowShelf(Shelf):
     def _columns(self) -> tuple[Columns, Ints] | None:
         if any(isinstance(parcel.rows, list) for parcel in self._parcels):
             return None
-        rows, slots = _joined(self._parcels)
-        self._parcels = []
-        return Columns(rows), np.argsort(slots)
+        rows, _, picks = _joined(self._parcels)
+        return Columns(rows), picks
 
     @cached_property
     def _by_source(self) -> list[tuple[Stream, Ints, Rows]]:
         groups = []
         for source in {parcel.source for parcel in self._parcels}:
-            rows, slots = _joined([parcel for parcel in self._parcels if parcel.source == source])
-            order = np.argsort(slots)
-            groups.append((self._streams[source], slots[order], take(rows, order)))
+            rows, slots, picks = _joined([parcel for parcel in self._parcels if parcel.source == source])
+            groups.append((self._streams[source], slots, take(rows, picks)))
         self._parcels = []
         return groups
 
@@ -68,45 +67,43 @@ class RowShelf(Shelf):
 class PackedShelf(Shelf):
     """Gives transformers' form of a packed batch: position ids restart at each document, and no label crosses one."""
 
-    def __init__(self, parcels: list[Parcel], pack: Pack, slot_count: int) -> None:
-        self._pack, self._positions = pack, np.arange(pack.seq_length)
-        slots, places, lengths = (
-            np.concatenate([getattr(parcel, name) for parcel in parcels]) for name in ("slots", "places", "lengths")
-        )
-        starts = offsets_of(lengths)
-        self._filled = np.bincount(slots, lengths, slot_count).astype(np.int64)
-        # Padding is one more segment of each sample that is not full, cut from zeros behind the real values.
-        padded = np.flatnonzero(self._filled < pack.seq_length)
-        cells = np.concatenate([slots * pack.seq_length + places, padded * pack.seq_length + self._filled[padded]])
+    def __init__(self, parcels: list[TokenParcel], pack: Pack, slot_count: int) -> None:
+        self._pack, size = pack, pack.seq_length
+        cells = np.concatenate([parcel.cells for parcel in parcels])
+        lengths = np.concatenate([parcel.columns[pack.column].lengths for parcel in parcels])
+        filled = np.bincount(cells // size, lengths, slot_count).astype(np.int64)
+        # Padding is one more segment of each sample that is not full.
+        padded = np.flatnonzero(filled < size)
+        cells, padding = np.concatenate([cells, padded * size + filled[padded]]), size - filled[padded]
         order = np.argsort(cells)
-        self._cells = cells[order]
-        self._starts = np.concatenate([starts[:-1], np.full(len(padded), starts[-1])])[order]
-        self._lengths = np.concatenate([lengths, pack.seq_length - self._filled[padded]])[order]
-        self._borders = np.searchsorted(self._cells, np.arange(slot_count + 1) * pack.seq_length).tolist()
-        self._values = {}
-        for name in {name: None for parcel in parcels for name in parcel.rows}:
+        self._cells, self._filled = cells[order], filled.tolist()
+        self._borders = np.searchsorted(self._cells, np.arange(slot_count + 1) * size).tolist()
+        columns = {"position_ids": Spans.prefixes(np.arange(size), np.concatenate([lengths, padding]))}
+        for name in {name: None for parcel in parcels for name in parcel.columns}:
             # In a mix, a source without labels of its own is labelled by its tokens.
-            parts = [parcel.rows.get(name, parcel.rows[pack.column]) for parcel in parcels]
-            self._values[name] = np.concatenate([*parts, np.zeros(pack.seq_length, parts[0].dtype)])
+            parts = [parcel.columns.get(name, parcel.columns[pack.column]) for parcel in parcels]
+            columns[name] = Spans.concat([*parts, Spans.prefixes(np.zeros(size, parts[0].dtype), padding)])
+        self._columns = [(name, spans[order], batch_dtype(spans.dtype)) for name, spans in columns.items()]
 
     def batch(self, start: int, stop: int) -> dict[str, torch.Tensor]:
-        seq_length, part = self._pack.seq_length, slice(self._borders[start], self._borders[stop])
-        starts, lengths = self._starts[part], self._lengths[part]
-        batch = {
-            name: copy_spans(values, starts, lengths, batch_dtype(values)) for name, values in self._values.items()
-        }
-        batch["position_ids"] = copy_spans(self._positions, np.zeros_like(starts), lengths)
+        size, segments = self._pack.seq_length, slice(self._borders[start], self._borders[stop])
+        batch = {name: spans[segments].joined(dtype) for name, spans, dtype in self._columns}
         labels = batch["labels"] = batch["labels"] if "labels" in batch else batch[self._pack.column].copy()
-        labels[self._cells[part] - start * seq_length] = IGNORED_LABEL
-        for sample, filled in enumerate(self._filled[start:stop].tolist()):
-            if filled < seq_length:
-                labels[sample * seq_length + filled : (sample + 1) * seq_length] = IGNORED_LABEL
-        return {name: torch.from_numpy(values.reshape(-1, seq_length)) for name, values in batch.items()}
+        labels[self._cells[segments] - start * size] = IGNORED_LABEL
+        for sample, filled in enumerate(self._filled[start:stop]):
+            if filled < size:
+                labels[sample * size + filled : (sample + 1) * size] = IGNORED_LABEL
+        return {name: torch.from_numpy(values.reshape(-1, size)) for name, values in batch.items()}
 
     def rows(self, start: int, stop: int) -> list[Any]:
         batch = self.batch(start, stop)
         return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
 
 
-def _joined(parcels: list[Parcel]) -> tuple[Rows, Ints]:
-    return concat([parcel.rows for parcel in parcels]), np.concatenate([parcel.slots for parcel in parcels])
+def _joined(parcels: list[RowParcel]) -> tuple[Rows, Ints, Ints]:
+    """All the parcels' rows, their slots in ascending order, and the row for each of those."""
+    firsts = offsets_of([len(parcel.rows) for parcel in parcels])
+    picks = np.concatenate([parcel.picks + first for parcel, first in zip(parcels, firsts, strict=False)])
+    slots = np.concatenate([parcel.slots for parcel in parcels])
+    order = np.argsort(slots)
+    return concat([parcel.rows for parcel in parcels]), slots[order], picks[order]
