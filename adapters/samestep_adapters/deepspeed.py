@@ -6,8 +6,8 @@ from typing import Any
 from torch.utils.data import BatchSampler, default_collate
 
 from samestep.errors import ConfigError
-from samestep.foreign import LoaderAdapter, LoaderParts, SamplerAdapter, describe, unwrap
-from samestep.registry import find_adapter
+from samestep.foreign import LoaderAdapter, LoaderParts, unwrap
+from samestep.foreign.adapters import adapted_batch_size
 
 _MODULE = "deepspeed.runtime.dataloader"
 
@@ -23,7 +23,7 @@ class EngineLoader(LoaderAdapter):
             )
         sampler = loader.data_sampler
         # DeepSpeed takes every sampler for one of single indices, also those that are known to yield batches.
-        if not (find_adapter(sampler, SamplerAdapter) and (own_size := describe(sampler).batch_size)):
+        if not (own_size := adapted_batch_size(sampler)):
             sampler = BatchSampler(sampler, loader.batch_size, bool(loader.dataloader_drop_last))
         elif own_size != loader.batch_size:
             raise ConfigError(

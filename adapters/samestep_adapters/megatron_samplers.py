@@ -35,7 +35,8 @@ class Megatron(SamplerAdapter):
         # The random samplers count on as they yield, ahead of training. That happens to the copy.
         fresh = copy.copy(sampler)
         fresh.consumed_samples = pass_index * _read(sampler)[1] + samples
-        return iter(fresh)
+        yields: Iterator[Any] = iter(fresh)
+        return yields
 
 
 def _read(sampler: Any) -> tuple[SamplerInfo, int]:

@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler
 
 from samestep.errors import ConfigError
 from samestep.foreign import SamplerAdapter, SamplerInfo, describe, iterates_as, resume
-from samestep.registry import find_adapter
+from samestep.foreign.adapters import adapted_batch_size
 
 
 def shuffled_info(sampler: Any, **settings: Any) -> SamplerInfo:
@@ -84,7 +84,7 @@ class Batches(SamplerAdapter):
         batch_size, drop_last = getattr(sampler, "batch_size", None), bool(getattr(sampler, "drop_last", True))
         if not iterates_as(sampler, "BatchSampler"):
             return replace(info.layout_only(), batch_size=batch_size or None, drop_last=drop_last)
-        if info.batch_size and (adapter := find_adapter(inner, SamplerAdapter)) and adapter.describe(inner).batch_size:
+        if adapted_batch_size(inner):
             raise ConfigError(
                 f"{type(inner).__name__} yields batches, but is used as a sampler of single indices. "
                 "Pass it to the DataLoader as batch_sampler=."

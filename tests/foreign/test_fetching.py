@@ -128,6 +128,26 @@ def test_workers_stop_with_the_pass():
     assert set(multiprocessing.active_children()) <= others
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_stop_when_the_loader_is_dropped(persistent):
+    others = set(multiprocessing.active_children())
+    assert take(prepare(plain(40, 2, num_workers=1, persistent_workers=persistent)), 1) == [[0, 1]]
+    assert set(multiprocessing.active_children()) <= others
+
+
+def test_pin_memory_reaches_torch_without_workers(monkeypatch):
+    class Pinnable:
+        def __init__(self, rows):
+            self.rows = rows
+
+        def pin_memory(self):
+            return "pinned", self.rows
+
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    loader = prepare(DataLoader(range(4), 2, collate_fn=Pinnable, pin_memory=True))
+    assert list(loader) == [("pinned", [0, 1]), ("pinned", [2, 3])]
+
+
 def test_a_data_set_that_fetches_whole_batches_is_asked_for_them():
     class Batched(Rows):
         def __getitems__(self, indices):

@@ -80,6 +80,7 @@ def test_a_split_that_does_not_fit_is_refused_at_once(replicas, rank, options, m
         (lambda rank: plain(10 + rank, 2), {}, "rows was 10 and is now 11.*already_sharded=True"),
         (lambda rank: plain(9, 2, shuffle=True, generator=torch.Generator().manual_seed(rank)), {}, "generator"),
         (lambda rank: plain(9, 2, sampler=DistributedSampler(range(9), 2, rank, seed=rank)), {}, "seed was 0"),
+        (lambda rank: DataLoader(range(rank, 20, 2), 2), {}, "another row on each rank.*already_sharded=True"),
         (lambda rank: over(Declared(8, 0, 2)), {}, "the same indices on all of them"),
     ],
 )
@@ -89,6 +90,20 @@ def test_ranks_that_would_lose_or_repeat_rows_all_get_an_error(make, options, me
             next(iter(prepare(make(topology.rank), topology=topology, **options)))
 
     run_threads(2, rank_main)
+
+
+def test_a_transform_with_a_generator_of_its_own_is_not_taken_for_other_data():
+    class Flipping(Rows):
+        def __getitem__(self, index):
+            return index, self.own.choice("ab")
+
+    def rank_main(topology):
+        data = Flipping(8)
+        data.own = random.Random(5 * topology.rank)
+        return [row for batch in prepare(DataLoader(data, 2, collate_fn=list), topology=topology) for row, _ in batch]
+
+    assert random.Random(0).choice("ab") != random.Random(15).choice("ab")
+    assert sorted(flat(run_threads(4, rank_main))) == list(range(8))
 
 
 def test_an_unknown_sampler_that_is_equal_on_all_ranks_is_dealt_out():
@@ -162,6 +177,7 @@ def test_evaluation_gathers_each_row_once(make, rows):
 @given(st.integers(4, 20), st.integers(1, 4), st.booleans())
 def test_epochs_end_at_whole_steps_and_the_order_goes_on(rows, steps, drop_last):
     loader = prepare(plain(rows, 1, drop_last=drop_last), grad_accum_steps=steps)
+    assert loader.drop_last == drop_last
     order = []
     for epoch in range(4):
         length, ends = len(loader), []

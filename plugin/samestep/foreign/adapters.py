@@ -119,9 +119,14 @@ class LoaderAdapter(Adapter, ABC):
     def unwrap(self, loader: Any) -> LoaderParts: ...
 
 
+def loader_adapter(loader: Any) -> LoaderAdapter | None:
+    """The adapter for a loader, if any."""
+    return find_adapter(loader, LoaderAdapter)
+
+
 def unwrap(loader: Any) -> LoaderParts:
     """The parts of any loader that `prepare` takes."""
-    if adapter := find_adapter(loader, LoaderAdapter):
+    if adapter := loader_adapter(loader):
         return adapter.unwrap(loader)
     name = type(loader).__name__
     if not isinstance(loader, DataLoader):
@@ -139,7 +144,7 @@ def unwrap(loader: Any) -> LoaderParts:
 
 def describe(sampler: Any) -> SamplerInfo:
     """The facts about any sampler: from its own `batch_layout()`, else from an adapter, else from its attributes."""
-    adapter = find_adapter(sampler, SamplerAdapter)
+    adapter = _sampler_adapter(sampler)
     info = adapter.describe(sampler) if adapter else _from_attributes(sampler)
     layout = declared_layout(sampler)
     if layout and (layout.batch_size, layout.sharded_over) != (info.batch_size, info.sharded_over):
@@ -149,8 +154,14 @@ def describe(sampler: Any) -> SamplerInfo:
 
 def resume(sampler: Any, pass_index: int, samples: int) -> Iterator[Any] | None:
     """`SamplerAdapter.resume` for any sampler."""
-    adapter = find_adapter(sampler, SamplerAdapter)
+    adapter = _sampler_adapter(sampler)
     return adapter.resume(sampler, pass_index, samples) if adapter else None
+
+
+def adapted_batch_size(sampler: Any) -> int | None:
+    """The batch size if an adapter knows one. An attribute alone does not show that a sampler yields batches."""
+    adapter = _sampler_adapter(sampler)
+    return adapter.describe(sampler).batch_size if adapter else None
 
 
 def declared_layout(obj: Any) -> BatchLayout | None:
@@ -185,6 +196,10 @@ def check_micro_batch_size(wanted: int | None, own: int | None, obj: Any) -> Non
             f"The framework's micro-batch size is {wanted}, but the DataLoader over {type(obj).__name__} gives each "
             f"rank batches of {own}. Make them equal."
         )
+
+
+def _sampler_adapter(sampler: Any) -> SamplerAdapter | None:
+    return find_adapter(sampler, SamplerAdapter)
 
 
 def _from_attributes(sampler: Any) -> SamplerInfo:

@@ -10,11 +10,11 @@ from samestep.base import DEFAULT_TIMEOUT, BaseLoader
 from samestep.checks import whole_number
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import (
-    LoaderAdapter,
     LoaderParts,
     SamplerInfo,
     declared_layout,
     describe,
+    loader_adapter,
     size_not_found,
     unwrap,
 )
@@ -25,7 +25,6 @@ from samestep.foreign.sampling import SamplerRun
 from samestep.foreign.sharded import ShardedStreamFeed
 from samestep.foreign.streams import stream_loader
 from samestep.protocols import BatchLayout
-from samestep.registry import find_adapter
 from samestep.topology import Topology
 
 
@@ -34,7 +33,7 @@ def batch_layout(sampler_or_loader: Any) -> BatchLayout:
     obj = sampler_or_loader
     if layout := declared_layout(obj):
         return layout
-    adapter = find_adapter(obj, LoaderAdapter)
+    adapter = loader_adapter(obj)
     if adapter or isinstance(obj, DataLoader):
         parts = adapter.unwrap(obj) if adapter else LoaderParts.of(obj)
         obj, info = _origin(parts), describe(parts.sampler)
@@ -88,8 +87,8 @@ def prepare(
         raise ConfigError("lanes has an effect only on a stream that samestep splits over the ranks. Leave it out.")
     loader: BaseLoader
     if streams and already_sharded:
-        feed = partial(ShardedStreamFeed, parts=parts, info=info, seed=seed)
-        loader = Prepared(feed, origin, topology, grad_accum_steps, timeout)
+        stream_feed = partial(ShardedStreamFeed, parts=parts, info=info, seed=seed)
+        loader = Prepared(stream_feed, origin, topology, grad_accum_steps, timeout)
     elif streams:
         loader = stream_loader(
             parts, info, lanes, grad_accum_steps=grad_accum_steps, seed=seed, topology=topology, timeout=timeout

@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from samestep.digest import digest
 from samestep.foreign.adapters import LoaderParts
 from samestep.foreign.guard import Guard
 from samestep.keys import key
@@ -35,6 +36,15 @@ class Fetcher:
         if self._loader is None:
             self._loader = worker_loader(self._parts, self._reader, self._seed, sampler=self._tasks)
         return iter(self._loader)
+
+    def row_digest(self, indices: Any) -> str | None:
+        """A digest of the first row of a yield, under generators that are equal on all ranks."""
+        with borrowed_generators():
+            seed_generators(key(self._seed, "row"))
+            try:
+                return digest([self._reader.rows([indices[0]] if self._parts.batched else indices)])
+            except Exception:
+                return None  # The error comes again, in its place, on the rank that gets this batch.
 
     def close(self) -> None:
         """Stop persistent workers."""
@@ -87,11 +97,14 @@ class _Reader(Dataset[Any]):
                 self._dataset.set_epoch(pass_index)
         self.epoch = pass_index
 
-    def read(self, indices: Any) -> Any:
+    def rows(self, indices: Any) -> Any:
         dataset = self._dataset
         if not self._batched:
-            return self._collate(dataset[indices])
-        return self._collate(dataset.__getitems__(indices) if self._takes_batches else [dataset[i] for i in indices])
+            return dataset[indices]
+        return dataset.__getitems__(indices) if self._takes_batches else [dataset[i] for i in indices]
+
+    def read(self, indices: Any) -> Any:
+        return self._collate(self.rows(indices))
 
     def __getitem__(self, task: Task) -> Any:
         indices, seed, pass_index = task

@@ -19,6 +19,7 @@ from samestep.topology import Topology
 
 _COMPARED_YIELDS = 8
 _AGREED_YIELDS = 256
+_REPEATED_PROBES = 32
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
@@ -71,6 +72,8 @@ class SamplerFeed(Feed):
         yields: Iterator[Any] = chain.from_iterable(map(self._checked, chunks))
         head = self._take(yields, _COMPARED_YIELDS)
         bookmark = self._compare(start, head)
+        if head and not (self._sharded or pass_index or done) and self._exchange().size > 1:
+            self._compare_data(head[0])
         yields = chain(head, yields) if self._grid else islice(chain(head, yields), skipped, None)
         # Draws depend on where a batch starts in the pass, so they are the same for any rank count.
         first_seed = key(self._seed, "batch", pass_index, 0 if self.batch_size else self._rank)
@@ -188,6 +191,19 @@ class SamplerFeed(Feed):
                 "saved. Build it with the same data, arguments and seed as then."
             )
         return bookmark
+
+    def _compare_data(self, indices: Any) -> None:
+        """Refuse a data set that was cut by rank, where equal lengths hide that. It costs one row at a run's start."""
+        mine = self._fetcher.row_digest(indices)
+        if len(set(self._exchange().all_gather(mine)) - {None}) < 2:
+            return
+        # A transform with a generator of its own gives another row each time. Then nothing can be told.
+        steady = all(self._fetcher.row_digest(indices) == mine for _ in range(_REPEATED_PROBES))
+        if all(self._exchange().all_gather(steady)):
+            raise TopologyError(
+                "One index gives another row on each rank, so splitting the sampler would lose rows. Give every rank "
+                "the same data. If each rank has its own part of it, pass already_sharded=True to prepare()."
+            )
 
     def _shares(self, yields: Iterator[Any], done: int) -> Iterator[Share]:
         count = len if self._parts.batched else self._count

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, replace
 from typing import Any
+from weakref import finalize, proxy
 
 from samestep.base import BaseLoader
 from samestep.checks import whole_number
@@ -51,7 +52,8 @@ class Prepared(BaseLoader):
     ) -> None:
         super().__init__(topology, grad_accum_steps, timeout)
         self._make_feed, self._origin = make_feed, origin
-        self._feed = make_feed(self.topology, lambda: self.exchange)
+        self._feed = self._new_feed()
+        finalize(self, self._feed.close)
         self._cursor = Cursor()
         self._in_epoch = self._in_step = 0
         self._next_epoch = 1
@@ -61,6 +63,10 @@ class Prepared(BaseLoader):
         if start:
             self.seek(start)
             self._in_epoch = 0
+
+    @property
+    def drop_last(self) -> bool:
+        return self._feed.drop_last
 
     def batch_layout(self) -> BatchLayout:
         return BatchLayout(self._batch_size("total_batch_size"), self.topology.size)
@@ -127,11 +133,16 @@ class Prepared(BaseLoader):
         self._feed.close()
         super().close()
 
+    def _new_feed(self) -> Feed:
+        # Weak references, here and for `_order`: the workers must stop as soon as the loader is dropped.
+        loader = proxy(self)
+        return self._make_feed(self.topology, lambda: loader.exchange)
+
     def _batches(self) -> Generator[Any, None, None]:
         try:
             while not self.ends_epoch:
                 # Taken out while it runs: after an error it is dead, and the next call starts again from the cursor.
-                order, self._order = self._order or self._passes(), None
+                order, self._order = self._order or Prepared._passes(proxy(self)), None
                 batch = next(order)
                 self._order = order
                 yield batch
@@ -268,7 +279,7 @@ class Prepared(BaseLoader):
         self._stop()
         self.topology, self._exchange = topology, None
         try:
-            self._feed = self._make_feed(topology, lambda: self.exchange)
+            self._feed = self._new_feed()
             check_micro_batch_size(micro_batch_size, self._feed.batch_size, self._origin)
             if self.position:
                 self._restore(state)

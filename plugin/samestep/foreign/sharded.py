@@ -132,7 +132,7 @@ class _Reader(IterableDataset[Any]):
                 return
             yield group, state
 
-    def _open(self, own_state: str) -> Iterator[Any]:
+    def _open(self, own_state: str) -> Any:
         if self._stateful and self._used:
             self._dataset.load_state_dict(copy.deepcopy(self._first_state))
         self._used = True

@@ -62,6 +62,10 @@ class _OfBatches(BaseLoader):
         super().__init__(inner.topology, inner.grad_accum_steps, inner.timeout)
         self._inner, self._stream, self._batch_size = inner, stream, batch_size
 
+    @property
+    def drop_last(self) -> bool:
+        return self._inner.drop_last
+
     def batch_layout(self) -> BatchLayout:
         return BatchLayout(self._size("total_batch_size"), self.topology.size)
 
