@@ -41,6 +41,7 @@ def test_splits_folders_features_and_filters_can_be_written_in_json(corpus, tmp_
         ({"data_files": "nowhere.jsonl"}, DataError, r"No file matches.*nowhere\.jsonl"),
         ({"path": "jsonl"}, ConfigError, "must be a format"),
         ({"path": "web/*.jsonl"}, ConfigError, 'Files go in "data_files"'),
+        ({"path": "pandas"}, ConfigError, "would run code"),
         ({"split": "test"}, ConfigError, r"Available splits: \['train'\]"),
         ({"streaming": False}, ConfigError, "always streamed"),
         ({"columns": ["txet"]}, ConfigError, "'txet'.*Did you mean 'text'"),
@@ -49,6 +50,7 @@ def test_splits_folders_features_and_filters_can_be_written_in_json(corpus, tmp_
         ({"features": {"id": 3}}, ConfigError, "not a type"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The Pandas builder")
 def test_mistakes_are_named(corpus, arguments, error, message):
     with pytest.raises(error, match=message):
         open_data(SourceConfig(**{"path": "json", "data_files": f"{corpus}/*.jsonl", **arguments}))

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import json
+import re
 import shutil
 import zipfile
 
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from datasets import ClassLabel, Features, Value
+from PIL import Image
 
 from samestep.config import SourceConfig
 from samestep.errors import DataError
@@ -86,14 +88,16 @@ def test_a_column_that_is_null_in_the_first_file_takes_the_later_type(tmp_path, 
 def test_json_keys_may_be_missing_in_any_file(tmp_path):
     write(tmp_path / "a.jsonl", [{"id": 0}])
     write(tmp_path / "b.jsonl", [{"id": 1, "meta": {"a": 1}}, {"meta": {"b": "x"}}])
+    write(tmp_path / "c.jsonl", [{"meta": "7"}])
     assert read_all(configured(tmp_path, "jsonl")) == [
         {"id": 0, "meta": None},
-        {"id": 1, "meta": {"a": 1, "b": None}},
-        {"id": None, "meta": {"a": None, "b": "x"}},
+        {"id": 1, "meta": {"a": 1}},
+        {"id": None, "meta": {"b": "x"}},
+        {"id": None, "meta": "7"},
     ]
     with pytest.raises(DataError, match=r"b\.jsonl.*meta.*unexpected field"):
         read_all(load(tmp_path, "jsonl"))
-    assert read_all(load(tmp_path, "jsonl").select_columns("id")) == [{"id": 0}, {"id": 1}, {"id": None}]
+    assert read_all(load(tmp_path, "jsonl").select_columns("id")) == [{"id": id} for id in (0, 1, None, None)]
 
 
 @both_ways
@@ -143,6 +147,7 @@ def test_declared_features_cast_as_in_datasets(tmp_path, suffix):
         ("Export\nid,text\n1,a\n", "skiprows"),
         ("Export,\nid,text\n1,a\n", "skiprows"),
         ("id,text\n1,a\n2,b,c\n", "line 3"),
+        ("id, text\n1, a\n", "skipinitialspace"),
         ("id,body\n1,a\n", "'body'"),
     ],
 )
@@ -151,6 +156,21 @@ def test_a_csv_file_of_another_shape_is_named(tmp_path, content, cause):
     (tmp_path / "b.csv").write_text(content)
     with pytest.raises(DataError, match=rf"b\.csv.*{cause}"):
         read_all(load(tmp_path, "csv"))
+
+
+def test_a_spreadsheet_s_empty_rows_and_last_column_are_left_out(tmp_path):
+    (tmp_path / "a.csv").write_text("id,text,\n1,a,\n,,\n2,,\n")
+    assert read_all(load(tmp_path, "csv")) == [{"id": 1, "text": "a"}, {"id": 2, "text": None}]
+
+
+@pytest.mark.parametrize("line", ['{"text": "a",}', "# note", "7", '{"text": "a"'])
+@pytest.mark.parametrize("first", ['{"text": "a"}', '{"text": {"a": 1}}\n{"text": 2}'])
+def test_a_line_that_is_no_json_object_is_shown(tmp_path, first, line):
+    (tmp_path / "b.jsonl").write_text(f"{first}\n{line}\n")
+    for _ in "alone", "after a clean file":
+        with pytest.raises(DataError, match=rf"b\.jsonl: The line '{re.escape(line)}'.* is not one JSON object"):
+            read_all(configured(tmp_path, "jsonl"))
+        (tmp_path / "a.jsonl").write_text(first)
 
 
 def test_options_of_the_builders_are_honoured(tmp_path, corpus):
@@ -180,12 +200,13 @@ def test_long_and_compressed_files_go_on_from_any_mark(tmp_path, suffix):
     path = write(tmp_path / f"a.{suffix}", [{"text": f"é{number} " * 30} for number in range(4000)])
     (tmp_path / f"b.{suffix}.gz").write_bytes(gzip.compress(path.read_bytes(), 1))
     (tmp_path / f"c.{suffix}.bz2").write_bytes(bz2.compress(path.read_bytes()[:0]))
+    (tmp_path / f"c.{suffix}.zst").write_bytes(pa.compress(path.read_bytes(), "zstd", asbytes=True))
     with zipfile.ZipFile(tmp_path / "d.zip", "w") as archive:
         archive.write(path, f"one.{suffix}")
         archive.write(path, f"two.{suffix}")
     data = SourceConfig(path=FORMATS[suffix], data_files=f"{tmp_path}/*")
-    assert read_all(data, 500) == list(load(tmp_path, suffix)) * 4
-    check_marks(data, 500, most=4)
+    assert read_all(data, 500) == list(load(tmp_path, suffix)) * 5
+    check_marks(data, 500, most=5)
 
 
 def test_a_late_mark_reads_nothing_of_the_start_of_a_file(tmp_path):
@@ -251,6 +272,21 @@ def test_saved_marks_stay_readable(corpus):
     mark = [5, [28, [28, [[2, [None, 4]], 0]]]]
     assert [row for rows, _ in pieces(open_data(data), 0, 4, mark) for row in rows] == list(data)[26:]
     assert list(pieces(open_data(data), 0, 4))[6][1][1] == mark[1]
+
+
+@both_ways
+def test_features_saved_in_parquet_are_kept(tmp_path, source):
+    features = Features(
+        label=ClassLabel(names=["a"]),
+        any=datasets.Json(),
+        grid=datasets.Array2D((1, 2), "int8"),
+        image=datasets.Image(),
+    )
+    row = {"label": 0, "any": {"a": [1]}, "grid": [[1, 2]], "image": Image.new("L", (1, 1), 9)}
+    datasets.Dataset.from_list([features.encode_example(row)], features).to_parquet(tmp_path / "a.parquet")
+    for data in source(tmp_path, "parquet"), load(tmp_path, "parquet").decode(num_threads=1):
+        (found,) = read_all(data)
+        assert {**found, "image": found["image"].getpixel((0, 0))} == {**row, "image": 9}
 
 
 def test_other_builders_are_split_by_file(tmp_path):

@@ -4,10 +4,14 @@ import gzip
 import logging
 import threading
 import traceback
+from pathlib import Path
 
 import boto3
 import numpy as np
 import pytest
+from fsspec import AbstractFileSystem, register_implementation
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
@@ -105,6 +109,29 @@ def test_a_script_s_own_data_set_is_read_in_workers_with_its_own_credentials(ser
         assert bag(row for batch in loader for row in batch) == bag(expected)
     assert sum(server.sent) <= 1.1 * size
     assert open_data(data).files() == open_data(local).files()
+
+
+def test_a_file_system_without_range_requests_does_not_read_ahead(tmp_path):
+    fetched = []
+
+    class Buffered(AbstractFileSystem):
+        """Reads through fsspec's buffered files, as the Hugging Face Hub's file system does."""
+
+        protocol = "buffered"
+
+        def ls(self, path, detail=True, **options):
+            return LocalFileSystem().ls(path, detail)
+
+        def _open(self, path, mode="rb", **options):
+            file = AbstractBufferedFile(self, path, mode, **options)
+            file.cache.fetcher = lambda start, end: fetched.append(Path(path).read_bytes()[start:end]) or fetched[-1]
+            return file
+
+    register_implementation("buffered", Buffered, clobber=True)
+    rows = [{"id": number} for number in range(4000)]
+    path = write(tmp_path / "a.parquet", rows, row_group_size=1000)
+    assert read_all(SourceConfig(path="parquet", data_files=f"buffered://{path}")) == rows
+    assert sum(map(len, fetched)) <= 1.1 * path.stat().st_size
 
 
 def test_small_row_groups_share_a_request(server, tmp_path):

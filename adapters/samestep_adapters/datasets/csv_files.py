@@ -15,6 +15,7 @@ from samestep_adapters.datasets.parts import counted
 from samestep_adapters.datasets.schemas import conform, merged, refuse_other_columns
 
 _CHUNK_ROWS = 2048
+_NUMBERS = (pa.int64(), pa.float64())
 
 
 class CsvFiles(LineFiles):
@@ -28,7 +29,7 @@ class CsvFiles(LineFiles):
             return pa.schema([])
         texts = [pa.schema([field]) for schema in schemas for field in schema if _is_text(field.type)]
         fields = map(merged([*texts, *schemas]).field, schemas[0].names)
-        return pa.schema(f.with_type(pa.string()) if _is_text(f.type) or f.type == pa.null() else f for f in fields)
+        return pa.schema(f.with_type(pa.string()) if f.type == pa.null() else f for f in fields)
 
     def _schema_of_head(self, file: IO[bytes], budget: int) -> pa.Schema | None:
         text = self.text(file, newline="")
@@ -49,36 +50,48 @@ class CsvFiles(LineFiles):
             contextlib.suppress(pd.errors.EmptyDataError),
             pd.read_csv(text, dtype=types, dtype_backend="numpy_nullable", **options) as frames,
         ):
-            for frame in frames:
-                self._check_header(frame)
+            for frame in map(self._checked, frames):
                 if len(frame.columns) > 1 and self.config.usecols is None:
                     frame = frame.dropna(how="all")  # A spreadsheet's blank line.
                 table = pa.Table.from_pandas(frame, preserve_index=self.config.index_col is not None)
-                columns = [pa.nulls(len(table)) if c.null_count == len(table) else c for c in table.columns]
-                yield pa.table(columns, names=table.column_names)
+                yield pa.table(list(map(_plain, table.columns)), names=table.column_names)
 
-    def _check_header(self, frame: Any) -> None:
+    def _checked(self, frame: Any) -> Any:
+        """A frame whose header is the real one, without the empty column that a separator at each line's end gives."""
         names = [str(name) for name in frame.columns]
         if len(names) == 1 and (others := [sep for sep in ";\t|," if sep in names[0] and sep != self.config.sep]):
             raise DataError(
                 f"Its header {names[0][:80]!r} is one column. Pass sep={others[0]!r} if that separates them."
             )
-        is_title = len(names) > 1 and all(name.startswith("Unnamed: ") for name in names[1:])
-        if is_title or (self.config.index_col is None and len(frame) and not isinstance(frame.index, pd.RangeIndex)):
+        if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
+            raise DataError(f"Its header {names} has a space after each separator. Pass skipinitialspace=True.")
+        unnamed = [name for place, name in enumerate(names) if place and name == f"Unnamed: {place}"]
+        has_index = self.config.index_col is None and len(frame) and not isinstance(frame.index, pd.RangeIndex)
+        if has_index or frame[unnamed].notna().any(axis=None):
             raise DataError(
-                f"Its rows have more fields than its first line, {names}, names. If the header comes later, pass "
-                "`skiprows`; otherwise check `sep` and the quotes."
+                f"Its rows have fields that its first line does not name: {names}. If the header comes later, pass "
+                "`skiprows`; otherwise check `sep` and the quotes, or pass `column_names`."
             )
+        return frame.drop(columns=unnamed) if unnamed else frame
 
     def _conform(self, table: pa.Table) -> pa.Table:
         if not len(table):
             return table
         if not (self.columns or self.declared):
             refuse_other_columns(table.column_names, self.schema)
-        # CSV has no types: "2" in a column of decimals is one of them.
-        floats = {field.name for field in self.schema if pa.types.is_floating(field.type)}
-        fields = [f.with_type(pa.float64()) if f.name in floats and f.type == pa.int64() else f for f in table.schema]
-        return conform(table.cast(pa.schema(fields)), self.schema, declared=self.declared)
+        # CSV has no types: "2" and "2.0" fit any column of numbers. What would lose digits is left for `conform`.
+        numbers = {field.name: field for field in self.schema if field.type in _NUMBERS}
+        fields = [numbers.get(field.name, field) if field.type in _NUMBERS else field for field in table.schema]
+        with contextlib.suppress(pa.ArrowInvalid):
+            table = table.cast(pa.schema(fields))
+        return conform(table, self.schema, declared=self.declared)
+
+
+def _plain(column: pa.ChunkedArray) -> Any:
+    """pandas gives an empty column a type of numbers, and text one of two types."""
+    if column.null_count == len(column):
+        return pa.nulls(len(column))
+    return column.cast(pa.string()) if _is_text(column.type) else column
 
 
 def _is_text(kind: pa.DataType) -> bool:

@@ -1,15 +1,20 @@
 """Reads JSON Lines, and files that hold one JSON array."""
 
 import contextlib
+import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.json
-from datasets.utils.json import get_json_field_paths_from_feature, json_encode_fields_in_json_lines
+from datasets.utils.json import (
+    find_mixed_struct_types_field_paths,
+    get_json_field_paths_from_feature,
+    json_encode_field,
+)
 
 from samestep.errors import DataError
 from samestep.sources import Piece
@@ -35,15 +40,20 @@ class JsonFiles(LineFiles):
                 return None
             lines, length = next(self._lines(file, 0, budget), (b"{}", 0))
             lengths.append(length)
-            return _parse(self._without_other_values(lines)).schema
+            with contextlib.suppress(pa.ArrowInvalid):
+                if "struct<" not in str(schema := _parse(lines).schema):
+                    return schema
+            return self._schema_by_column([json.loads(line) for line in lines.splitlines() if line.strip()])
 
-        return merged(self.sample(infer))
+        schemas = list(self.sample(infer))
+        mixed = {field.name for schema in schemas for field in schema if field.type == pa.json_()}
+        return pa.schema(field.with_type(pa.json_()) if field.name in mixed else field for field in merged(schemas))
 
     def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]:
         for lines, offset in self._lines(file, mark or 0, CHUNK_BYTES):
             try:
                 yield Piece(self._table(lines), offset)
-            except pa.ArrowInvalid as error:
+            except (pa.ArrowInvalid, json.JSONDecodeError) as error:
                 raise self._explain(error, lines, offset) from None
 
     def _lines(self, file: IO[bytes], offset: int, size: int) -> Iterator[tuple[bytes, int]]:
@@ -52,11 +62,11 @@ class JsonFiles(LineFiles):
             if not offset and (self.config.field is not None or re.match(rb"\s*(\[|\{\s*\n)", chunk)):
                 rest = list(chunks)
                 chunk, after = b"".join([chunk, *(more for more, _ in rest)]), rest[-1][1] if rest else after
-                chunk = self._as_lines(chunk)
+                chunk = self._document_as_lines(chunk)
             if chunk:
                 yield chunk, (offset := after)
 
-    def _as_lines(self, document: bytes) -> bytes:
+    def _document_as_lines(self, document: bytes) -> bytes:
         if self.config.field is None and document.lstrip().startswith(b"{"):
             return document  # Objects that span lines, which Arrow reads if it gets them whole.
         rows = json.loads(document.decode())
@@ -67,18 +77,17 @@ class JsonFiles(LineFiles):
         if isinstance(rows, dict):
             rows = [dict(zip(rows, values, strict=True)) for values in zip(*rows.values(), strict=True)]
         name = next(iter(self.config.features or ["text"]))
-        return "\n".join(json.dumps(row if isinstance(row, dict) else {name: row}) for row in rows).encode()
+        return _as_lines(row if isinstance(row, dict) else {name: row} for row in rows)
 
-    def _without_other_values(self, lines: bytes) -> bytes:
-        if not self.columns:
-            return lines
-        with contextlib.suppress(ValueError, AttributeError):
-            rows = [json.loads(line) for line in lines.splitlines() if line.strip()]
-            return "\n".join(
-                json.dumps({name: value if name in self.columns else None for name, value in row.items()})
-                for row in rows
-            ).encode()
-        return lines
+    def _schema_by_column(self, rows: list[dict[str, Any]]) -> pa.Schema:
+        """As in `datasets`, a column whose types or inner keys vary within a file holds any JSON."""
+        types = dict.fromkeys((name for row in rows for name in row), pa.json_())
+        for name in self.columns or list(types):
+            column = [{name: row[name]} for row in rows if name in row]
+            if column and not find_mixed_struct_types_field_paths(column):
+                with contextlib.suppress(pa.ArrowInvalid):
+                    types[name] = _parse(_as_lines(column)).schema.types[0]
+        return pa.schema(types)
 
     @cached_property
     def _options(self) -> Any:
@@ -86,9 +95,21 @@ class JsonFiles(LineFiles):
         schema = pa.schema({field.name: _as_parsed(field.type) for field in self.schema})
         return pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others)
 
+    @cached_property
+    def _json_paths(self) -> list[list[Any]]:
+        paths: list[list[Any]] = get_json_field_paths_from_feature(self.features)
+        return paths
+
+    def _with_json_as_text(self, lines: bytes) -> bytes:
+        if not self._json_paths:
+            return lines
+        # Only where the user has declared a column as JSON is a string such as "7" taken for the JSON that it spells.
+        encode = json_encode_field if self.declared else _encoded
+        rows = (json.loads(line) for line in lines.splitlines() if line.strip())
+        return _as_lines(functools.reduce(encode, self._json_paths, row) for row in rows)
+
     def _table(self, lines: bytes) -> pa.Table:
-        if paths := get_json_field_paths_from_feature(self.features):
-            lines = json_encode_fields_in_json_lines(b"\n".join(filter(bytes.strip, lines.splitlines())), paths)
+        lines = self._with_json_as_text(lines)
         try:
             table = _parse(lines, self._options)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -103,7 +124,8 @@ class JsonFiles(LineFiles):
         for line in filter(bytes.strip, lines.splitlines()):
             try:
                 is_object = isinstance(json.loads(line), dict)
-                _parse(line, self._options)
+                if self.schema or not is_object:
+                    self._table(line)
             except (json.JSONDecodeError, pa.ArrowInvalid) as found:
                 where = f"The line {line.decode()[:80]!r}, before byte {offset},"
                 if isinstance(found, json.JSONDecodeError) or not is_object:
@@ -119,6 +141,21 @@ def _parse(lines: bytes, options: Any = None) -> pa.Table:
     table = pyarrow.json.read_json(pa.BufferReader(lines), reading, options)
     table.validate(full=True)  # The parser lets invalid UTF-8 through.
     return table
+
+
+def _as_lines(rows: Iterable[Any]) -> bytes:
+    return "\n".join(map(json.dumps, rows)).encode()
+
+
+def _encoded(value: Any, path: list[Any]) -> Any:
+    """`value` with what lies at `path` as JSON text. A step of the path is a key, or 0 for all items of a list."""
+    if value is None or not path:
+        return None if value is None else json.dumps(value)
+    if isinstance(value, list) and path[0] == 0:
+        return [_encoded(item, path[1:]) for item in value]
+    if isinstance(value, dict) and path[0] in value:
+        return {**value, path[0]: _encoded(value[path[0]], path[1:])}
+    return value
 
 
 def _as_parsed(kind: pa.DataType) -> pa.DataType:

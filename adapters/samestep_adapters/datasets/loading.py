@@ -58,11 +58,13 @@ def _load(path: str, arguments: dict[str, Any]) -> Any:
         builder = datasets.load_dataset_builder(path, **arguments)
     finally:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
+    if internals.format_of(builder) == "pandas":
+        raise ConfigError("Reading pickled data frames would run code from the files. Save them as Parquet.")
     _check_matches(arguments, builder, split, resolve=path in _FORMATS)
     if builder.info.features is None:
         builder.info.features = find_features(builder, split, columns)
     dataset = builder.as_streaming_dataset(split=split)
-    if unknown := [name for name in columns or () if name not in (dataset.features or columns)]:
+    if dataset.features and (unknown := [name for name in columns or () if name not in dataset.features]):
         raise ConfigError(f"The data has no column {unknown[0]!r}. {suggest(unknown[0], dataset.features)}")
     return dataset.select_columns(columns) if columns else dataset
 

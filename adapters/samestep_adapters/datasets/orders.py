@@ -80,7 +80,8 @@ class Buffered(Part):
         return cut(lambda inner: self._fillings(inner, seed), mark, size)
 
     def _fillings(self, mark: Any, seed: int) -> Iterator[Piece]:
-        (inner, state, held), done = mark or ([None, _save(self._generator), 0], 0)
+        first: list[Any] = [None, _save(self._generator), 0]
+        (inner, state, held), done = mark or (first, 0)
         cursor = cursor_over(self.children[0], 0, inner, self._table_rows or _READ_ROWS, seed)
         generator = _restore(state)
         buffer: Rows = []

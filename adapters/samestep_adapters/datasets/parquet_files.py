@@ -12,8 +12,9 @@ from samestep.errors import DataError
 from samestep.sources import Piece
 from samestep_adapters.datasets.files import CHUNK_BYTES, Files
 from samestep_adapters.datasets.parts import cut
+from samestep_adapters.datasets.remote_file import RemoteFile
 from samestep_adapters.datasets.schemas import conform, merged, refuse_other_columns
-from samestep_adapters.datasets.storage import RemoteFile, Storage
+from samestep_adapters.datasets.storage import Storage
 
 # These decide the units, and so the order.
 _SPLIT_BELOW_FILES = 64
@@ -111,7 +112,7 @@ class ParquetFiles(Files):
         return runs if len(runs) > 1 else [None]
 
     def _tables(self, file: Any, footer: Any, groups: Sequence[int], skip: int, size: int) -> Iterator[pa.Table]:
-        left = []
+        left: list[int] = []
         for group in groups:
             if (length := footer.row_group(group).num_rows) > (0 if left else skip):
                 left.append(group)

@@ -64,7 +64,8 @@ class Cursor:
     """Takes any number of rows from a reader's pieces. Its mark is the reader's, and the rows taken since."""
 
     def __init__(self, read: Callable[[Any], Iterator[Piece]], mark: Any) -> None:
-        self._before, self._used = mark or (None, 0)
+        self._before: Any = mark[0] if mark else None
+        self._used: int = mark[1] if mark else 0
         self._pieces = read(self._before)
         self._piece: Piece | None = None
 

@@ -7,7 +7,7 @@ from datasets.table import table_cast
 
 from samestep.errors import DataError
 
-REMEDY = "Make the files agree, or declare `features` with the columns and types that you want."
+REMEDY = "Make the files agree, or declare `features`, or keep only the columns that you need (`columns` in a config)."
 
 
 def merged(schemas: Iterable[pa.Schema]) -> pa.Schema:

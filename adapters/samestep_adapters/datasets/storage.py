@@ -1,25 +1,35 @@
 """Names, measures and opens local and remote files. It fetches no byte that is not asked for."""
 
+import bz2
 import collections
 import gzip
 import io
+import lzma
 import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, Any
 
 import fsspec
+import pyarrow as pa
 from datasets.utils.file_utils import FilesIterable, xopen
 
 from samestep.errors import DataError
 from samestep.faults import is_passing
 from samestep_adapters.datasets import internals
+from samestep_adapters.datasets.remote_file import RemoteFile
 
 _LIST_FOLDER_FROM = 16
 _REMOTE_BUFFER_BYTES = 2 << 20
-_COMPRESSIONS = {"bz2": "bz2", "gzip": "gzip", "lz4": "lz4", "xz": "lzma", "zstd": "backports.zstd"}
+_DECOMPRESSORS: dict[str, Any] = {
+    "bz2": bz2.open,
+    "gzip": gzip.open,
+    "xz": lzma.open,
+    "lz4": partial(pa.CompressedInputStream, compression="lz4"),
+    "zstd": partial(pa.CompressedInputStream, compression="zstd"),
+}
 
 
 def public(text: str) -> str:
@@ -94,9 +104,7 @@ class Storage:
                 file = self._remote(index, _REMOTE_BUFFER_BYTES if buffer_bytes is None else buffer_bytes)
             stack.enter_context(file)
             if compression := self._compression(index):
-                if compression not in fsspec.compression.compr:
-                    raise DataError(f"Reading it needs the package {_COMPRESSIONS[compression]}. Install that.")
-                file = stack.enter_context(fsspec.compression.compr[compression](file, mode="rb"))
+                file = stack.enter_context(_DECOMPRESSORS[compression](file))
             yield file if hasattr(file, "peek") or buffer_bytes == 0 else io.BufferedReader(file)
 
     @contextmanager
@@ -120,7 +128,7 @@ class Storage:
 
     def _compression(self, index: int) -> str | None:
         path = self.paths[index]
-        return protocol if path.count("::") == 1 and (protocol := path.partition("://")[0]) in _COMPRESSIONS else None
+        return protocol if path.count("::") == 1 and (protocol := path.partition("://")[0]) in _DECOMPRESSORS else None
 
     def _file_system(self, url: str) -> tuple[Any, str]:
         url, options = internals.with_storage_options(url, self._config)
@@ -143,56 +151,6 @@ class Storage:
         listed = {entry["name"].rpartition("/")[2]: entry["size"] for entry in listing}
         names = [url.rpartition("/")[2] for url in urls]
         return [listed[name] if name in listed else _remote_size(system, f"{parent}/{name}") for name in names]
-
-
-class RemoteFile(io.RawIOBase):
-    """A remote file that is read by range requests. fsspec's own files read megabytes ahead, and ask for the size."""
-
-    def __init__(self, system: Any, path: str, size: int) -> None:
-        self._system, self._path, self.size = system, path, size
-        self._position, self._held_from, self._held = 0, 0, b""
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self.size)[whence]
-        return self._position
-
-    def hold(self, start: int, stop: int) -> None:
-        """Fetch in one request a range that will be read in many small parts."""
-        self._held, self._held_from = self._fetch(start, stop), start
-
-    def read(self, size: int | None = -1) -> bytes:
-        stop = self.size if size is None or size < 0 else min(self._position + size, self.size)
-        data = self._fetch(self._position, stop)
-        self._position += len(data)
-        return data
-
-    def readall(self) -> bytes:
-        return self.read()
-
-    def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def _fetch(self, start: int, stop: int) -> bytes:
-        if stop <= start or self._held_from <= start <= stop <= self._held_from + len(self._held):
-            return self._held[start - self._held_from : stop - self._held_from] if start < stop else b""
-        try:
-            data: bytes = self._system.cat_file(self._path, start=start, end=stop)
-        except OSError as error:
-            raise ConnectionError(f"{type(error).__name__}: {error}") if is_passing(error) else error from None
-        if len(data) == self.size > stop - start:  # The server ignores ranges.
-            self._held, self._held_from = data, 0
-            return data[start:stop]
-        if len(data) != stop - start:
-            raise ConnectionError(f"Asked for {stop - start} bytes and got {len(data)}. Has the file changed?")
-        return data
 
 
 def _local_size(path: str) -> int | None:
