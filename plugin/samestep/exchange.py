@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from samestep.errors import SamestepError, TopologyError
+from samestep.keys import key
 from samestep.wire import dumps
 
 _BUSY, _FAILED = -1, -2
@@ -56,7 +57,7 @@ class GlooExchange(Exchange):
     def __init__(self, members: tuple[int, ...], rank: int, timeout: float) -> None:
         self.rank, self.size, self._timeout = rank, len(members), timeout
         self._opened[members] += 1
-        name = f"samestep/{'-'.join(map(str, members))}/{self._opened[members]}"
+        name = f"samestep/{key(*members):x}/{self._opened[members]}"  # A store's keys are too short to list members.
         store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
         with self._explained():
             self._group: Any = dist.ProcessGroupGloo(store, rank, self.size, timedelta(seconds=timeout))

@@ -12,6 +12,7 @@ from samestep.digest import digest
 from samestep.errors import StateError
 from samestep.saved import Fingerprint
 from samestep.seeding import borrowed_generators, seed_generators
+from samestep.settings import Settings
 from samestep.sources import Source, Stream
 from samestep.state import require_same
 from samestep.workers import in_workers
@@ -23,10 +24,10 @@ T = TypeVar("T")
 class Recogniser:
     """Takes a source's fingerprint once, and compares saved ones with it."""
 
-    def __init__(self, source: Source, name: str, forks_workers: bool) -> None:
-        self._source, self._name = source, name
+    def __init__(self, source: Source, name: str, settings: Settings) -> None:
+        self._source, self._name, self._timeout = source, name, settings.timeout
         # User code that opens a file at first use must not run here and then share that file with forked workers.
-        self._isolated = forks_workers and not source.pure
+        self._isolated = settings.num_workers > 0 and not source.pure
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
@@ -76,8 +77,7 @@ class Recogniser:
     def _run(self, function: Callable[[], T]) -> T:
         if not self._isolated:
             return function()
-        call: Any = partial(_call, function)
-        (result,) = in_workers(call, [None], 1, pin_memory=False)
+        (result,) = in_workers(partial(_call, function), [None], 1, pin_memory=False, timeout=self._timeout)
         return result  # type: ignore[no-any-return]
 
 

@@ -32,7 +32,7 @@ class IndexedFeed(Feed):
     def __init__(self, source: Indexed, settings: Settings) -> None:
         self._source, self._settings = source, settings
         self.samples_per_pass = len(source)
-        self._recogniser = Recogniser(source, ONLY_SOURCE, settings.num_workers > 0)
+        self._recogniser = Recogniser(source, ONLY_SOURCE, settings)
         self._running: Generator[Any, None, None] | None = None
         self._last: LastStep | None = None
 
@@ -89,7 +89,9 @@ class IndexedFeed(Feed):
     def _batches(self, tasks: Iterator[tuple[Ints, Ints]]) -> Generator[Any, None, None]:
         settings, fetcher = self._settings, _Fetcher(self._source, self._settings)
         if settings.num_workers:
-            yield from in_workers(fetcher.batch, tasks, settings.num_workers, pin_memory=settings.pin_memory)
+            yield from in_workers(
+                fetcher.batch, tasks, settings.num_workers, pin_memory=settings.pin_memory, timeout=settings.timeout
+            )
             return
         guard = nullcontext if self._source.pure and settings.collate_fn is None else borrowed_generators
         for task in tasks:

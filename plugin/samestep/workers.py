@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterable
+from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -15,6 +17,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from samestep.errors import DataError
 
+_WATCH_SECONDS = 0.5
+
 
 def process_context() -> BaseContext:
     """Fork where that is usual, so that data sets with lambdas work and nothing is imported again."""
@@ -22,7 +26,7 @@ def process_context() -> BaseContext:
 
 
 def in_workers(
-    function: Callable[[Any], Any], tasks: Iterable[Any], num_workers: int, *, pin_memory: bool
+    function: Callable[[Any], Any], tasks: Iterable[Any], num_workers: int, *, pin_memory: bool, timeout: float
 ) -> Generator[Any, None, None]:
     """`map(function, tasks)`, computed ahead. The workers end with the generator."""
     with warnings.catch_warnings():
@@ -35,13 +39,17 @@ def in_workers(
             collate_fn=_unchanged,
             pin_memory=pin_memory,
             multiprocessing_context=process_context(),
-            worker_init_fn=outlive_sigterm,
+            timeout=timeout,
+            worker_init_fn=partial(tie_to_parent, os.getpid()),
             generator=torch.Generator(),  # Otherwise iter() draws from training's generator.
         )
         results: Any = iter(loader)
     try:
         yield from results
     except RuntimeError as error:
+        if str(error).startswith("DataLoader timed out"):
+            remedy = "Check the storage and the transforms, or raise `timeout`."
+            raise DataError(f"A worker has read nothing for {timeout:g} s. {remedy}") from None
         if "DataLoader worker (pid" not in str(error):
             raise
         raise DataError(f"A worker has died, perhaps for lack of memory. Resume from a checkpoint. {error}") from error
@@ -50,18 +58,22 @@ def in_workers(
         results._shutdown_workers()
 
 
-def outlive_sigterm(_: int) -> None:
-    """Keep a worker of torch's alive if the job catches SIGTERM to save first. Its parent can still end it."""
+def tie_to_parent(parent: int, worker_id: int = 0) -> None:
+    """Make this worker end when its parent dies, and not before."""
+    # A job that catches SIGTERM in order to save needs its workers until then. The parent's own SIGTERM still counts.
+    caught = sys.platform == "linux" and callable(signal.getsignal(signal.SIGTERM))
 
-    def wait_for_parent() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-            pass
-        os._exit(0)
+    def watch() -> None:
+        while os.getppid() == parent:
+            if not caught:
+                time.sleep(_WATCH_SECONDS)
+            elif (received := signal.sigtimedwait({signal.SIGTERM}, _WATCH_SECONDS)) and received.si_pid == parent:
+                break
+        os._exit(0)  # An orderly exit would wait for ever to send results that nobody reads.
 
-    parent = os.getppid()
-    if sys.platform == "linux" and callable(signal.getsignal(signal.SIGTERM)):
+    if caught:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=wait_for_parent, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
 
 
 class _Calls(Dataset[Any]):

@@ -123,6 +123,11 @@ def test_a_stuck_worker_gives_a_timeout_that_names_the_unit():
         list(Loader(Files([4], change=lambda row: time.sleep(60)), 1, num_workers=1, timeout=0.5))
 
 
+def test_a_stuck_worker_of_indexed_data_gives_a_timeout():
+    with pytest.raises(DataError, match="read nothing for 1 s"):
+        list(Loader(Rows(lambda row: time.sleep(3)), 1, num_workers=1, timeout=1))
+
+
 @contextmanager
 def nothing_left_behind():
     def resources():

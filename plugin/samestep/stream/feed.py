@@ -31,7 +31,7 @@ class StreamFeed(Feed):
     def __init__(self, mix: Mix, settings: Settings, connect: Callable[[], Exchange]) -> None:
         self._phases, self._settings, self._connect = mix.phases, settings, connect
         self._readings = [_reading(name, data, settings, len(mix.sources)) for name, data in mix.sources.items()]
-        self._recognisers = [Recogniser(r.stream, r.name, settings.num_workers > 0) for r in self._readings]
+        self._recognisers = [Recogniser(r.stream, r.name, settings) for r in self._readings]
         self._planner = Planner(self._readings, self._phases, settings, connect)
         self._planned_to = self._delivered_to = 0
         self._batches: Iterator[Any] = iter(())

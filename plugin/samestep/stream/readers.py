@@ -6,7 +6,6 @@ import os
 import pickle
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
@@ -18,7 +17,7 @@ import torch
 from samestep.errors import DataError, SamestepError
 from samestep.stream.lanes import Block, Lanes, Reading, Request
 from samestep.wire import dumps
-from samestep.workers import process_context
+from samestep.workers import process_context, tie_to_parent
 
 _POLL_SECONDS = 0.1
 
@@ -152,16 +151,11 @@ def _start_process(readings: list[Reading], progress: Any, parent: int) -> None:
     def tick() -> None:
         progress.value += 1
 
-    def follow_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(5 * _POLL_SECONDS)
-        os._exit(1)
-
     global _process_lanes
     _process_lanes = Lanes(readings, tick)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends its workers.
     torch.set_num_threads(1)
-    threading.Thread(target=follow_parent, daemon=True).start()
+    tie_to_parent(parent)
 
 
 def _read_in_process(request: Request) -> bytes:
