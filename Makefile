@@ -78,3 +78,17 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --upgrade --target .venv/samplers \
 		megatron-core==0.20.1 megatron-bridge==0.8.0
 	touch $@
+
+.PHONY: bench
+bench: .venv-bench/.ready
+	.venv-bench/bin/python -m benchmarks
+
+# The peers get an environment of their own.
+.venv-bench/.ready: PIP := .venv-bench/bin/python -m pip install --quiet --constraint constraints.txt
+.venv-bench/.ready: pyproject.toml constraints.txt benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	$(PIP) "pip>=25.1"
+	$(PIP) torch
+	$(PIP) --editable ".[datasets,deepspeed,tokenizers,transformers]" --requirement benchmarks/requirements.txt
+	$(PIP) --no-deps --ignore-requires-python megatron-core litdata==0.2.78
+	touch $@

@@ -1,0 +1,83 @@
+"""From runs to figures, and from figures to a ratio and a verdict."""
+
+import operator
+from typing import NamedTuple
+
+_TESTS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt, "=": operator.eq}
+_UNITS = {  # For each figure, what it is multiplied by for show, and its unit.
+    "rate": (1e-6, " M tokens/s"),
+    "sample_us": (1, " µs"),
+    "step_us": (1, " µs"),
+    "seconds": (1, " s"),
+    "cpu_seconds": (1, " s"),
+    "first_seconds": (1, " s"),
+    "peak_mib": (1, " MiB"),
+    "share": (100, "%"),
+    "fill": (100, "%"),
+    "files": (1, " files"),
+    "samples": (1, " rows"),
+    "rows_read": (1, " rows"),
+}
+
+
+def best(runs):
+    """One case's figures: the least of each over its runs, and what follows from those."""
+    figures = {key: min(run[key] for run in runs) for key in runs[0]} if runs else {}
+    if "tokens" in figures:
+        figures["rate"] = figures["tokens"] / figures["cpu_seconds"]
+        figures["sample_us"] = figures["cpu_seconds"] / figures["samples"] * 1e6
+    return figures
+
+
+def number(value):
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.001 else f"{value:.4f}"
+
+
+class Figure(NamedTuple):
+    case: str
+    key: str = "rate"
+
+    def value(self, runs):
+        """None if it was not measured."""
+        return best(runs.get(self.case, [])).get(self.key)
+
+    def show(self, value, form=number):
+        factor, unit = _UNITS.get(self.key, (1, " µs"))
+        return "-" if value is None else form(value * factor) + unit
+
+
+class Row(NamedTuple):
+    """A comparison. Its target is for the ratio, or for samestep's own figure if there is no other."""
+
+    name: str
+    """What an explanation is filed under."""
+    work: str
+    ours: Figure
+    against: str = ""
+    theirs: Figure | None = None
+    target: tuple[str, float] | None = None
+    inverse: bool = False
+    """True if the ratio is theirs over ours."""
+
+    def result(self, runs):
+        ours, theirs = self.ours.value(runs), self.theirs.value(runs) if self.theirs else 1
+        if ours is None or theirs is None:
+            return None
+        above, below = (theirs, ours) if self.inverse else (ours, theirs)
+        return above / below if below else None
+
+    def holds(self, runs):
+        """None if there is no target or no result."""
+        result = self.result(runs)
+        return None if result is None or self.target is None else _TESTS[self.target[0]](result, self.target[1])
+
+    def cells(self, runs):
+        result, ours = self.result(runs), self.ours.show(self.ours.value(runs))
+        theirs = f"{self.against}: {self.theirs.show(self.theirs.value(runs))}" if self.theirs else ""
+        ratio = f"{number(result)}x" if self.theirs and result is not None else ""
+        verdict = "not measured" if result is None else {True: "yes", False: "**no**", None: ""}[self.holds(runs)]
+        target = ""
+        if self.target:
+            sign, bound = self.target
+            target = f"{sign} {bound:g}x" if self.theirs else f"{sign} {self.ours.show(bound, '{:g}'.format)}"
+        return [self.work, ours, theirs, ratio, target, verdict]

@@ -1,0 +1,160 @@
+"""What the page compares, and the targets."""
+
+from benchmarks.ratios import Figure, Row
+
+LOADERS = {
+    "Parquet, fixed rows": {
+        "rows.samestep": "samestep",
+        "rows.samestep_workers": "samestep, 2 workers",
+        "rows.grain": "Grain",
+        "rows.grain_tuned": "Grain, tuned",
+        "rows.datasets": "datasets + DataLoader",
+        "rows.datasets_iter": "datasets' iter(8)",
+        "rows.zephon": "Zephon",
+        "rows.zephon_tuned": "Zephon, tuned",
+        "rows.floor": "Arrow floor",
+        "rows.decoding": "decoding floor",
+    },
+    "Parquet documents, packed": {
+        "documents.samestep": "samestep",
+        "documents.best_fit": "samestep, best_fit",
+        "documents.datasets": "datasets + DataLoader",
+        "documents.zephon_tuned": "Zephon, tuned",
+        "documents.floor": "Arrow floor",
+    },
+    "Raw text, tokenized and packed": {
+        "text.samestep": "samestep",
+        "text.samestep_workers": "samestep, 2 workers",
+        "text.datasets": "datasets + DataLoader",
+        "text.zephon_tuned": "Zephon, tuned",
+        "text.floor": "tokenizers floor",
+    },
+    "Memory-mapped rows": {
+        "mapped.samestep": "samestep, datasets.Dataset",
+        "megatron_data.samestep": "samestep, Megatron .bin",
+        "mapped.litdata": "LitData",
+        "mapped.litdata_tokens": "LitData's TokensLoader",
+        "mapped.datasets": "datasets + DataLoader",
+    },
+}
+_WORK = {case: work for work, cases in LOADERS.items() for case in cases}
+_LABEL = {case: label for cases in LOADERS.values() for case, label in cases.items()}
+
+
+def _compare(work, ours, theirs, against, key, target=None, *, inverse=False):
+    name = f"{ours}/{theirs}/{key}"
+    return Row(name, work, Figure(ours, key), against, Figure(theirs, key), target, inverse)
+
+
+def _own(work, case, key, target=None):
+    return Row(f"{case}/{key}", work, Figure(case, key), target=target)
+
+
+def _speed(ours, theirs, least):
+    work = _WORK[ours] + _LABEL[ours].removeprefix("samestep")
+    return _compare(work, ours, theirs, _LABEL[theirs], "rate", ("≥", least))
+
+
+def _resume(work, ours, theirs, against, most):
+    return _compare(work, f"resume.{ours}", f"resume.{theirs}", against, "seconds", ("≤", most))
+
+
+def _race(work, race, least=None):
+    ours, theirs = (Figure("megatron_data.races", f"{race}: {side}") for side in ("samestep", "megatron"))
+    return Row(f"megatron_data.races/{race}", work, ours, "Megatron", theirs, least and ("≥", least), inverse=True)
+
+
+_PERCENTS = (1, 73, 1000)
+_SAMPLING = "sampling on {} ranks, micro-batch 4, per batch"
+
+TARGETS = [
+    _speed("rows.samestep", "rows.grain", 2),
+    _speed("rows.samestep", "rows.grain_tuned", 2),
+    _speed("rows.samestep", "rows.datasets", 8),
+    _speed("rows.samestep", "rows.zephon", 10),
+    _speed("rows.samestep", "rows.zephon_tuned", 10),
+    _speed("rows.samestep", "rows.floor", 0.85),
+    _speed("documents.samestep", "documents.datasets", 4),
+    _speed("documents.samestep", "documents.floor", 0.75),
+    _speed("text.samestep", "text.datasets", 8),
+    *(
+        _speed(ours, theirs, 2)
+        for ours in ("mapped.samestep", "megatron_data.samestep")
+        for theirs in ("mapped.litdata", "mapped.litdata_tokens")
+    ),
+    _compare("2 ranks, CPU per sample", "ranks.two", "ranks.one", "1 rank", "sample_us", ("≤", 1.4)),
+    Row(
+        "ranks.two/rows_read",
+        "2 ranks, rows read",
+        Figure("ranks.two", "rows_read"),
+        "delivered",
+        Figure("ranks.two", "samples"),
+        ("=", 1),
+    ),
+    _own("Waiting in `next()`, fixed rows", "waiting.rows", "share", ("<", 0.02)),
+    _own("Waiting in `next()`, fixed rows on 2 ranks", "waiting.two_ranks", "share", ("<", 0.02)),
+    _own("Waiting in `next()`, documents", "waiting.documents", "share", ("<", 0.02)),
+    _own("Waiting in `next()`, raw text", "waiting.text", "share", ("<", 0.02)),
+    *(_resume(f"Resume at {n:,}% of a pass", f"samestep_{n}", "samestep_0", "fresh start", 1.5) for n in _PERCENTS),
+    *(_resume(f"Resume at {n:,}%, `lanes=1`", f"one_lane_{n}", f"zephon_{n}", "Zephon, tuned", 0.5) for n in _PERCENTS),
+    _compare(
+        "Shuffled start at 100M samples",
+        "megatron_data.samestep_start",
+        "megatron_data.sampler_start",
+        "Megatron's random sampler",
+        "seconds",
+        ("≥", 100),
+        inverse=True,
+    ),
+    _own("Shuffled start at 100M samples, memory", "megatron_data.samestep_start", "peak_mib", ("<", 50)),
+    _compare(
+        "`prepare`, CPU per sample", "foreign.prepare", "foreign.dataloader", "DataLoader", "sample_us", ("≤", 1.05)
+    ),
+    _compare("Distinct files per step", "shuffle.samestep", "shuffle.datasets", "datasets", "files", ("≥", 1)),
+    _compare(
+        "Distinct files per step", "shuffle.samestep", "shuffle.datasets_tuned", "datasets, tuned", "files", ("≥", 1)
+    ),
+]
+
+INTERFACES = [
+    _compare("DeepSpeed, CPU per step", "hooks.deepspeed", "hooks.deepspeed_bare", "on a bare Loader", "step_us"),
+    _compare("Trainer, CPU per step", "hooks.trainer", "hooks.trainer_bare", "on a bare Loader", "step_us"),
+    _compare(
+        "Megatron's iterator, CPU per batch", "megatron_hook.hook", "megatron_hook.bare", "bare Loader", "step_us"
+    ),
+    *(
+        _compare(f"`samestep {name}`", f"commands.{name}", "commands.script", "script on a bare Loader", "seconds")
+        for name in ("check", "show", "state")
+    ),
+    _own("`import samestep`, after torch", "commands.import", "seconds", ("<", 0.1)),
+    _own("`from samestep import Loader`, after torch", "commands.import_loader", "seconds"),
+    *(
+        _compare(work, f"shapes.{name}", f"shapes.{name}_peer", against, "rate")
+        for name, work, against in [
+            ("tiny", "Tiny rows, 16 tokens", "datasets + DataLoader"),
+            ("long", "Long rows, 65,536 tokens", "datasets + DataLoader"),
+            ("single", "Micro-batch 1", "datasets + DataLoader"),
+            ("object_stream", "Python objects, streamed", "DataLoader, not shuffled"),
+            ("object_list", "Python objects, indexed", "DataLoader"),
+        ]
+    ),
+    *(
+        _compare(f"Ten times the data, {what}", "shapes.tenfold", "shapes.onefold", "once", key)
+        for what, key in [("CPU time", "cpu_seconds"), ("peak memory", "peak_mib"), ("first batch", "first_seconds")]
+    ),
+    *(
+        _compare("First batch, fixed rows", "rows.samestep", case, _LABEL[case], "first_seconds")
+        for case in ("rows.grain", "rows.datasets", "rows.zephon")
+    ),
+    *(
+        _race(f"Megatron's {data}, micro-batch {size}, per sample", f"{data}, micro-batch {size}, per sample", least)
+        for data in ("GPTDataset", "blend")
+        for size, least in [(8, 5), (1, 2)]
+    ),
+    *(_race(f"Sampling, {n:,} data-parallel, per batch", _SAMPLING.format(n)) for n in (1, 64, 4096)),
+    _own("`best_fit`, fill", "documents.best_fit", "fill", ("≥", 0.99)),
+    *(
+        _compare("Memory in the shuffle test", "shuffle.samestep", f"shuffle.{case}", against, "peak_mib")
+        for case, against in [("datasets", "datasets"), ("datasets_tuned", "datasets, tuned")]
+    ),
+]
