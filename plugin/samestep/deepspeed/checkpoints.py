@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from samestep.deepspeed.saved import KEY, Saved, decode
+from samestep.deepspeed.saved import KEY, Saved, decode, encode
 from samestep.deepspeed.steps import Steps, wrap
 from samestep.errors import StateError
 
@@ -30,7 +30,7 @@ def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
             # Which rank's copy comes back depends on the ZeRO stage and the pipeline, so all save the same.
             loader=steps.mode.from_first_rank(steps.state),
         )
-        call.arguments["client_state"] = {**own, KEY: saved.model_dump_json()}
+        call.arguments["client_state"] = {**own, KEY: encode(saved)}
         return method(*call.args, **call.kwargs)
 
     def load(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -27,10 +27,8 @@ class Mode:
 
     def batches_per_step(self, engine: Any) -> int:
         """The fewest batches after which both the loader and the engine are at the end of a step."""
-        return (
-            math.lcm(int(engine.gradient_accumulation_steps()), self.micro_steps_per_batch)
-            // self.micro_steps_per_batch
-        )
+        micro_steps = math.lcm(int(engine.gradient_accumulation_steps()), self.micro_steps_per_batch)
+        return micro_steps // self.micro_steps_per_batch
 
     def from_first_rank(self, value: T) -> T:
         """The value of rank 0, which always iterates. All ranks of the job must call this together."""

@@ -4,6 +4,7 @@ It is one JSON text in `client_state`, which DeepSpeed writes into its model sta
 checkpoint, and `ds_to_universal` carries it along.
 """
 
+import json
 import pickletools
 import zipfile
 from contextlib import ExitStack
@@ -33,8 +34,13 @@ class Saved(Record):
     loader: dict[str, Any]
 
 
+def encode(saved: Saved) -> str:
+    """The text to put into `client_state`."""
+    return json.dumps(saved.model_dump(), separators=(",", ":"))
+
+
 def decode(text: Any) -> Saved:
-    """The inverse of `Saved.model_dump_json`."""
+    """The inverse of `encode`."""
     try:
         return Saved.model_validate(parse(text) if isinstance(text, str) else None)
     except ValidationError as error:
@@ -50,18 +56,29 @@ def read_state(directory: str | PathLike[str]) -> dict[str, Any] | None:
 
     `directory` holds `latest` or `latest_universal`, or is one tag's folder. Nothing is unpickled.
     """
-    files = _tag_folder(Path(directory)).glob("*mp_rank_*_model_states.pt")
-    file = min((file for file in files if file.name.startswith(("mp_rank_", "zero_pp_rank_"))), default=None)
-    if file is None:
+    saved = read_saved(find_folder(Path(directory)))
+    return None if saved is None else saved.loader
+
+
+def read_saved(folder: Path) -> Saved | None:
+    """All that samestep saved in one tag's folder, if anything."""
+    if (file := model_file(folder)) is None:
         return None
     try:
         text = _find_text(file)
     except Exception as error:  # A damaged zip or pickle can fail in many ways.
         raise StateError(f"Cannot read {file}: {error!r:.200}. Use another checkpoint.") from None
-    return None if text is None else decode(text).loader
+    return None if text is None else decode(text)
 
 
-def _tag_folder(directory: Path) -> Path:
+def model_file(folder: Path) -> Path | None:
+    """A file that holds `client_state`. None if `folder` is no tag's folder."""
+    files = folder.glob("*mp_rank_*_model_states.pt")
+    return min((file for file in files if file.name.startswith(("mp_rank_", "zero_pp_rank_"))), default=None)
+
+
+def find_folder(directory: Path) -> Path:
+    """The tag's folder that `directory` points to, or else `directory` itself."""
     for pointer in (directory / "latest", directory / "latest_universal"):
         if pointer.is_file():
             try:
@@ -88,3 +105,6 @@ def _find_text(file: Path) -> str | None:
         values = (value for _ in range(1 if zipped else 4) for _, value, _ in pickletools.genops(stream))
         texts = [value for value in values if isinstance(value, str) and value.startswith(_OPENING)]
         return texts[-1] if texts else None
+
+
+_tag_folder = find_folder

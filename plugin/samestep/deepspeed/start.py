@@ -5,6 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 from deepspeed.runtime.dataloader import RepeatingLoader
@@ -69,6 +70,12 @@ def start(
     else:
         # The engine leaves its throughput timer to whatever its `training_dataloader` is.
         engine.register_forward_pre_hook(lambda *_: engine.tput_timer.start())
+    # What scripts use of DeepSpeed's own loader. This one reshuffles without being told the epoch.
+    vars(loader).update(
+        batch_size=engine.train_micro_batch_size_per_gpu(), data_sampler=SimpleNamespace(set_epoch=lambda epoch: None)
+    )
+    if config.data is None and data is not loader:
+        vars(loader)["dataset"] = data.dataset if isinstance(data, DataLoader) else data
     engine.training_dataloader = loader
     return engine, optimizer, loader, scheduler
 
