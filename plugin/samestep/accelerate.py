@@ -164,15 +164,11 @@ class Prepared(Announced):
 
     def _follow_accumulation(self) -> None:
         # Otherwise an evaluation would be padded to a whole step. In training, Accelerate closes a short step itself.
-        if not (self.loader.repeat or _drops_last(self.loader)):
+        if not (self.loader.repeat or self.loader.drop_last):
             return
         # DeepSpeed's config overrides the accelerator's value when the model is prepared, so it is read late.
         steps = self._accelerator.gradient_accumulation_steps
         self.loader.configure(grad_accum_steps=steps if steps > 1 else self._own_steps)
-
-
-def _drops_last(loader: Any) -> bool:
-    return bool((loader._settings if hasattr(loader, "_settings") else loader._feed).drop_last)
 
 
 def _gather_for_metrics(accelerator: Any, stock: Any, input_data: Any, use_gather_object: bool = False) -> Any:

@@ -99,6 +99,8 @@ def test_flash_attention_is_told_the_borders_of_a_batch_of_several_samples(tmp_p
     assert packed(model, batches) == pytest.approx(expected, rel=1e-4)
     bare = [{name: batch[name] for name in ("input_ids", "position_ids", "labels")} for batch in batches]
     assert packed(model, bare) != pytest.approx(expected, rel=1e-2)
+    flat = [{name: values.view(1, -1) for name, values in batch.items()} for batch in bare]
+    assert packed(model, flat) == pytest.approx(expected, rel=1e-4)
 
 
 def test_a_collator_that_drops_the_borders_is_refused(tmp_path):

@@ -235,6 +235,15 @@ def test_a_finished_loader_can_be_the_data_and_each_train_call_starts_afresh(tmp
     assert train(made).steps == train(made).steps == train(trainer(tmp_path, table(), max_steps=13, seed=5)).steps
 
 
+def test_a_mix_resumes_and_logs_each_source(tmp_path):
+    def make():
+        return trainer(tmp_path, samestep.mix({"a": (stream(), 3), "b": (table(3), 1)}), max_steps=10)
+
+    unbroken = train(make())
+    assert (unbroken.logs[-1]["samestep/a/samples"], unbroken.logs[-1]["samestep/b/samples"]) == (15, 5)
+    assert_continues(unbroken, train(make(), tmp_path / "checkpoint-3"), 3)
+
+
 def test_a_retry_with_a_smaller_batch_starts_from_the_same_sample(tmp_path):
     class Tight(Trainer):
         def training_step(self, model, inputs, *args):

@@ -48,20 +48,20 @@ def read_checkpoint(folder: Path) -> tuple[int, Saved | None]:
     return step, saved if saved and saved.global_step == step else None
 
 
-def read_state(directory: str | PathLike[str]) -> dict[str, Any] | None:
-    """The loader's state in a Trainer checkpoint. None if this is no such checkpoint, or one without a state.
-
-    For an output folder it is that of the checkpoint that `resume_from_checkpoint=True` takes. Nothing is unpickled.
-    """
-    folder = Path(directory)
+def find_folder(directory: Path) -> Path:
+    """In an output folder, the checkpoint that `resume_from_checkpoint=True` takes. Any other folder is its own."""
     checkpoints = [
         (int(match[1]), path)
-        for path in folder.glob("checkpoint-*")
+        for path in directory.glob("checkpoint-*")
         if (match := re.fullmatch(r"checkpoint-(\d+)", path.name)) and path.is_dir()
     ]
-    if checkpoints:
-        folder = max(checkpoints)[1]
-    elif not (folder / FILE).exists():
+    return max(checkpoints)[1] if checkpoints else directory
+
+
+def read_state(directory: str | PathLike[str]) -> dict[str, Any] | None:
+    """The loader's state in a Trainer's checkpoint or output folder. None if it is neither, or holds no state."""
+    folder = find_folder(Path(directory))
+    if folder == Path(directory) and not (folder / FILE).exists():
         return None
     saved = read_checkpoint(folder)[1]
     return saved.loader if saved else None

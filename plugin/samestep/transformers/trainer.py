@@ -18,6 +18,7 @@ from samestep.build import build_loader
 from samestep.config import SECTION, Config, parse_config, read_config
 from samestep.errors import ConfigError
 from samestep.loader import Loader
+from samestep.mixing import Mix
 from samestep.transformers.evaluation import Evaluation, for_evaluation
 from samestep.transformers.packed import PackedCollator
 from samestep.transformers.progress import Progress
@@ -93,10 +94,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         in_order = type(sampler) is SequentialSampler or (
             sampler is None and args.train_sampling_strategy == "sequential"
         )
+        mixed = isinstance(dataset, Mix) or len(config.data or ()) > 1
         order = {"shuffle": False, "lanes": 1} if in_order else {}
-        loader = self._build(
-            config, dataset, batch_size, {**workers, **order, "repeat": is_training and self.is_in_train}
-        )
+        loader = self._build(config, dataset, batch_size, {**workers, **order, "repeat": mixed})
         if isinstance(loader, Loader) and loader.collate_fn is None:
             loader.collate_fn = self._packed_collator() if loader.pack else collator
         return loader if is_training else Evaluation(self.accelerator, loader, dataset)
@@ -135,7 +135,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         with ExitStack() as undo:
 
             def batches() -> Any:
-                del vars(self)["get_train_dataloader"]
+                del self.__dict__["get_train_dataloader"]
                 progress = self._begin(resume_from_checkpoint)
                 undo.callback(progress.loader.close)
                 # First, so that every other callback sees the true epoch, and can save a checkpoint.
@@ -144,8 +144,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 return progress.batches()
 
             # On the instance and for the loop's one call, since a subclass may override the method.
-            vars(self)["get_train_dataloader"] = batches
-            undo.callback(vars(self).pop, "get_train_dataloader", None)
+            self.__dict__["get_train_dataloader"] = batches
+            undo.callback(self.__dict__.pop, "get_train_dataloader", None)
             self._hide_section(undo)
             return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, **kwargs)
 
