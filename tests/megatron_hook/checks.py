@@ -27,6 +27,8 @@ flags = st.fixed_dictionaries({name: st.booleans() for name in FLAGS})
 
 
 def build(files=("web",), weights=None, *, cls=GPTDataset, pad=-1, counts=(60, 20, 20), **options):
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
     tokenizer = types.SimpleNamespace(eod=EOD, pad=pad, vocab_size=VOCABULARY, unique_identifiers={})
     options = {"random_seed": 1, "sequence_length": 16, "split": "8,1,1", **dict.fromkeys(FLAGS, False), **options}
     config = GPTDatasetConfig(blend=(list(files), weights), path_to_cache="checks", tokenizer=tokenizer, **options)

@@ -35,6 +35,7 @@ def install(*, training):
     _keep_tensors_on_the_cpu()
     _replace_cuda()
     _replace_attention()
+    _send_copies()
     if training:
         _skip_compilers()
         # A spawned checkpoint writer would start without these stand-ins.
@@ -138,6 +139,21 @@ def _replace_attention():
         return real_forward(self, query[:, None], key[:, None], value[:, None], mask[None, None], *args, **kwargs)
 
     DotProductAttention.__init__, DotProductAttention.forward = init, forward
+
+
+def _send_copies():
+    """Virtual stages free an output as soon as its send is queued. CUDA's streams allow that, and gloo does not."""
+    from megatron.core.pipeline_parallel import p2p_communication
+
+    real = p2p_communication._p2p_ops
+
+    def with_copies(**arguments):
+        for name in ("tensor_send_prev", "tensor_send_next"):
+            if arguments[name] is not None:
+                arguments[name] = arguments[name].detach().clone()
+        return real(**arguments)
+
+    p2p_communication._p2p_ops = with_copies
 
 
 def _skip_compilers():

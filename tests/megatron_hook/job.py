@@ -10,7 +10,7 @@ from importlib import import_module
 import torch
 from megatron.core import mpu
 from megatron.core.rerun_state_machine import RerunDataIterator, get_rerun_state_machine
-from megatron.training import checkpointing, get_args, global_vars
+from megatron.training import checkpointing, get_args, global_vars, training
 
 import samestep.megatron
 from tests.megatron_hook.launch import NEWEST, RELEASE, Batch, Loss
@@ -18,8 +18,21 @@ from tests.megatron_hook.launch import NEWEST, RELEASE, Batch, Loss
 script = import_module("examples.megatron_pretrain" if RELEASE >= NEWEST else "tests.megatron_hook.older_script")
 
 
-def counters():
-    return get_args() if RELEASE < (0, 21) else global_vars.get_train_state()
+_steps_done = []
+
+
+def now():
+    """The current iteration, from 0. Before 0.21, Megatron keeps it in a local variable."""
+    return global_vars.get_train_state().iteration if RELEASE >= (0, 21) else get_args().iteration + len(_steps_done)
+
+
+def _counted(step):
+    def counted(*args, **kwargs):
+        result = step(*args, **kwargs)
+        _steps_done.append(step)
+        return result
+
+    return counted
 
 
 def pretrain(events, argv, provider, plugin, meddle):
@@ -32,7 +45,7 @@ def pretrain(events, argv, provider, plugin, meddle):
         arrays = {name: tensor.numpy().copy() for name, tensor in batch.items()}
         place = (mpu.get_data_parallel_rank(), mpu.get_data_parallel_world_size())
         reader = (torch.distributed.get_rank(), readers.setdefault(id(iterator), len(readers)))
-        record(Batch(counters().iteration, torch.is_grad_enabled(), *place, reader, arrays))
+        record(Batch(now(), torch.is_grad_enabled(), *place, reader, arrays))
         return batch
 
     def forward_step(*args):
@@ -40,12 +53,13 @@ def pretrain(events, argv, provider, plugin, meddle):
 
         def recorded(losses):
             result = loss_func(losses)
-            record(Loss(counters().iteration, torch.is_grad_enabled(), result[0].item()))
+            record(Loss(now(), torch.is_grad_enabled(), result[0].item()))
             return result
 
         return output, recorded
 
     readers = {}
+    training.train_step, training.dummy_train_step = _counted(training.train_step), _counted(training.dummy_train_step)
     real_next, RerunDataIterator.__next__ = RerunDataIterator.__next__, next_batch
     real_step, script.forward_step = script.forward_step, forward_step
     if provider is not None:
@@ -80,7 +94,7 @@ def reject_a_loss_in(iteration, *, persistent):
     real_step, calls = script.forward_step, []
 
     def forward_step(*args):
-        calls.append(counters().iteration)
+        calls.append(now())
         rejected = calls[-1] == iteration
         result = 1.0 if persistent or not rejected else float(len(calls))
         get_rerun_state_machine().validate_result(
@@ -96,7 +110,7 @@ def signal_every_process_in(iteration):
     real_step = script.forward_step
 
     def forward_step(*args):
-        if counters().iteration == iteration:
+        if now() == iteration:
             subprocess.run([sys.executable, "-Sc", f"import os; os.killpg({os.getpid()}, 15)"], start_new_session=True)
         return real_step(*args)
 

@@ -1,5 +1,6 @@
 """Imports Megatron once, then forks the ranks of one job for each line of JSON that it reads."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -12,11 +13,13 @@ from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
+from samestep.registry import registrations
 from tests.megatron_hook import cpu_shim
 from tests.megatron_hook.launch import HAS_PRETRAIN, ROOT
 from tests.support.ranks import free_port
 
 TIMEOUT = 240
+IMPORTED_LATE = ("megatron.core.tokenizers.text", "transformers.models.auto.tokenization_auto", "PIL.Image")
 
 
 def rank_main(rank, port, job):
@@ -64,6 +67,10 @@ def main():
     cpu_shim.install(training=HAS_PRETRAIN)
     for name in ("data", "checks", *["job"] * HAS_PRETRAIN):
         import_module(f"tests.megatron_hook.{name}")
+    for name in IMPORTED_LATE:
+        import_module(name)
+    registrations()
+    gc.freeze()
     for line in sys.stdin:
         print(json.dumps(run(json.loads(line))), file=answers)
 

@@ -69,7 +69,7 @@ def test_the_state_can_be_read_without_megatron(megatron, ours, stock):
 
 
 def test_a_finished_run_can_be_made_longer_on_more_ranks(megatron, ours):
-    flags = f"{BLEND} --load ours --train-iters 9 --override-opt-param-scheduler"
+    flags = f"{BLEND} {EVAL} --load ours --train-iters 9 --override-opt-param-scheduler"
     longer = megatron.pretrain(flags, ranks=2)
     assert list(longer.steps()) == [6, 7, 8] and longer.steps() == megatron.pretrain(flags, plugin=False).steps()
 
@@ -95,7 +95,7 @@ def test_skipped_ranges_hold_across_restarts_and_megatron_counts_what_it_trained
 @wide
 def test_a_new_phase_starts_its_data_where_megatron_does(megatron):
     def phases(plugin):
-        flags = f"--phase-transition-iterations 2 --train-samples 48 --save phases{plugin} --load phases{plugin}"
+        flags = f"{EVAL} --phase-transition-iterations 2 --train-samples 48 --save phases{plugin} --load phases{plugin}"
         runs = [f"{ONE} {flags}", f"{BLEND} {flags} --exit-interval 4", f"{BLEND} {flags}"]
         return [megatron.pretrain(run, plugin=plugin, without=["--train-iters"]).steps() for run in runs]
 

@@ -35,7 +35,7 @@ class Resume:
                 self._folder = saved.iteration_folder(root, run.counters.iteration or None)
                 if self._folder.is_dir():
                     break
-        self._file = saved.find(self._folder) if self._folder else None
+        self._file = saved.find_file(self._folder) if self._folder else None
         self._saved = saved.read(self._file) if self._file else None
 
     def place_train(self, loader: BaseLoader, *, megatrons_order: bool, start_position: int | None) -> None:

@@ -54,8 +54,8 @@ class TrainFeed(Feed):
         return self.loader.state_dict()
 
     def _start_step(self) -> None:
-        # A middle pipeline stage reads only in skipped iterations, whose batches are thrown away.
-        if self._run.counters.iteration + 1 not in (self._run["iterations_to_skip"] or ()):
+        # A middle stage may read only in --iterations-to-skip, whose batches are thrown away.
+        if not self._run.on_middle_stage:
             self._check_count()
         if self._saves and self._run.may_rerun:
             self._step_start = (self._offset + self.loader.position, self.loader.state_dict())

@@ -18,7 +18,6 @@ _IN_RUN_CONFIG = {
     "eval_micro_batch_size": "validation.eval_micro_batch_size",
     "full_validation": "validation.full_validation",
     "global_batch_size": "train.global_batch_size",
-    "iterations_to_skip": "train.iterations_to_skip",
     "load": "checkpoint.load",
     "micro_batch_size": "train.micro_batch_size",
     "non_persistent_ckpt_type": "checkpoint.non_persistent_ckpt_type",
@@ -58,7 +57,7 @@ class Run:
         older = hasattr(self._args, "consumed_train_samples")
         self._config = None if older else global_vars.get_run_config()
         self.counters: Any = self._args if older else global_vars.get_train_state()
-        """Has `iteration`, `consumed_train_samples` and `consumed_valid_samples`."""
+        """Has `consumed_train_samples`, `consumed_valid_samples` and, until training starts, the right `iteration`."""
 
     def __getitem__(self, name: str) -> Any:
         """The setting behind the argument of this name. None if this release has no such setting."""
@@ -72,6 +71,14 @@ class Run:
         from megatron.core.num_microbatches_calculator import get_num_microbatches
 
         return int(get_num_microbatches())
+
+    @property
+    def on_middle_stage(self) -> bool:
+        """Whether this rank is in neither the first nor the last pipeline stage."""
+        from megatron.core import parallel_state
+
+        stage = parallel_state.get_pipeline_model_parallel_rank()
+        return bool(0 < stage < parallel_state.get_pipeline_model_parallel_world_size() - 1)
 
     @property
     def may_rerun(self) -> bool:

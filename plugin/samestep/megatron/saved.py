@@ -30,17 +30,21 @@ def iteration_folder(root: Path, iteration: int | None) -> Path:
 
 def read_state(directory: str | Path) -> dict[str, Any] | None:
     """The training loader's state in an iteration's folder, or in the latest complete one under `directory`."""
-    folder = Path(directory)
-    if (tracker := folder / _TRACKER).is_file():
-        latest = _head(tracker, 64).strip()
-        if latest != b"release" and not latest.isdigit():
-            raise StateError(f"{tracker} should hold an iteration, but holds {latest!r}. Name an iteration's folder.")
-        folder = iteration_folder(folder, None if latest == b"release" else int(latest))
-    file = find(folder)
+    file = find_file(find_folder(Path(directory)))
     return read(file).train if file else None
 
 
-def find(folder: Path) -> Path | None:
+def find_folder(directory: Path) -> Path:
+    """The latest complete iteration's folder, if `directory` is one that Megatron saves to. Otherwise itself."""
+    if not (tracker := directory / _TRACKER).is_file():
+        return directory
+    latest = _head(tracker, 64).strip()
+    if latest != b"release" and not latest.isdigit():
+        raise StateError(f"{tracker} should hold an iteration, but holds {latest!r}. Name an iteration's folder.")
+    return iteration_folder(directory, None if latest == b"release" else int(latest))
+
+
+def find_file(folder: Path) -> Path | None:
     """The file with the state of an iteration's folder, if there is one."""
     return next((file for file in (_waiting(folder), folder / FILE_NAME) if folder.is_dir() and file.is_file()), None)
 
