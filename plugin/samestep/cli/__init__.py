@@ -1,30 +1,83 @@
-"""The `samestep` command."""
+"""The `samestep` command. A subcommand is a module whose `report` gives JSON, and whose `lines` word that."""
 
-import argparse
+import json
+import logging
+import os
 import sys
-from collections.abc import Sequence
+import traceback
+import warnings
+from argparse import Namespace
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from importlib import import_module
+from pathlib import Path
+
+from samestep.cli.arguments import build_parser
+from samestep.cli.terminal import write
+from samestep.errors import ConfigError, SamestepError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one subcommand and give its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="samestep", description="The data path for large training runs.")
-    # Launchers put this before everything else. It belongs to the script.
-    parser.add_argument("--local_rank", "--local-rank", help=argparse.SUPPRESS)
-    commands = parser.add_subparsers(dest="command", required=True)
-    command = commands.add_parser(
-        "run",
-        help="run an unchanged training script with the plugin on",
-        description='Run an unchanged script. The "samestep" section of its DeepSpeed config turns the plugin on. '
-        "Start it as `deepspeed --module samestep run train.py ...` or `torchrun ... -m samestep run train.py ...`.",
-    )
-    command.add_argument("script", help="the training script")
-    command.add_argument("arguments", nargs=argparse.REMAINDER, default=[], help="the script's own arguments")
-    options = parser.parse_args(words)
+    options = build_parser().parse_args(words)
+    if options.command == "run":
+        return _run_script(options, words)
+    try:
+        write(_answer(options), sys.stdout)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # As after `| head`. Python would complain again when it flushes the stream at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        return _fail(error, options)
+    return 0
 
+
+def _answer(options: Namespace) -> Iterable[str]:
+    with _others_quiet(options.debug):
+        command = import_module(f"samestep.cli.{options.command}")
+        report = command.report(options)
+    return [json.dumps(report, allow_nan=False)] if options.json else list(command.lines(report, options))
+
+
+@contextmanager
+def _others_quiet(debug: bool) -> Iterator[None]:
+    """Other libraries would break the JSON with their prints, and log file names as they are."""
+    disabled = logging.root.manager.disable
+    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+        if not debug:
+            logging.disable()
+            warnings.simplefilter("ignore")
+        try:
+            yield
+        finally:
+            logging.disable(disabled)
+
+
+def _fail(error: Exception, options: Namespace) -> int:
+    message = str(error).partition("\n\nTraceback (most recent call last)")[0].strip().replace("\n", " ")
+    if not isinstance(error, SamestepError):
+        message = f"{type(error).__name__}: {message} (--debug shows where this comes from.)"
+    if getattr(options, "debug", False):
+        write("".join(traceback.format_exception(error)).split("\n"), sys.stderr)
+    write([f"samestep {options.command}: {message}"], sys.stderr)
+    if getattr(options, "json", False):
+        write([json.dumps({"error": message})], sys.stdout)
+    return 1
+
+
+def _run_script(options: Namespace, words: list[str]) -> int:
     from samestep.run import run
 
-    start = words.index("run")
-    # Taken from the words themselves, because argparse drops a "--".
-    run(options.script, words[:start] + words[words.index(options.script, start + 1) + 1 :])
+    start, found = words.index("run"), Path(options.script).exists()
+    try:
+        # Taken from the words themselves, because argparse drops a "--".
+        run(options.script, words[:start] + words[words.index(options.script, start + 1) + 1 :])
+    except ConfigError as error:
+        if found:
+            raise  # It comes from the script, whose traceback its author needs.
+        return _fail(error, options)
     return 0

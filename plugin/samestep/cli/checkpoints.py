@@ -1,0 +1,119 @@
+"""Finds the data state in any framework's checkpoint."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from samestep.deepspeed import saved as deepspeed
+from samestep.errors import StateError
+from samestep.saved import LoaderState
+from samestep.state import MAX_STATE_BYTES, parse, unseal
+from samestep.transformers import saved as trainer
+
+_MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    framework: str | None
+    """None for a state that the script saved, itself or through Accelerate."""
+    state: dict[str, Any] | None
+    """None if the checkpoint was saved without samestep."""
+    step: int | None = None
+    """The framework's count. It is ahead of the loader's if the data was once started afresh or by position."""
+    engine: deepspeed.Saved | None = None
+
+    def required_state(self) -> dict[str, Any]:
+        if self.state is None:
+            raise StateError(
+                f"The checkpoint {self.path} holds no data state: it was saved without samestep, or not to the end. "
+                'To resume from it, say where the data starts with "start_position" in the config.'
+            )
+        return self.state
+
+    @cached_property
+    def loader(self) -> LoaderState:
+        """The content of a `Loader`'s state."""
+        state = self.required_state()
+        if isinstance(state, dict) and state.get("kind") == "prepare":
+            raise StateError(
+                f"The state in {self.path} comes from samestep.prepare, whose order is that of the script's own "
+                "sampler. Only `samestep state` can read it without the script."
+            )
+        return unseal(state, "Loader", LoaderState)
+
+    @property
+    def steps_done(self) -> int:
+        return self.loader.step if self.step is None else self.step
+
+
+def find_checkpoint(name: str) -> Checkpoint:
+    """The checkpoint in a folder, the one that a framework would resume from below it, or a JSON state file."""
+    path = Path(name)
+    if not path.exists():
+        raise StateError(f"There is no checkpoint at {path}: it does not exist.")
+    if not path.is_dir() and path.name not in (trainer.FILE, "samestep.json"):
+        return _file(path)
+    folder = path if path.is_dir() else path.parent
+    # Trainer and Accelerate come first: under DeepSpeed their folders hold an engine's checkpoint too.
+    for find in (_trainer, _accelerate, _deepspeed, _megatron):
+        if found := find(folder):
+            return found
+    raise StateError(
+        f"{folder} is not a checkpoint of DeepSpeed, Megatron, Trainer or Accelerate. Pass the folder that the job "
+        "saves to, one checkpoint's folder, or a JSON file with loader.state_dict()."
+    )
+
+
+def _file(path: Path) -> Checkpoint:
+    try:
+        with path.open("rb") as file:
+            state = parse(file.read(MAX_STATE_BYTES + 1))
+    except (OSError, StateError) as error:
+        raise StateError(f"Cannot read {path} as a JSON state. For a checkpoint, pass its folder. {error}") from None
+    return Checkpoint(path, None, state)
+
+
+def _trainer(folder: Path) -> Checkpoint | None:
+    numbered = [each for each in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", each.name)]
+    numbered = [each for each in numbered if each.is_dir()]
+    if not numbered and not (folder / trainer.FILE).exists():
+        return None
+    folder = max(numbered, key=lambda each: int(each.name.partition("-")[2]), default=folder)
+    step, saved = trainer.read_checkpoint(folder)
+    return Checkpoint(folder, "trainer", saved.loader if saved else None, step)
+
+
+def _accelerate(folder: Path) -> Checkpoint | None:
+    files = sorted(each for each in folder.glob("samestep_*.json") if re.fullmatch(r"samestep_\d+\.json", each.name))
+    if len(files) > 1:
+        names = ", ".join(file.name for file in files)
+        raise StateError(f"{folder} holds the states of several loaders: {names}. Pass one of these files.")
+    return _file(files[0]) if files else None
+
+
+def _deepspeed(folder: Path) -> Checkpoint | None:
+    folder = deepspeed._tag_folder(folder)
+    files = [f for f in folder.glob("*mp_rank_*_model_states.pt") if f.name.startswith(("mp_rank_", "zero_pp_rank_"))]
+    if not files:
+        return None
+    if deepspeed.read_state(folder) is None:
+        return Checkpoint(folder, "deepspeed", None)
+    saved = deepspeed.decode(deepspeed._find_text(min(files)))
+    return Checkpoint(folder, "deepspeed", saved.loader, saved.global_steps, saved)
+
+
+def _megatron(folder: Path) -> Checkpoint | None:
+    from samestep.megatron import saved as megatron  # Its package imports torch.
+
+    state = megatron.read_state(folder)
+    if (folder / _MEGATRON_TRACKER).is_file():
+        latest = (folder / _MEGATRON_TRACKER).read_text().strip()
+        folder = megatron.iteration_folder(folder, None if latest == "release" else int(latest))
+    iteration = re.fullmatch(r"iter_(\d+)", folder.resolve().name)
+    if not folder.is_dir() or not (state or iteration or folder.name == "release"):
+        return None
+    return Checkpoint(folder, "megatron", state, int(iteration[1]) if iteration else None)

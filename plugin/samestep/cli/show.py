@@ -1,0 +1,134 @@
+"""`samestep show`: the samples of a step, and where they come from."""
+
+import json
+import math
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from itertools import islice, pairwise
+from typing import Any
+
+from samestep.cli.job import Job
+from samestep.cli.steps import find_steps, skips_of_run
+from samestep.cli.terminal import counted
+from samestep.encoders import Encoder, open_encoder
+from samestep.errors import ConfigError
+from samestep.feed import Sample
+from samestep.skips import Skips
+from samestep.tokenizing import IDS
+
+_MOST_STEPS, _MOST_SAMPLES = 100_000, 100_000
+_SHOWN_CHARACTERS = 160
+
+
+def report(options: Namespace) -> dict[str, Any]:
+    if len(options.step) > _MOST_STEPS:
+        raise ConfigError(f"--step spans {len(options.step):,} steps, and the limit is {_MOST_STEPS:,}. Ask for fewer.")
+    job = Job(options)
+    steps, ranges = find_steps(job, options.step), skips_of_run(job)
+    skips = Skips(ranges)
+    held = skips.kept(steps[0].start, steps[-1].stop)
+    position = job.saved.position if job.saved else 0
+    reads = not options.range_only and job.config.data is not None
+    samples = iter(_samples(job, ranges, held) if reads else ())
+    return {
+        "framework": job.framework_name,
+        "seed": job.setting("seed") if job.knows_seed else None,
+        "checkpoint": str(job.checkpoint.path) if job.checkpoint else None,
+        "other_skip_than_checkpoint": Skips(job.config.skip).behind(position) != skips.behind(position),
+        "skip": held,
+        "steps": [
+            {
+                "step": step.number,
+                "recorded": step.recorded,
+                "position": step.start,
+                "global_batch_size": step.stop - step.start,
+                "skip": skips.kept(step.start, step.stop),
+                "samples": list(islice(samples, step.stop - step.start)) if reads else None,
+            }
+            for step in steps
+        ],
+    }
+
+
+def _samples(job: Job, skip: list[list[int]], held: list[tuple[int, int]]) -> list[dict[str, Any]]:
+    if (count := sum(stop - start for start, stop in held)) > _MOST_SAMPLES:
+        raise ConfigError(
+            f"These steps hold {count:,} samples, and the limit is {_MOST_SAMPLES:,}. Ask for fewer, or --range-only."
+        )
+    if not job.knows_seed:
+        raise ConfigError(
+            f'The config has no "seed", so the order depends on the seed that {job.framework_name} is given. '
+            "Pass it as --seed, or pass a --checkpoint."
+        )
+    config = job.config
+    name = job.options.tokenizer or config.tokenizer
+    encoder = open_encoder(name) if name else None
+    with job.loader(config.model_copy(update={"skip": skip})) as loader:
+        samples = [sample for start, stop in held for sample in loader.samples(start, stop)]
+    column = config.pack.column if config.pack else None
+    return [{"index": sample.order_index, "documents": _documents(sample, column, encoder)} for sample in samples]
+
+
+def _documents(sample: Sample, packed_column: str | None, encoder: Encoder | None) -> list[dict[str, Any]]:
+    """The row of a sample, or each document's part of a packed one."""
+    rows = [sample.row]
+    if packed_column:
+        ids, positions = sample.row[packed_column].tolist(), sample.row["position_ids"].tolist()
+        starts = [place for place, position in enumerate(positions) if position == 0]
+        # Padding looks like one more document, but has no origin.
+        rows = [{packed_column: ids[a:b]} for a, b in pairwise([*starts, len(ids)])][: len(sample.origins)]
+    documents = []
+    for origin, row in zip(sample.origins, map(_plain, rows), strict=True):
+        ids = row.get(packed_column or IDS) if isinstance(row, dict) else None
+        text = encoder.decode(ids) if encoder and ids is not None else None
+        documents.append({**origin._asdict(), "text": text, "values": row})
+    return documents
+
+
+def _plain(value: Any) -> Any:
+    """A row as JSON. What JSON cannot hold becomes its text."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(name): _plain(each) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    return str(value)
+
+
+def lines(report: dict[str, Any], options: Namespace) -> Iterator[str]:
+    steps = report["steps"]
+    for step in steps:
+        yield f"step {step['step']}: {counted(step['global_batch_size'], 'sample')}, {json.dumps(step['skip'])}"
+        for sample in step["samples"] or ():
+            yield f"  sample {sample['index']}"
+            for document in sample["documents"]:
+                yield "    {source}: {unit}, row {row}".format(**document)
+                yield f"      {_content(document, options.full)}"
+    yield ""
+    yield from _grounds(report, options)
+    which = "this step" if len(steps) == 1 else "these steps"
+    yield f'To leave out {which}, add to "skip": {json.dumps(report["skip"])}'
+
+
+def _content(document: dict[str, Any], full: bool) -> str:
+    text: str = json.dumps(document["values"], ensure_ascii=False) if document["text"] is None else document["text"]
+    if full or len(text) <= _SHOWN_CHARACTERS:
+        return text
+    return f"{text[:_SHOWN_CHARACTERS]}... ({len(text):,} characters)"
+
+
+def _grounds(report: dict[str, Any], options: Namespace) -> Iterator[str]:
+    """What the answer rests on."""
+    steps, checkpoint = report["steps"], report["checkpoint"]
+    if steps[0]["samples"]:
+        yield f"Steps count from 1, rows from 0. This is the order under {report['framework']}, seed {report['seed']}."
+    elif not options.range_only:
+        yield 'The config has no "data". For the script\'s own data, loader.samples(start, stop) gives the samples.'
+    if checkpoint is None:
+        yield "This holds if the run had these batch sizes and skip ranges from its start. If not, pass --checkpoint."
+    elif not steps[-1]["recorded"]:
+        yield f"This holds for a run that goes on from {checkpoint} with these batch sizes and skip ranges."
+    if report["other_skip_than_checkpoint"]:
+        yield "Up to the checkpoint, the run left out other ranges than the config's \"skip\". The run's are used here."

@@ -1,0 +1,88 @@
+"""`samestep state`: what a checkpoint says about the data."""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+from samestep.cli.arguments import FRAMEWORKS
+from samestep.cli.checkpoints import Checkpoint, find_checkpoint
+from samestep.cli.terminal import table
+from samestep.saved import SourceState
+from samestep.state import verify
+
+
+def report(options: Namespace) -> dict[str, Any]:
+    checkpoint = find_checkpoint(options.checkpoint)
+    content = verify(checkpoint.required_state())
+    result = {
+        "path": str(checkpoint.path),
+        "framework": FRAMEWORKS.get(checkpoint.framework or ""),
+        "kind": content.get("kind"),
+    }
+    return result | (_of_prepare(checkpoint, content) if result["kind"] == "prepare" else _of_loader(checkpoint))
+
+
+def _of_prepare(checkpoint: Checkpoint, content: dict[str, Any]) -> dict[str, Any]:
+    names = ("position", "epoch", "batches_in_epoch", "ranks", "batch_size", "settings")
+    return {"step": checkpoint.step, "passes": content["pass_index"], **{name: content[name] for name in names}}
+
+
+def _of_loader(checkpoint: Checkpoint) -> dict[str, Any]:
+    saved = checkpoint.loader
+    offset, total = checkpoint.steps_done - saved.step, sum(source.samples for source in saved.sources)
+    sizes = [{"step": offset + step + 1, "position": at, "global_batch_size": size} for step, at, size in saved.steps]
+    return {
+        "step": checkpoint.steps_done,
+        "position": saved.position,
+        "epoch": saved.epoch,
+        "settings": saved.order,
+        "batch_sizes": sizes,
+        "skipped": saved.skipped,
+        "sources": [_source(source, total) for source in saved.sources],
+    }
+
+
+def _source(source: SourceState, total: int) -> dict[str, Any]:
+    return {
+        "name": source.name,
+        "samples": source.samples,
+        "share": source.samples / total if total else 0.0,
+        "weights": [{"index": index, "share": share} for index, share in source.weights],
+        "passes": source.passes,
+        "in_first_pass": source.round is not None and source.round.pass_index == 0,
+        "files": source.data.files,
+        "bad_units": [bad._asdict() for bad in source.bad_units],
+    }
+
+
+def lines(report: dict[str, Any], options: Namespace) -> Iterator[str]:
+    rows = [
+        ("checkpoint", report["path"]),
+        ("framework", report["framework"]),
+        ("saved by", f"samestep.{report['kind']}"),
+        ("steps done", report["step"]),
+        ("position", f"{report['position']} samples"),
+        ("epoch", report["epoch"]),
+        ("settings", json.dumps(report["settings"], ensure_ascii=False)),
+    ]
+    if report["kind"] == "prepare":
+        rows += [
+            (name.replace("_", " "), report[name]) for name in ("passes", "batches_in_epoch", "ranks", "batch_size")
+        ]
+    else:
+        sizes = ", ".join("{global_batch_size} from step {step}".format(**each) for each in report["batch_sizes"])
+        rows += [("batch size", sizes or None), ("skipped", json.dumps(report["skipped"]))]
+    yield from table(row for row in rows if row[1] is not None)
+    if sources := report.get("sources"):
+        yield ""
+        head = ("source", "samples", "share", "weight", "passes", "files", "bad units")
+        yield from table([head, *map(_source_row, sources)])
+
+
+def _source_row(source: dict[str, Any]) -> tuple[object, ...]:
+    weight = f"{source['weights'][-1]['share']:.1%}" if source["weights"] else "-"
+    # A stream's length is known only once it has been read to the end.
+    passes = "<1" if source["in_first_pass"] else f"{source['passes']:.2f}"
+    figures = source["samples"], f"{source['share']:.1%}", weight, passes, source["files"] or "-"
+    return source["name"], *figures, len(source["bad_units"])
