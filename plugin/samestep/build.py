@@ -10,6 +10,7 @@ from samestep.base import BaseLoader
 from samestep.config import Config
 from samestep.errors import ConfigError
 from samestep.foreign import prepare
+from samestep.foreign.adapters import loader_adapter
 from samestep.loader import Loader
 from samestep.mixing import mix
 from samestep.packing import Pack
@@ -37,8 +38,8 @@ def build_loader(
     options = {name: getattr(config, name) for name in config.model_fields_set - _FOR_HOOKS}
     options = {name: value for name, value in options.items() if value is not None}
     shared = {"grad_accum_steps": grad_accum_steps, "topology": topology}
-    if config.data is None and isinstance(data, BaseLoader | DataLoader):
-        if isinstance(data, DataLoader):
+    if config.data is None and (isinstance(data, BaseLoader | DataLoader) or loader_adapter(data)):
+        if not isinstance(data, BaseLoader):
             data = prepare(data, **_arguments(prepare, options, defaults, "a DataLoader"), **shared)  # type: ignore[arg-type]
         elif options:
             raise ConfigError(

@@ -1,8 +1,6 @@
 """The feed of indexed data: the order is arithmetic, so each rank fetches its own rows and ranks never talk."""
 
-from collections.abc import Generator, Iterator
-from contextlib import nullcontext
-from itertools import count
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,10 +12,10 @@ from samestep.errors import SamestepError
 from samestep.faults import back_off, is_passing, read_error
 from samestep.feed import ONLY_SOURCE, Feed, Origin, Sample
 from samestep.fingerprint import Recogniser
+from samestep.guard import Guard
 from samestep.keys import indexed_order, key
 from samestep.nested import pin
 from samestep.saved import SourceState
-from samestep.seeding import borrowed_generators, seed_generators
 from samestep.settings import Settings
 from samestep.sources import Indexed, Ints, Rows
 from samestep.state import require_same
@@ -66,8 +64,7 @@ class IndexedFeed(Feed):
     def samples(self, start: int, stop: int, position: int) -> list[Sample]:
         indices = np.arange(start, stop)
         rows = self._rows_at(indices)
-        with borrowed_generators():
-            values = _as_list(self._source, _Fetcher(self._source, self._settings).fetch(indices, rows))
+        values = _as_list(self._source, _Fetcher(self._source, self._settings).fetch(indices, rows))
         return [
             Sample(index, value, [Origin(ONLY_SOURCE, "", row)])
             for index, row, value in zip(indices.tolist(), rows.tolist(), values, strict=True)
@@ -93,10 +90,8 @@ class IndexedFeed(Feed):
                 fetcher.batch, tasks, settings.num_workers, pin_memory=settings.pin_memory, timeout=settings.timeout
             )
             return
-        guard = nullcontext if self._source.pure and settings.collate_fn is None else borrowed_generators
         for task in tasks:
-            with guard():
-                batch = fetcher.batch(task)
+            batch = fetcher.batch(task)
             yield pin(batch) if settings.pin_memory else batch
 
 
@@ -105,43 +100,42 @@ class _Fetcher:
 
     def __init__(self, source: Indexed, settings: Settings) -> None:
         self._source, self._settings = source, settings
+        self._fetching, self._collating = Guard(), Guard(repeatable=False)
 
     def batch(self, task: tuple[Ints, Ints]) -> Any:
         (indices, rows), collate_fn = task, self._settings.collate_fn
         if collate_fn is None and self._source.pure:
-            return self._read(lambda: self._source.batch(rows), rows)
+            return self._read(self._source.batch, rows, None)
         fetched = self.fetch(indices, rows)
         if collate_fn is None:
             return collate(fetched)
-        seed_generators(key(self._settings.seed, "collate", int(indices[0])))
-        return collate_fn(_as_list(self._source, fetched))
+        seed = key(self._settings.seed, "collate", int(indices[0]))
+        return self._collating.call(seed, collate_fn, _as_list(self._source, fetched))
 
     def fetch(self, indices: Ints, rows: Ints) -> Rows:
-        if self._source.pure:
-            return self._read(lambda: self._source.fetch(rows), rows)
-        if self._source.batched:
-            return self._seeded_fetch(int(indices[0]), rows)
-        return [self._seeded_fetch(index, rows[i : i + 1])[0] for i, index in enumerate(indices.tolist())]
+        source = self._source
+        if source.pure or source.fetch_one is None:
+            return self._read(source.fetch, rows, None if source.pure else int(indices[0]))
+        pairs = zip(rows.tolist(), indices.tolist(), strict=True)
+        return [self._read(source.fetch_one, row, index) for row, index in pairs]
 
-    def _seeded_fetch(self, index: int, rows: Ints) -> Rows:
-        def fetch() -> Rows:
-            seed_generators(key(self._settings.seed, "sample", index))
-            return self._source.fetch(rows)
-
-        return self._read(fetch, rows)
-
-    def _read(self, read: Any, rows: Ints) -> Any:
-        for attempt in count():
+    def _read(self, read: Callable[[Any], Any], rows: Any, index: int | None) -> Any:
+        """`read(rows)`, seeded for an index of the order if one is given."""
+        attempt = 0
+        while True:
             try:
-                return read()
+                if index is None:
+                    return read(rows)
+                return self._fetching.call(key(self._settings.seed, "sample", index), read, rows)
             except SamestepError:
                 raise
             except Exception as error:
                 if attempt >= self._settings.read_retries or not is_passing(error):
-                    place = f"row {rows[0]}" if len(rows) == 1 else f"the rows {rows.tolist()!s:.200}"
+                    place = f"row {rows}" if isinstance(rows, int) else f"the rows {rows.tolist()!s:.200}"
                     remedy = "Repair the data set; the last checkpoint still resumes."
                     raise read_error(f"{place} of the data set", error, remedy) from error
             back_off(attempt)
+            attempt += 1
 
 
 def _as_list(source: Indexed, rows: Rows) -> list[Any]:

@@ -33,13 +33,13 @@ class MapStyle(Indexed):
         self._data = data
         self._is_array = type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biuf"
         self.pure = self._is_array or type(data) in (list, tuple, range, torch.Tensor)
-        self.batched = callable(getattr(data, "__getitems__", None))
+        self.fetch_one = None if callable(getattr(data, "__getitems__", None)) else data.__getitem__
 
     def __len__(self) -> int:
         return len(self._data)
 
     def fetch(self, indices: Ints) -> Rows:
-        if self.batched:
+        if self.fetch_one is None:
             return self._data.__getitems__(indices.tolist())
         return [self._data[index] for index in indices.tolist()]
 

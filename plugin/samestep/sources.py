@@ -1,7 +1,7 @@
 """The two shapes in which a loader sees data: rows by index, or units that are read from front to back."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -42,8 +42,8 @@ class Source(ABC):
 class Indexed(Source):
     """Data with a length, whose rows can be fetched in any order."""
 
-    batched: bool = True
-    """False if `fetch` gains nothing from many indices and returns a list. Each row then gets a seed of its own."""
+    fetch_one: Callable[[int], Any] | None = None
+    """Gives one row, where `fetch` gains nothing from many. Each row then gets a seed of its own."""
 
     @abstractmethod
     def __len__(self) -> int: ...

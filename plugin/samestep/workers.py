@@ -36,7 +36,7 @@ def in_workers(
             batch_size=None,
             sampler=tasks,
             num_workers=num_workers,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             pin_memory=pin_memory,
             multiprocessing_context=process_context(),
             timeout=timeout,
@@ -63,8 +63,10 @@ def tie_to_parent(parent: int, worker_id: int = 0) -> None:
     # A job that catches SIGTERM in order to save needs its workers until then. The parent's own SIGTERM still counts.
     caught = sys.platform == "linux" and callable(signal.getsignal(signal.SIGTERM))
 
+    forked_by = os.getppid()  # Not `parent` under a fork server, or if that has died already.
+
     def watch() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == forked_by and _is_alive(parent):
             if not caught:
                 time.sleep(_WATCH_SECONDS)
             elif (received := signal.sigtimedwait({signal.SIGTERM}, _WATCH_SECONDS)) and received.si_pid == parent:
@@ -76,6 +78,14 @@ def tie_to_parent(parent: int, worker_id: int = 0) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def _is_alive(pid: int) -> bool:
+    try:
+        os.getpgid(pid)
+    except ProcessLookupError:
+        return False
+    return True
+
+
 class _Calls(Dataset[Any]):
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
@@ -84,5 +94,5 @@ class _Calls(Dataset[Any]):
         return self._function(task)
 
 
-def _unchanged(value: Any) -> Any:
+def unchanged(value: Any) -> Any:
     return value

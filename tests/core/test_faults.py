@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 import psutil
 import pytest
+from torch.utils.data import DataLoader
 
-from samestep import DataError, Loader
+from samestep import DataError, Loader, prepare
 from tests.support.data import Files, Job, document, open_parquet, parquet_stream, samples_of
 
 
@@ -168,11 +169,17 @@ def leave_by_ctrl_c(loader):
 
 
 @pytest.mark.parametrize("leave", [leave_by_break, leave_by_close, leave_by_ctrl_c, list])
-@pytest.mark.parametrize(("kind", "num_workers"), [("indexed", 2), ("arrow", 0), ("arrow", 2), ("python", 2)])
+@pytest.mark.parametrize(
+    ("kind", "num_workers"), [("prepared", 2), ("indexed", 2), ("arrow", 0), ("arrow", 2), ("python", 2)]
+)
 def test_leaving_a_loop_leaves_no_process_thread_or_descriptor(tmp_path, leave, kind, num_workers):
     stream = parquet_stream(tmp_path, [30, 30, 30], row_group_size=30)
-    data = {"indexed": Rows(), "arrow": stream, "python": stream.map(lambda row: row)}[kind]
-    loader = Loader(data, 2, num_workers=num_workers, shuffle_buffer=6, collate_fn=len)
+    options = {"num_workers": num_workers, "collate_fn": len}
+    if kind == "prepared":
+        loader = prepare(DataLoader(Rows(), 2, **options))
+    else:
+        data = {"indexed": Rows(), "arrow": stream, "python": stream.map(lambda row: row)}[kind]
+        loader = Loader(data, 2, shuffle_buffer=6, **options)
     leave_by_break(loader)  # Whatever a library sets up once.
     with nothing_left_behind():
         kept = leave(loader)

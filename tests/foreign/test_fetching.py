@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from samestep import prepare
-from samestep.foreign.guard import Guard, Watch
+from samestep.guard import Guard, Watch
 from samestep.seeding import borrowed_generators, seed_generators
 from tests.foreign.helpers import Rows, flat, generator_states, megatron_samplers, on_ranks, over, plain, saved, take
 

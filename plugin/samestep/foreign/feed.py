@@ -41,6 +41,8 @@ class Feed(ABC):
     batch_size: int | None
     """Samples in one full batch of this rank."""
     drop_last: bool
+    loop_workers: bool
+    """Whether there are workers that must end when a loop is left."""
     settings: dict[str, Any]
     """What decides the order, apart from the rank count and the batch size."""
 

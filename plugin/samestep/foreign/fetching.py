@@ -1,5 +1,6 @@
 """Turns a sampler's yields into batches, here or in torch's workers, as the user's DataLoader would."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
@@ -9,9 +10,10 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from samestep.digest import digest
 from samestep.foreign.adapters import LoaderParts
-from samestep.foreign.guard import Guard
+from samestep.guard import Guard
 from samestep.keys import key
 from samestep.seeding import borrowed_generators, seed_generators
+from samestep.workers import tie_to_parent, unchanged
 
 Task: TypeAlias = tuple[Any, int, int]
 """One yield of the sampler, the seed for its transforms, and its pass."""
@@ -61,11 +63,11 @@ class Fetcher:
 def worker_loader(parts: LoaderParts, reader: Dataset[Any], seed: int, **overrides: Any) -> DataLoader[Any]:
     """A DataLoader with the user's worker settings, whose items are whole batches from `reader`."""
     options = {"num_workers": parts.num_workers, **parts.worker_options, **overrides}
-    options["worker_init_fn"] = partial(_start_worker, parts.dataset, options.get("worker_init_fn"))
+    options["worker_init_fn"] = partial(_start_worker, os.getpid(), parts.dataset, options.get("worker_init_fn"))
     return DataLoader(
         reader,
         batch_size=None,
-        collate_fn=_unchanged,
+        collate_fn=unchanged,
         pin_memory=_pins(parts),
         generator=torch.Generator().manual_seed(seed),
         **options,
@@ -78,7 +80,7 @@ def pinned(parts: LoaderParts, batches: Iterator[Any]) -> Iterator[Any]:
         return batches
     return iter(
         DataLoader(
-            _Through(), None, sampler=batches, collate_fn=_unchanged, pin_memory=True, generator=torch.Generator()
+            _Through(), None, sampler=batches, collate_fn=unchanged, pin_memory=True, generator=torch.Generator()
         )
     )
 
@@ -131,12 +133,9 @@ def _pins(parts: LoaderParts) -> bool:
     return parts.pin_memory and torch.accelerator.is_available()
 
 
-def _start_worker(dataset: Any, own_init: Callable[[int], None] | None, worker_id: int) -> None:
+def _start_worker(parent: int, dataset: Any, own_init: Callable[[int], None] | None, worker_id: int) -> None:
+    tie_to_parent(parent)
     # User code looks for its own data set in the worker info, which torch has made read-only.
     object.__setattr__(get_worker_info(), "dataset", dataset)
     if own_init:
         own_init(worker_id)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch

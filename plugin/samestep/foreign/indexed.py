@@ -50,6 +50,7 @@ class SamplerFeed(Feed):
         self._splits = parts.split_batches and self._size > 1
         self.batch_size = rank_batch_size(info.batch_size, self._size, self._splits)
         self.drop_last = info.drop_last
+        self.loop_workers = parts.num_workers > 0 and not parts.worker_options.get("persistent_workers")
         self._grid: Grid | None = None
         if info.samples is not None and self.batch_size:
             self._grid = Grid(info, info.samples, self.batch_size, self._size)

@@ -58,7 +58,7 @@ class Prepared(BaseLoader):
         self._in_epoch = self._in_step = 0
         self._next_epoch = 1
         self._real: tuple[int | None, ...] | None = None
-        # It outlives a `for` loop, because coming back into the middle of a foreign order may mean replaying it.
+        # Without workers it outlives a `for` loop: coming back into a foreign order may mean replaying it.
         self._order: Generator[Any, None, None] | None = None
         if start:
             self.seek(start)
@@ -149,6 +149,8 @@ class Prepared(BaseLoader):
         finally:
             if self.ends_epoch:
                 self._begin_epoch(self._next_epoch)
+            elif self._feed.loop_workers:
+                self._close_order()
 
     def _passes(self) -> Generator[Any, None, None]:
         while True:
@@ -294,6 +296,9 @@ class Prepared(BaseLoader):
 
     def _stop(self) -> None:
         self._interrupt()
+        self._close_order()
+
+    def _close_order(self) -> None:
         order, self._order = self._order, None
         if order is not None:
             order.close()

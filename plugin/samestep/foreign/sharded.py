@@ -34,6 +34,7 @@ class ShardedStreamFeed(Feed):
             raise ConfigError("With already_sharded=True the stream is split already. Leave out split_batches=True.")
         self._topology, self._exchange, self._parts, self._seed = topology, exchange, parts, seed
         self.batch_size, self.drop_last = info.batch_size, info.drop_last
+        self.loop_workers = parts.num_workers > 0
         self.settings = {"seed": seed, "stream": "already sharded"}
         self._reader = _Reader(parts, info, seed, MAX_STATE_BYTES // 4 // topology.size)
 

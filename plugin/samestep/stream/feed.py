@@ -11,12 +11,12 @@ from samestep.errors import SamestepError, StateError, TopologyError
 from samestep.exchange import Exchange, LocalExchange
 from samestep.feed import Feed, Sample, SourcePlan
 from samestep.fingerprint import Recogniser
+from samestep.guard import Guard
 from samestep.keys import key
 from samestep.mixing import Mix
 from samestep.nested import pin
 from samestep.opening import open_stream
 from samestep.saved import SourceState
-from samestep.seeding import borrowed_generators, seed_generators
 from samestep.settings import Settings
 from samestep.sources import Ints
 from samestep.state import require_same
@@ -157,14 +157,13 @@ class StreamFeed(Feed):
         self._planned_to = skips.position(self._planner.covered(skips.reached(stop)))
 
     def _cut(self, shelf: Shelf, first_indices: Ints, size: int) -> Iterator[Any]:
-        settings = self._settings
+        settings, guard = self._settings, Guard(repeatable=False)
         for number, index in enumerate(first_indices.tolist()):
             if settings.collate_fn is None:
                 batch = shelf.batch(number * size, (number + 1) * size)
             else:
-                with borrowed_generators():
-                    seed_generators(key(settings.seed, "collate", index))
-                    batch = settings.collate_fn(shelf.rows(number * size, (number + 1) * size))
+                rows = shelf.rows(number * size, (number + 1) * size)
+                batch = guard.call(key(settings.seed, "collate", index), settings.collate_fn, rows)
             yield pin(batch) if settings.pin_memory else batch
 
     def _weights(self, source: int, index: int) -> list[tuple[int, float]]:

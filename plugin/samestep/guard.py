@@ -1,4 +1,4 @@
-"""Seeds the global generators for each batch that is fetched in the training process, and hides that from training.
+"""Seeds the global generators for each call of user code, and hides that from training.
 
 Saving and restoring Python's and NumPy's generators takes several times as long as fetching a small batch, yet most
 data sets and training loops never draw from them. So they are watched, and handled only once they have moved.
@@ -36,13 +36,19 @@ class Watch:
 
 
 class Guard:
-    """Calls a function as if under `borrowed_generators` and `seed_generators`."""
+    """Calls a function as if under `borrowed_generators` and `seed_generators`.
 
-    def __init__(self) -> None:
+    A function that must not run twice, as one that changes its argument, is not `repeatable`, and is always seeded.
+    """
+
+    def __init__(self, repeatable: bool = True) -> None:
         self._watch = Watch()
         self._seen: tuple[Any, ...] = ()
         self._saved: tuple[Any, Any] = (None, None)
-        self._draws: bool | None = None
+        self._draws: bool | None = None if repeatable else True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Guard, (not self._draws,)  # A spawned worker must watch its own memory.
 
     def call(self, seed: int, function: Callable[[Any], Any], argument: Any) -> Any:
         """`function(argument)`. It runs twice in at most one call: where it draws after having drawn nothing."""
