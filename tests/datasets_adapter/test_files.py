@@ -118,6 +118,8 @@ def test_values_keep_their_spelling_and_precision(tmp_path):
     write(tmp_path / "b.jsonl", [{"text": "2020-01-01"}])
     assert read_all(configured(tmp_path, "jsonl")) == read_all(load(tmp_path, "jsonl"))
     assert read_all(load(tmp_path, "jsonl"))[1] == {"text": "2020-01-01"}
+    write(tmp_path / "0.jsonl", [{"text": "2021-01-01"}])
+    assert [row["text"] for row in read_all(configured(tmp_path, "jsonl"))] == ["2021-01-01", "x", "2020-01-01"]
     (tmp_path / "a.csv").write_text("code,n,x\n007,9007199254740993,1\n")
     (tmp_path / "b.csv").write_text("code,n,x\nabc,,1.5\n")
     expected = [{"code": "007", "n": 2**53 + 1, "x": 1}, {"code": "abc", "n": None, "x": 1.5}]

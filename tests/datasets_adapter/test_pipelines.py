@@ -239,7 +239,8 @@ def test_first_rows_show_a_split_by_rank_and_run_no_other_map(sources):
         lambda rank: datasets.Dataset.from_dict({"id": range(rank, 8, 2)}).to_iterable_dataset(),
     ]:
         assert open_data(split(0).map(calls.append)).first_rows() != open_data(split(1)).first_rows()
-    assert open_data(data.map(calls.append)).first_rows() == calls == []
+    assert open_data(data.map(calls.append)).first_rows() == list(data.shard(4, 0))
+    assert calls == []
 
 
 def test_what_would_be_split_twice_or_start_elsewhere_is_refused(sources, corpus):

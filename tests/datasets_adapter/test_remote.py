@@ -144,6 +144,7 @@ def test_small_row_groups_share_a_request(server, tmp_path):
 
 def test_a_passing_failure_is_retried_and_a_missing_file_is_named(server, tmp_path):
     source, expected, _ = upload(server, tmp_path, "jsonl", files=2, rows=20)
+    server.failures = 1
     with Loader(source, 1, collate_fn=list) as loader:
         server.failures = 1
         assert bag(row for (row,) in loader) == bag(expected)

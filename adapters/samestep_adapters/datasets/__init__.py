@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samestep.errors import ConfigError
+from samestep.errors import ConfigError, DataError
 from samestep.sources import DataAdapter, Stream
 
 
@@ -14,9 +14,12 @@ class IterableDatasetAdapter(DataAdapter):
     def open(self, data: Any) -> Stream:
         if isinstance(data, dict):
             raise ConfigError(f"The data holds the splits {list(data)}. Pass one, with load_dataset(..., split=...).")
-        from samestep_adapters.datasets.stream import DatasetStream
+        from samestep_adapters.datasets.stream import open_stream
 
-        return DatasetStream(data)
+        try:
+            return open_stream(lambda: data)
+        except OSError as error:
+            raise DataError(f"Cannot open the data set's files: {error}") from None
 
 
 class SourceConfigAdapter(DataAdapter):

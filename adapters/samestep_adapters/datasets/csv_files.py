@@ -43,7 +43,7 @@ class CsvFiles(LineFiles):
         return counted(map(self._conform, self._tables(self.text(file, newline=""), texts, _CHUNK_ROWS)), mark)
 
     def _tables(self, text: IO[str], types: dict[str, str], rows: int) -> Iterator[pa.Table]:
-        options = {**self.config.pd_read_csv_kwargs, "chunksize": rows, "encoding": None, "memory_map": False}
+        options = self.config.pd_read_csv_kwargs | {"chunksize": rows, "encoding": None, "memory_map": False}
         if options.get("engine") in (None, "c") and options["sep"] and len(options["sep"]) == 1:
             options["low_memory"] = False
         with (

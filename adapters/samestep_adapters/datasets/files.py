@@ -28,6 +28,8 @@ class Files(Part):
     def __init__(self, storage: Storage, builder: Any, features: Any, columns: list[str] | None) -> None:
         self.storage, self.config, self.columns = storage, builder.config, columns
         self.units = len(storage.sizes)
+        # Ranks may have folders of their own with equal names and sizes. Remote rows would cost too much to compare.
+        self.may_split_by_rank = storage.is_local(0)
         self.declared = builder.config.features is not None
         self.features = features or Features.from_arrow_schema(self.infer_schema())
         if columns and self.features:
@@ -122,7 +124,10 @@ class LineFiles(Files):
         for chunk in lines:
             start, position = position, position + len(chunk)
             if position > offset:
-                yield chunk[max(offset - start, 0) :].removeprefix(codecs.BOM_UTF8), position
+                yield (
+                    (chunk[max(offset - start, 0) :] if start or offset else chunk.removeprefix(codecs.BOM_UTF8)),
+                    position,
+                )
 
     def _refuse_wide_text(self, file: Any) -> None:
         """UTF-16 without a byte order mark can be valid UTF-8."""

@@ -14,9 +14,8 @@ from datasets import iterable_dataset as nodes
 from datasets.utils import file_utils
 
 from samestep.errors import ConfigError
-from samestep.rows import concat
 from samestep.sources import Rows
-from samestep_adapters.datasets.parts import as_list
+from samestep_adapters.datasets.parts import as_list, compact
 
 Node: TypeAlias = Any
 
@@ -197,7 +196,7 @@ def items(node: Node, as_tables: bool) -> Iterator[Any]:
 
 def collect(node: Node, as_tables: bool) -> Rows:
     found = list(items(node, as_tables))
-    return concat(found) if as_tables else found
+    return compact(found) if as_tables else found
 
 
 def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0) -> Rows:

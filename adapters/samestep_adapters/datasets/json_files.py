@@ -46,8 +46,15 @@ class JsonFiles(LineFiles):
             return self._schema_by_column([json.loads(line) for line in lines.splitlines() if line.strip()])
 
         schemas = list(self.sample(infer))
-        mixed = {field.name for schema in schemas for field in schema if field.type == pa.json_()}
-        return pa.schema(field.with_type(pa.json_()) if field.name in mixed else field for field in merged(schemas))
+        found = {(field.name, str(field.type)) for schema in schemas for field in schema}
+
+        def widest(field: pa.Field) -> pa.DataType:
+            if (field.name, str(pa.json_())) in found:
+                return pa.json_()
+            # Arrow takes a file's strings for times if they all look like one.
+            return pa.string() if pa.types.is_timestamp(field.type) and (field.name, "string") in found else field.type
+
+        return pa.schema({field.name: widest(field) for field in merged(schemas)})
 
     def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]:
         for lines, offset in self._lines(file, mark or 0, CHUNK_BYTES):

@@ -62,7 +62,11 @@ def find_features(builder: Any, split: str, columns: list[str] | None) -> Any:
         return None
     paths, config = list(splits.get(split) or next(iter(splits.values()))), internals.download_config(builder)
     for chosen in paths[:: len(paths) // _MOST_PATHS_TO_SAMPLE + 1], paths:
-        chains = datasets.StreamingDownloadManager(download_config=config).extract(chosen)
+        chains = (
+            chosen
+            if name in ("parquet", "text")
+            else datasets.StreamingDownloadManager(download_config=config).extract(chosen)
+        )
         reader = _READERS[name](Storage(chains, config), builder, None, columns)
         if reader.features:
             return reader.features

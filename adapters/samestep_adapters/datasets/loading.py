@@ -16,7 +16,7 @@ from samestep.errors import ConfigError, DataError, SamestepError
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.leaves import find_features
 from samestep_adapters.datasets.storage import public, redacted
-from samestep_adapters.datasets.stream import DatasetStream
+from samestep_adapters.datasets.stream import DatasetStream, open_stream
 
 _FORMATS = ("arrow", "csv", "json", "parquet", "text", "webdataset")
 _LOAD_ARGUMENTS = set(inspect.signature(datasets.load_dataset_builder).parameters) - {"config_kwargs"}
@@ -25,7 +25,7 @@ _LOAD_ARGUMENTS = set(inspect.signature(datasets.load_dataset_builder).parameter
 def open_source(path: str, arguments: dict[str, Any]) -> DatasetStream:
     """The stream of `load_dataset(path, **arguments)`."""
     try:
-        return DatasetStream(_load(path, dict(arguments)))
+        return open_stream(lambda: _load(path, dict(arguments)))
     except SamestepError:
         raise
     except Exception as error:

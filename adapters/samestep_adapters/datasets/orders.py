@@ -10,7 +10,7 @@ import numpy as np
 from samestep.keys import key
 from samestep.rows import concat, take
 from samestep.sources import Ints, Piece, Rows
-from samestep_adapters.datasets.parts import Cursor, Part, cursor_over, cut
+from samestep_adapters.datasets.parts import Cursor, Part, compact, cursor_over, cut
 
 EACH_ROW_ONCE = "all_exhausted_without_replacement"
 _READ_ROWS = 128
@@ -50,7 +50,7 @@ class Interleaved(Part):
                     if not cursors[index].has_rows():
                         trips[index] += 1
                         cursors[index] = start(index, None)
-            yield Piece(concat(runs), [turn, list(trips), [cursor.mark for cursor in cursors]])
+            yield Piece(compact(runs), [turn, list(trips), [cursor.mark for cursor in cursors]])
 
     def name(self, unit: int) -> str:
         return f"the interleaving that starts with {self.children[0].name(0)}"

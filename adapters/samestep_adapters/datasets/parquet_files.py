@@ -23,6 +23,7 @@ _LEAST_ROWS = 128
 
 _MOST_FOOTERS_FOR_NULLS = 16
 _REQUEST_BYTES = 4 << 20
+_LOCAL_BUFFER_BYTES = 64 << 10
 
 
 class ParquetFiles(Files):
@@ -121,14 +122,16 @@ class ParquetFiles(Files):
         if not left:
             return
         remote = isinstance(file, RemoteFile)
-        buffer_bytes = _REQUEST_BYTES if remote else CHUNK_BYTES
+        buffer_bytes = _REQUEST_BYTES if remote else _LOCAL_BUFFER_BYTES
         reader = pq.ParquetFile(file, metadata=footer, buffer_size=buffer_bytes, pre_buffer=False)
         columns, first = self._columns_to_read(reader.schema_arrow.names), footer.row_group(left[0])
-        pieces_at_once = min(CHUNK_BYTES * first.num_rows // max(first.total_byte_size * size, 1), 8) or 1
+        # Arrow keeps buffers as large as a batch for each open file, so long rows are decoded a few at a time.
+        batch_rows = min(max(CHUNK_BYTES * first.num_rows // max(first.total_byte_size, 1), 1), 8 * size)
+        batch_rows = 1 << (batch_rows.bit_length() - 1)
         for run in _runs(left, lambda group: footer.row_group(group).total_byte_size, _REQUEST_BYTES):
-            if remote and columns is None:
-                _hold(file, footer, run)
-            for batch in reader.iter_batches(pieces_at_once * size, run, columns, use_threads=False):
+            if remote:
+                _hold(file, footer, run, columns)
+            for batch in reader.iter_batches(batch_rows, run, columns, use_threads=False):
                 if len(batch) > skip:
                     yield pa.Table.from_batches([batch[skip:]])
                 skip = max(skip - len(batch), 0)
@@ -173,10 +176,12 @@ def _read_footer(file: Any) -> Any:
     return pq.read_metadata(pa.BufferReader(b"PAR1" + file.read(length) + tail))
 
 
-def _hold(file: RemoteFile, footer: Any, run: list[int]) -> None:
-    """Fetch small row groups in one request, not one for each of their columns."""
+def _hold(file: RemoteFile, footer: Any, run: list[int], columns: list[str] | None) -> None:
+    """Fetch small row groups in one request, not one for each of their columns, if little of that is wasted."""
     chunks = [footer.row_group(group).column(column) for group in run for column in range(footer.num_columns)]
+    chunks = [chunk for chunk in chunks if not columns or chunk.path_in_schema.partition(".")[0] in columns] or chunks
     starts = [min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset) for chunk in chunks]
     stop = max(start + chunk.total_compressed_size for start, chunk in zip(starts, chunks, strict=True))
-    if stop - min(starts) <= 2 * _REQUEST_BYTES:
+    wanted = sum(chunk.total_compressed_size for chunk in chunks)
+    if stop - min(starts) <= min(2 * _REQUEST_BYTES, 1.05 * wanted):
         file.hold(min(starts), stop)

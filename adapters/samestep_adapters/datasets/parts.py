@@ -51,6 +51,12 @@ def as_list(rows: Rows) -> list[Any]:
     return rows if isinstance(rows, list) else rows.to_pylist()
 
 
+def compact(runs: Sequence[Rows]) -> Rows:
+    """Many short runs as one. A table of one chunk per row would slow down all that follows."""
+    rows = concat(runs)
+    return rows if isinstance(rows, list) else rows.combine_chunks()
+
+
 def counted(runs: Iterable[Rows], mark: int | None) -> Iterator[Piece]:
     """Pieces of what can only be read from its start. The mark is a count of rows."""
     count = 0

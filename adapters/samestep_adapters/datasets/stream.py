@@ -2,13 +2,14 @@
 
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 from datasets.features.features import cast_to_python_objects, require_decoding
 from datasets.formatting import get_formatter
 
+from samestep.faults import back_off, is_passing
 from samestep.keys import key
 from samestep.seeding import borrowed_generators
 from samestep.sources import Piece, Rows, Stream
@@ -20,6 +21,7 @@ _COMPARED_ROWS = 32
 _COMPARED_PIECES = 8
 _COMPARED_PARTS = 4
 _SHOWN_CHARACTERS = 200
+_RETRIES = 3
 
 
 class DatasetStream(Stream):
@@ -92,8 +94,20 @@ class DatasetStream(Stream):
         return [self._formatter.format_row(table.slice(index, 1)) for index in range(len(table))]
 
 
+def open_stream(load: Callable[[], Any]) -> DatasetStream:
+    """The stream of the data set that `load` gives. Listing files and reading footers get a few tries."""
+    for attempt in range(_RETRIES):
+        try:
+            return DatasetStream(load())
+        except OSError as error:
+            if not is_passing(error):
+                raise
+            back_off(attempt)
+    return DatasetStream(load())
+
+
 def _suspects(part: Part) -> Iterator[Part]:
-    """The topmost filters and generators. What lies above them need not run to see whether ranks differ."""
+    """The topmost filters, generators and local files. What lies above them need not run to compare ranks."""
     if part.may_split_by_rank and part.units:
         yield part
     else:
