@@ -18,6 +18,7 @@ import psutil
 import torch.distributed as dist
 
 from samestep import SamestepError
+from samestep.registry import registrations
 
 ORPHAN_SECONDS = 20
 
@@ -36,6 +37,7 @@ class Launch:
     """
 
     def __init__(self, hosts, function, *args, seconds=120):
+        registrations()  # Imports the adapters here, and not in each rank.
         self.events = defaultdict(list)
         self._deadline, self._unread = time.monotonic() + seconds, b""
         self._reader, writer = os.pipe()

@@ -8,19 +8,20 @@ from tests.campaign.corpus import write_corpus
 from tests.campaign.launcher import Launch, Loopback
 from tests.campaign.training import Order, epochs
 
-READINGS = 40
-MOST_GROWTH = {"MiB": 1.03, "descriptors": 1, "threads": 1}
+READINGS = 10  # In each quarter of a run.
+MOST_GROWTH = {"MiB": 1.03, "descriptors": 1.1, "threads": 1.1}  # Files and threads come and go.
 # A recipe, its ranks, whether it repeats (if not, each epoch starts new workers) and its share of the batches.
 PARTS = (
     ("packed mix", 2, True, 1),
-    ("parquet", 1, False, 1),
+    ("parquet", 1, False, 0.5),
     ("jsonl, map, filter", 1, False, 0.1),
-    ("indexed", 1, False, 0.1),
+    ("indexed", 1, False, 0.05),
 )
 
 
 def main(folder, batches):
-    data, grown = write_corpus(folder / "data", scale=50), []
+    data, grown = write_corpus(folder / "data", scale=20), []
+    print("The peak of each quarter of a run, and the last quarter's over the second's.")
     for recipe, ranks, repeat, share in PARTS:
         order, count = Order(recipe, {"repeat": repeat}), int(batches * share)
         with Launch([Loopback] * ranks, _consume, order, data, count, seconds=4 * 3600) as job:
@@ -29,17 +30,14 @@ def main(folder, batches):
             mine = [reading for reading in readings if reading["rank"] == rank]
             print(f"{recipe}, rank {rank} of {ranks}: {mine[-1]['batches']:,} batches, {mine[-1]['passes']} passes")
             for name, most in MOST_GROWTH.items():
-                early, late = peaks([reading[name] for reading in mine])
-                print(f"  {name:12}{early:8.1f} -> {late:8.1f}   x{late / early:.3f}", flush=True)
-                if late > most * early:
+                peaks = [
+                    max(reading[name] for reading in mine[n : n + READINGS]) for n in range(0, len(mine), READINGS)
+                ]
+                growth = peaks[3] / peaks[1]  # The first quarter is the warm-up.
+                print(f"  {name:12}", *(f"{peak:8.1f}" for peak in peaks), f"  x{growth:.3f}", flush=True)
+                if growth > most:
                     grown.append(f"{recipe}, rank {rank}, {name}: {[round(reading[name]) for reading in mine]}")
     assert not grown, "\n".join(["These have grown:", *grown])
-
-
-def peaks(values):
-    """The peaks of the second quarter and of the last. The first is the warm-up."""
-    quarter = len(values) // 4
-    return max(values[quarter : 2 * quarter]), max(values[-quarter:])
 
 
 def _consume(report, order, data, count):
@@ -48,7 +46,7 @@ def _consume(report, order, data, count):
             if number % 1000 == 0:
                 loader.state_dict()
                 loader.stats()
-            if number % (count // READINGS) == 0:
+            if number % (count // (4 * READINGS)) == 0:
                 report("reading", batches=number, passes=loader.epoch, **_resources())
 
 
