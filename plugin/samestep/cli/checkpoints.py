@@ -12,8 +12,6 @@ from samestep.saved import LoaderState
 from samestep.state import MAX_STATE_BYTES, parse, unseal
 from samestep.transformers import saved as trainer
 
-_MEGATRON_TRACKER = "latest_checkpointed_iteration.txt"
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -78,13 +76,11 @@ def _file(path: Path) -> Checkpoint:
 
 
 def _trainer(folder: Path) -> Checkpoint | None:
-    numbered = [each for each in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", each.name)]
-    numbered = [each for each in numbered if each.is_dir()]
-    if not numbered and not (folder / trainer.FILE).exists():
+    found = trainer.find_folder(folder)
+    if found == folder and not (folder / trainer.FILE).exists():
         return None
-    folder = max(numbered, key=lambda each: int(each.name.partition("-")[2]), default=folder)
-    step, saved = trainer.read_checkpoint(folder)
-    return Checkpoint(folder, "trainer", saved.loader if saved else None, step)
+    step, saved = trainer.read_checkpoint(found)
+    return Checkpoint(found, "trainer", saved.loader if saved else None, step)
 
 
 def _accelerate(folder: Path) -> Checkpoint | None:
@@ -96,24 +92,19 @@ def _accelerate(folder: Path) -> Checkpoint | None:
 
 
 def _deepspeed(folder: Path) -> Checkpoint | None:
-    folder = deepspeed._tag_folder(folder)
-    files = [f for f in folder.glob("*mp_rank_*_model_states.pt") if f.name.startswith(("mp_rank_", "zero_pp_rank_"))]
-    if not files:
+    folder = deepspeed.find_folder(folder)
+    if deepspeed.model_file(folder) is None:
         return None
-    if deepspeed.read_state(folder) is None:
-        return Checkpoint(folder, "deepspeed", None)
-    saved = deepspeed.decode(deepspeed._find_text(min(files)))
-    return Checkpoint(folder, "deepspeed", saved.loader, saved.global_steps, saved)
+    if saved := deepspeed.read_saved(folder):
+        return Checkpoint(folder, "deepspeed", saved.loader, saved.global_steps, saved)
+    return Checkpoint(folder, "deepspeed", None)
 
 
 def _megatron(folder: Path) -> Checkpoint | None:
     from samestep.megatron import saved as megatron  # Its package imports torch.
 
-    state = megatron.read_state(folder)
-    if (folder / _MEGATRON_TRACKER).is_file():
-        latest = (folder / _MEGATRON_TRACKER).read_text().strip()
-        folder = megatron.iteration_folder(folder, None if latest == "release" else int(latest))
-    iteration = re.fullmatch(r"iter_(\d+)", folder.resolve().name)
+    folder = megatron.find_folder(folder)
+    state, iteration = megatron.read_state(folder), re.fullmatch(r"iter_(\d+)", folder.resolve().name)
     if not folder.is_dir() or not (state or iteration or folder.name == "release"):
         return None
     return Checkpoint(folder, "megatron", state, int(iteration[1]) if iteration else None)

@@ -1,0 +1,50 @@
+import json
+from dataclasses import dataclass
+
+import pytest
+
+from examples.demo_corpus import write_corpus
+from samestep.cli import main
+
+
+@dataclass
+class Command:
+    """Calls `samestep` in this process. A dict among the words is written to a file first."""
+
+    folder: object
+    capture: object
+
+    def __call__(self, *words):
+        for number, word in enumerate(words := list(words)):
+            if isinstance(word, dict):
+                words[number] = self.folder / f"argument{number}.json"
+                words[number].write_text(json.dumps(word))
+        self.capture.readouterr()
+        return main(list(map(str, words))), *self.capture.readouterr()
+
+    def text(self, *words):
+        status, out, err = self(*words)
+        assert status == 0, err
+        return out
+
+    def json(self, *words):
+        return json.loads(self.text(*words, "--json"))
+
+    def error(self, *words):
+        status, out, err = self(*words)
+        assert (status, out) == (1, "") and err.count("\n") == 1 and "Traceback" not in err and "--debug" not in err, (
+            err
+        )
+        return err
+
+
+@pytest.fixture
+def cli(tmp_path, capsys):
+    return Command(tmp_path, capsys)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    write_corpus(folder)
+    return folder
