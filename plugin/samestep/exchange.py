@@ -3,11 +3,10 @@
 import pickle
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,7 @@ from samestep.errors import SamestepError, TopologyError
 from samestep.keys import key
 from samestep.wire import dumps
 
-_BUSY, _FAILED = -1, -2
+_BUSY, _FAILED, _READY = b"b", b"f", b"r"
 
 
 class Exchange(ABC):
@@ -52,24 +51,23 @@ class LocalExchange(Exchange):
 class GlooExchange(Exchange):
     """A private gloo group. It is not made by `new_group`, which ranks that hold no loader would have to join."""
 
-    _opened: ClassVar[Counter[tuple[int, ...]]] = Counter()
-
     def __init__(self, members: tuple[int, ...], rank: int, timeout: float) -> None:
         self.rank, self.size, self._timeout = rank, len(members), timeout
-        self._opened[members] += 1
-        name = f"samestep/{key(*members):x}/{self._opened[members]}"  # A store's keys are too short to list members.
-        store = dist.PrefixStore(name, dist.distributed_c10d._get_default_store())  # type: ignore[attr-defined]
+        c10d: Any = dist.distributed_c10d
+        # A store's keys are too short to list the members.
+        store = c10d.PrefixStore(f"samestep/{key(*members):x}", c10d._get_default_store())
         with self._explained():
-            self._group: Any = dist.ProcessGroupGloo(store, rank, self.size, timedelta(seconds=timeout))
+            store = c10d.PrefixStore(f"{self._meet(store)}/gloo", store)
+            self._group = c10d.ProcessGroupGloo(store, rank, self.size, timedelta(seconds=timeout))
         self._last_heard = time.monotonic()
 
     def all_gather(self, value: Any) -> list[Any]:
         if isinstance(value, SamestepError):
-            self._roll_call(_FAILED, value)
-        payload = dumps(value)
-        while _BUSY in (lengths := self._roll_call(len(payload))):
+            self._roll_call(_FAILED + dumps(value), value)
+        message = _READY + dumps(value)
+        while _BUSY in (messages := self._roll_call(message)):
             pass
-        return self._gather(payload, lengths)
+        return [pickle.loads(each[1:]) for each in messages]
 
     def still_working(self) -> None:
         if time.monotonic() - self._last_heard > min(1.0, self._timeout / 4):
@@ -100,27 +98,43 @@ class GlooExchange(Exchange):
             work.wait()
         return [[tensor.numpy() for tensor in tensors] for tensors in received]
 
-    def _roll_call(self, status: int, error: SamestepError | None = None) -> list[int]:
-        """Every rank's status: busy, failed, or the length of what it has to share."""
-        statuses: list[int] = self._gather_tensor(torch.tensor([status])).flatten().tolist()
-        if _FAILED in statuses:
-            payload = pickle.dumps(error)
-            lengths = self._gather_tensor(torch.tensor([len(payload)])).flatten().tolist()
-            first = statuses.index(_FAILED)
-            errors = self._gather(payload, lengths)
-            raise error if error and first == self.rank else errors[first]
-        return statuses
+    def _meet(self, store: Any) -> int:
+        """A number that the ranks agree on and that no earlier group had, since torchrun's store outlives a restart."""
+        if self.rank == 0:
+            number: int = store.add("meetings", 1)
+            store.wait([f"{number}/here/{other}" for other in range(1, self.size)], timedelta(seconds=self._timeout))
+            store.set(f"{number}/open", "1")
+            return number
+        deadline, is_new = time.monotonic() + self._timeout, {}
+        while time.monotonic() < deadline:
+            number = store.add("meetings", 0)
+            if number not in is_new:
+                is_new[number] = store.add(f"{number}/here/{self.rank}", 1) == 1
+            if is_new[number] and store.check([f"{number}/open"]):
+                return number
+            time.sleep(0.005 + self.size / 10_000)
+        raise RuntimeError("Not all ranks have arrived.")
 
-    def _gather(self, payload: bytes, lengths: list[int]) -> list[Any]:
-        padded = self._gather_tensor(_view(payload.ljust(max(lengths)))).numpy()
-        return [pickle.loads(row) for row in padded]
-
-    def _gather_tensor(self, mine: torch.Tensor) -> torch.Tensor:
-        everyone = mine.new_empty(self.size, len(mine))
+    def _roll_call(self, message: bytes, own_error: SamestepError | None = None) -> list[bytes]:
+        """Every rank's message. What a rank knows doubles with each hop, where gloo's all-gather takes one per rank."""
+        known = [message]
         with self._explained():
-            self._group.allgather([list(everyone)], [mine]).wait()
+            while (distance := len(known)) < self.size:
+                outgoing = _view(pickle.dumps(known[: self.size - distance]))
+                length = self._pass_on(torch.tensor([len(outgoing)]), torch.empty(1, dtype=torch.int64), distance)
+                known += pickle.loads(self._pass_on(outgoing, outgoing.new_empty(int(length)), distance).numpy().data)
         self._last_heard = time.monotonic()
-        return everyone
+        messages = known[-self.rank :] + known[: -self.rank]
+        for rank, each in enumerate(messages):
+            if each.startswith(_FAILED):
+                raise own_error if own_error and rank == self.rank else pickle.loads(each[1:])
+        return messages
+
+    def _pass_on(self, outgoing: torch.Tensor, incoming: torch.Tensor, distance: int) -> torch.Tensor:
+        receiving = self._group.recv([incoming], (self.rank + distance) % self.size, 0)
+        self._group.send([outgoing], (self.rank - distance) % self.size, 0).wait()
+        receiving.wait()
+        return incoming
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -115,7 +115,7 @@ class Loader(BaseLoader):
 
     @property
     def fractional_epoch(self) -> float:
-        """Passes so far; of a mix, those of the slowest source. A stream's first pass has no fraction."""
+        """Passes so far; of a mix, the slowest source's. In a stream's first pass 0, until its end is in sight."""
         sources = self._feed.progress(self._step_start).values()
         return min((source["passes"] for source in sources if source["samples"]), default=0.0)
 

@@ -46,11 +46,11 @@ def in_workers(
         results: Any = iter(loader)
     try:
         yield from results
-    except RuntimeError as error:
+    except Exception as error:
         if str(error).startswith("DataLoader timed out"):
             remedy = "Check the storage and the transforms, or raise `timeout`."
             raise DataError(f"A worker has read nothing for {timeout:g} s. {remedy}") from None
-        if "DataLoader worker (pid" not in str(error):
+        if all(worker.is_alive() for worker in results._workers):
             raise
         raise DataError(f"A worker has died, perhaps for lack of memory. Resume from a checkpoint. {error}") from error
     finally:

@@ -1,10 +1,12 @@
 import gc
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import psutil
 import pytest
@@ -12,6 +14,8 @@ from torch.utils.data import DataLoader
 
 from samestep import DataError, Loader, prepare
 from tests.support.data import Files, Job, document, open_parquet, parquet_stream, samples_of
+
+ROOT = Path(__file__).parents[2]
 
 
 def failing(flag, error, at=13):
@@ -122,6 +126,17 @@ def test_a_worker_killed_while_it_sends_a_block_is_an_error():
 def test_a_stuck_worker_gives_a_timeout_that_names_the_unit():
     with pytest.raises(DataError, match=r"read nothing for 0.5 s, near row 0 of file-0"):
         list(Loader(Files([4], change=lambda row: time.sleep(60)), 1, num_workers=1, timeout=0.5))
+
+
+def test_threads_that_hang_on_storage_give_a_timeout_and_let_the_process_end():
+    code = """
+import time, samestep, samestep.stream.readers
+from tests.support.data import Files
+samestep.stream.readers._GRACE_SECONDS, Files.pure = 0.2, True
+list(samestep.Loader(Files([4, 4], change=lambda row: time.sleep(1000)), 1, num_workers=2, timeout=0.5))
+"""
+    job = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200, cwd=ROOT)
+    assert "DataError: A worker has read nothing" in job.stderr
 
 
 def test_a_stuck_worker_of_indexed_data_gives_a_timeout():

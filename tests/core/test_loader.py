@@ -63,6 +63,11 @@ def test_an_unknown_length_raises_type_error_and_the_loader_is_still_true(loader
     assert loader
 
 
+def test_a_streams_epoch_has_a_fraction_once_its_length_is_known():
+    loader = Loader(Numbers(8), 2, repeat=True, shuffle_buffer=5)
+    assert [loader.fractional_epoch for _ in islice(loader, 7)] == [0, 0, 0.75, 1, 1.25, 1.5, 1.75]
+
+
 def test_a_trillion_samples_start_and_seek_at_once():
     loader = Loader(range(10**12), 1000)
     first = next(iter(loader))

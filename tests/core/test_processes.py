@@ -1,5 +1,6 @@
 """The guarantees again, in real processes over gloo."""
 
+import importlib
 import time
 from itertools import islice
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 from datasets.distributed import split_dataset_by_node
 
+import samestep
 from samestep import Loader, Pack, SamestepError, Topology, mix
 from tests.core.test_guarantees import NoisyRows, noisy
 from tests.support.data import Files, Job, document, in_order, open_parquet, parquet_stream, samples_of
@@ -139,3 +141,17 @@ def test_a_long_replay_is_waited_for_and_a_stuck_rank_is_not(num_workers):
     (first, message), (second, _) = run_processes(2, wait_for_each_other, num_workers)
     assert first + second == [[46], [47]]
     assert "timeout of 3 s. Every rank must iterate" in message
+
+
+def restarted():
+    """Rank 0 comes late to a store that holds the addresses of a finished job, as after a restart under torchrun."""
+    first = [samples_of(batch) for batch in Loader(Files([9, 7]), 2)]
+    importlib.reload(samestep.exchange)
+    samestep.topology.GlooExchange = samestep.exchange.GlooExchange
+    time.sleep(0.5 * (dist.get_rank() == 0))
+    return first, [samples_of(batch) for batch in Loader(Files([9, 7]), 2, timeout=20)]
+
+
+def test_ranks_find_each_other_in_a_store_that_has_outlived_a_job():
+    first, second = zip(*run_processes(2, restarted), strict=True)
+    assert first == second

@@ -99,7 +99,7 @@ class StreamFeed(Feed):
                 name=rounds.reading.name,
                 data=self._recognisers[source].fingerprint,
                 samples=samples,
-                passes=rounds.progress(samples)["passes"],
+                passes=rounds.passes(samples),
                 weights=self._weights(source, index),
                 round=start,
                 digests=digests,

@@ -31,14 +31,11 @@ class Planner:
         saved: list[SourceState] | None = None,
     ) -> None:
         self._readings, self._settings, self._connect = readings, settings, connect
-        self.rounds = [Rounds(reading, settings) for reading in readings]
+        self.rounds = [Rounds(reading, settings, saved[i] if saved else None) for i, reading in enumerate(readings)]
         counts = [source.samples for source in saved] if saved else [0] * len(readings)
         self.anchor = sum(counts)
         """The earliest index that can still be asked for."""
         self.turns = Turns(phases, self.anchor, counts)
-        for rounds, source in zip(self.rounds, saved or (), strict=False):
-            assert source.round is not None
-            rounds.next, rounds.expected_digests, rounds.bad_units = source.round, source.digests, [*source.bad_units]
         self._first_lanes = [0, *accumulate(reading.lanes for reading in readings)]
         self._readers: Readers | None = None
 

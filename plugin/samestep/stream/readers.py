@@ -8,9 +8,10 @@ import signal
 import sys
 import time
 from collections.abc import Callable
-from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
 from contextlib import suppress
-from typing import Any
+from multiprocessing.pool import ThreadPool
+from typing import Any, Protocol
 
 import torch
 
@@ -19,7 +20,7 @@ from samestep.stream.lanes import Block, Lanes, Reading, Request
 from samestep.wire import dumps
 from samestep.workers import process_context, tie_to_parent
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS, _GRACE_SECONDS = 0.1, 5.0
 
 
 class Readers:
@@ -53,7 +54,6 @@ class Readers:
             if worker.progress.value != progress:
                 progress, since = worker.progress.value, time.monotonic()
             elif time.monotonic() - since > self._timeout:
-                worker.stuck = True
                 return DataError(
                     f"A worker has read nothing for {self._timeout:g} s, near {self._place(request)}. "
                     "Check the storage and the transforms, or raise `timeout`."
@@ -73,8 +73,12 @@ class Readers:
         if os.getpid() != self._owner:
             return  # A forked process is collecting its copy of the garbage.
         self._lanes.close()
-        for worker in filter(None, self._workers):
-            worker.close()
+        workers = list(filter(None, self._workers))
+        for worker in workers:
+            worker.interrupt()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for worker in workers:
+            worker.join(deadline)
 
     def _place(self, request: Request) -> str:
         reading = self._readings[request.source]
@@ -82,65 +86,74 @@ class Readers:
         return f"row {request.cursor.row} of {reading.stream.unit_name(unit)}"
 
 
-class _Worker:
-    """An executor of one, so that a lane always comes back to the worker that has it open."""
+class _Worker(Protocol):
+    """A pool of one, so that a lane always comes back to the worker that has it open."""
 
-    executor: Executor
-    read: Callable[[Request], Any]
     progress: Any
-    stuck = False
+
+    def submit(self, request: Request) -> Future[Any]: ...
+    def interrupt(self) -> None: ...
+    def join(self, deadline: float) -> None: ...
+
+
+class _Thread:
+    def __init__(self, readings: list[Reading]) -> None:
+        self.progress, self._interrupted = ctypes.c_int64(), False
+        self._lanes = Lanes(readings, self._tick)
+        # Not a ThreadPoolExecutor: a thread of that which hangs on storage would keep the process from ever ending.
+        self._pool = ThreadPool(1)
 
     def submit(self, request: Request) -> Future[Any]:
-        try:
-            return self.executor.submit(self.read, request)
-        except BrokenExecutor as error:
-            failed: Future[Any] = Future()
-            failed.set_exception(error)
-            return failed
+        future: Future[Any] = Future()
+        self._pool.apply_async(self._lanes.read, (request,), {}, future.set_result, future.set_exception)
+        return future
 
-    def close(self) -> None:
-        raise NotImplementedError
+    def interrupt(self) -> None:
+        self._interrupted = True
 
-
-class _Thread(_Worker):
-    def __init__(self, readings: list[Reading]) -> None:
-        self.progress, self._closing = ctypes.c_int64(), False
-        self._lanes = Lanes(readings, self._tick)
-        self.executor, self.read = ThreadPoolExecutor(1, "samestep"), self._lanes.read
-
-    def close(self) -> None:
-        self._closing = True
-        self.executor.shutdown(wait=not self.stuck, cancel_futures=True)
-        if not self.stuck:
-            self._lanes.close()
+    def join(self, deadline: float) -> None:
+        closed = self._pool.apply_async(self._lanes.close)
+        closed.wait(max(deadline - time.monotonic(), _POLL_SECONDS))
+        self._pool.terminate()
+        if closed.ready():
+            self._pool.join()
+        del self._pool  # Its pipe closes only with the object.
 
     def _tick(self) -> None:
-        if self._closing:
+        if self._interrupted:
             raise InterruptedError
         self.progress.value += 1
 
 
-class _Process(_Worker):
+class _Process:
     def __init__(self, readings: list[Reading]) -> None:
-        self.progress, self.read = multiprocessing.RawValue(ctypes.c_int64), _read_in_process
-        executor: Any = ProcessPoolExecutor(
-            1, process_context(), _start_process, (readings, self.progress, os.getpid())
-        )
-        executor.submit(int)  # Starts the process.
-        (self._process,) = executor._processes.values()
-        results = executor._result_queue._writer
+        self.progress = multiprocessing.RawValue(ctypes.c_int64)
+        arguments = readings, self.progress, os.getpid()
+        self._executor: Any = ProcessPoolExecutor(1, process_context(), _start_process, arguments)
+        self._executor.submit(int)  # Starts the process.
+        (self._process,) = self._executor._processes.values()
+        results = self._executor._result_queue._writer
         if sys.platform == "linux":
             import fcntl
 
             with suppress(OSError):  # The receiving thread needs the interpreter lock once per pipeful.
                 fcntl.fcntl(results.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)
-        # While this end is open, the executor waits forever for the rest of a result whose sender was killed.
+        # While this end is open, the executor waits for ever for the rest of a result whose sender was killed.
         results.close()
-        self.executor = executor
 
-    def close(self) -> None:
+    def submit(self, request: Request) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future = self._executor.submit(_read_in_process, request)
+        except BrokenExecutor as error:
+            future.set_exception(error)
+        return future
+
+    def interrupt(self) -> None:
         self._process.kill()
-        self.executor.shutdown()
+
+    def join(self, deadline: float) -> None:
+        self._executor.shutdown()
         self._process.close()
 
 

@@ -11,7 +11,7 @@ from samestep.errors import DataError
 from samestep.feed import Origin
 from samestep.keys import key, permutation
 from samestep.packing import Segments, plan
-from samestep.saved import BadUnit, Cursor, RoundStart
+from samestep.saved import Cursor, RoundStart, SourceState
 from samestep.settings import Settings
 from samestep.sources import Ints, Rows
 from samestep.spans import Spans, offsets_of, ranges, spans_of
@@ -50,13 +50,13 @@ class Round:
 class Rounds:
     """The rounds that are planned and not used up, and the start of the next one."""
 
-    def __init__(self, reading: Reading, settings: Settings) -> None:
-        self.reading, self._settings = reading, settings
+    def __init__(self, reading: Reading, settings: Settings, saved: SourceState | None) -> None:
+        self.reading, self._settings, self._saved = reading, settings, saved
         self.sample_cells = settings.pack.seq_length if settings.pack else 1
         self.planned: deque[Round] = deque()
-        self.next = RoundStart(cursors=[Cursor()] * reading.lanes)
-        self.expected_digests: list[str] = []
-        self.bad_units: list[BadUnit] = []
+        self.next = saved.round if saved and saved.round else RoundStart(cursors=[Cursor()] * reading.lanes)
+        self.expected_digests = saved.digests if saved else []
+        self.bad_units = [*saved.bad_units] if saved else []
         self.columns: frozenset[Any] | None = None
         self.finished_passes: dict[int, tuple[int, int]] = {}
         """For recent passes, how many samples each has and how many there are up to its end."""
@@ -113,12 +113,19 @@ class Rounds:
                 return each.start, each.digests
         return self.next, self.expected_digests
 
-    def progress(self, samples: int) -> dict[str, float]:
-        """The fraction of a pass is measured against the pass before, so it is 0 throughout the first."""
+    def passes(self, samples: int) -> float:
+        """Until a pass's end has been seen, its fraction is measured against the pass before; in the first it is 0."""
+        if self._saved and self._saved.samples == samples and not self.planned:
+            return self._saved.passes
         start, _ = self.resume_point(samples)
         done = samples - start.pass_start_cells // self.sample_cells
-        fraction = min(done / start.previous_pass_samples, 0.999999) if start.previous_pass_samples else 0.0
-        figures = {"samples": samples, "passes": start.pass_index + fraction}
+        if length := self.finished_passes.get(start.pass_index, (0, 0))[0]:
+            return start.pass_index + done / length
+        length = start.previous_pass_samples
+        return start.pass_index + (min(done, length - 1) / length if length else 0.0)
+
+    def progress(self, samples: int) -> dict[str, float]:
+        figures = {"samples": samples, "passes": self.passes(samples)}
         if self._settings.pack and self._cells:
             figures["fill"] = self._tokens / self._cells
         if self.bad_units:
