@@ -5,6 +5,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from samestep.build import build_loader
 from samestep.cli.arguments import FRAMEWORKS
 from samestep.cli.checkpoints import find_checkpoint
@@ -52,19 +54,20 @@ class Job:
 
     def loader(self, config: Config, ranks: int = 1, micro_batch_size: int = 1, grad_accum_steps: int = 1) -> Loader:
         """Rank 0's loader, at the checkpoint if there is one. It reads the lanes of all ranks itself."""
-        loader = build_loader(
-            config,
-            None,
-            micro_batch_size=micro_batch_size,
-            grad_accum_steps=grad_accum_steps,
-            topology=Topology.simulated(0, ranks),
-            collate_fn=list,  # The script may have one of its own, so rows need not suit the default one.
-            defaults=self.defaults,
-        )
-        assert isinstance(loader, Loader)
-        loader.repeat |= self.setting("repeat")
-        if self.checkpoint and self.saved:
-            loader.load_state_dict(self.checkpoint.required_state())
+        with tqdm(bar_format="samestep: opening the data", leave=False, disable=None):
+            loader = build_loader(
+                config,
+                None,
+                micro_batch_size=micro_batch_size,
+                grad_accum_steps=grad_accum_steps,
+                topology=Topology.simulated(0, ranks),
+                collate_fn=list,  # The script may have one of its own, so rows need not suit the default one.
+                defaults=self.defaults,
+            )
+            assert isinstance(loader, Loader)
+            loader.repeat |= self.setting("repeat")
+            if self.checkpoint and self.saved:
+                loader.load_state_dict(self.checkpoint.required_state())
         return loader
 
     def _defaults(self) -> dict[str, Any]:
