@@ -60,11 +60,19 @@ def unseal(state: Any, kind: str, model: type[R]) -> R:
     content = verify(state)
     if (saved := content.pop("kind", None)) != kind:
         raise StateError(f"The state was saved by {saved!r}, but this loader comes from {kind!r}. Build it as before.")
+    return validated(model, content, "The state")
+
+
+def validated(model: type[R], content: Any, where: str) -> R:
+    """Saved content as a record. `where` opens the error's sentence."""
     try:
         return model.model_validate(content)
     except ValidationError as error:
         first = error.errors()[0]
-        raise StateError(f"The state is damaged at {first['loc']}: {first['msg']}. Use another checkpoint.") from None
+        raise StateError(
+            f"{where} is damaged or from a newer release: {first['loc']}: {first['msg']}. "
+            "Upgrade samestep, or use another checkpoint."
+        ) from None
 
 
 def parse(text: str | bytes) -> Any:

@@ -1,0 +1,106 @@
+"""Pins the order, and states that every later release must open. Never change what golden/ already holds.
+
+To add a case, name it in CASES and run `python -m tests.core.test_golden`.
+"""
+
+import json
+import random
+from pathlib import Path
+
+import datasets
+import pytest
+
+from samestep import Pack, mix, tokenize
+from samestep.config import SourceConfig
+from tests.support.data import Job, document
+
+GOLDEN = Path(__file__).parent / "golden"
+RECORD = GOLDEN / "states.json"
+ROWS = [document(n) for n in range(50)]
+SMALL = {"lanes": 2, "shuffle_buffer": 8}
+
+
+def stream(kind, suffix):
+    return datasets.load_dataset(kind, data_files=str(GOLDEN / f"part*.{suffix}"), split="train", streaming=True)
+
+
+def parquet():
+    return stream("parquet", "parquet")
+
+
+def text():
+    return SourceConfig(path="text", data_files=str(GOLDEN / "part*.txt"))
+
+
+def draw(row):
+    return {"id": int(random.random() * 10**6)}
+
+
+class Trillion:
+    def __len__(self):
+        return 10**12
+
+    def __getitem__(self, index):
+        return {"id": index}
+
+
+class Drawn(Trillion):
+    def __getitem__(self, index):
+        return draw(index)
+
+
+class Trip:
+    def __iter__(self):
+        return iter(ROWS)
+
+
+CASES = {
+    "list": lambda: (ROWS, {}),
+    "a trillion rows": lambda: (Trillion(), {"seed": 7}),
+    "indexed, random": lambda: (Drawn(), {}),
+    "datasets.Dataset": lambda: (datasets.Dataset.from_list(ROWS), {"skip": [(2, 9), (30, 33)]}),
+    "iterable": lambda: (Trip(), SMALL),
+    "parquet": lambda: (parquet(), SMALL),
+    "parquet, defaults": lambda: (parquet(), {}),
+    "parquet, unshuffled": lambda: (parquet(), SMALL | {"shuffle": False}),
+    "parquet, filter and random map": lambda: (parquet().filter(lambda row: row["id"] % 3).map(draw), SMALL),
+    "parquet, batched map": lambda: (parquet().map(dict, batched=True, batch_size=5), SMALL),
+    "parquet, shuffle and take": lambda: (parquet().shuffle(seed=1, buffer_size=6).take(40), SMALL),
+    "json": lambda: (stream("json", "jsonl"), SMALL),
+    "csv": lambda: (stream("csv", "csv"), SMALL),
+    "interleaved": lambda: (datasets.interleave_datasets([stream("json", "jsonl")] * 2, [0.5, 0.5], seed=0), SMALL),
+    "text, tokenized": lambda: (tokenize(text(), "openai-community/gpt2"), SMALL | {"pack": Pack(3)}),
+    "concat": lambda: (parquet(), SMALL | {"pack": Pack(4)}),
+    "best_fit": lambda: (ROWS, SMALL | {"pack": Pack(6, method="best_fit")}),
+    "mix": lambda: (mix({"a": (parquet(), {0: 0.7, 25: 0.1}), "b": (ROWS[:7], 0.3)}), SMALL | {"repeat": True}),
+}
+
+
+def run(name, job, batches, state=None):
+    data, options = CASES[name]()
+    samples, state = job.run(data, batches, state, **options)
+    return " ".join(str(sample).replace(" ", "") for sample in samples), state
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_order_is_as_released(name):
+    record = json.loads(RECORD.read_text())[name]
+    assert run(name, Job(), 81)[0] == f"{record['before']} {record['after']}"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_released_state_goes_on_in_the_same_order(name):
+    record = json.loads(RECORD.read_text())[name]
+    data, options = CASES[name]()
+    loader = Job(1, 2).loader(data, **options)
+    loader.load_state_dict(record["state"])
+    assert loader.position == 21
+    assert run(name, Job(2, 2), 15, loader.state_dict())[0] == record["after"]
+
+
+if __name__ == "__main__":
+    records = json.loads(RECORD.read_text()) if RECORD.exists() else {}
+    for new in [name for name in CASES if name not in records]:
+        before, saved = run(new, Job(1, 3), 7)
+        records[new] = {"before": before, "state": saved, "after": run(new, Job(1, 3), 20, saved)[0]}
+    RECORD.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in records.items()) + "\n}\n")
