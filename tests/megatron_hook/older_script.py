@@ -133,4 +133,5 @@ def main():
     if RELEASE == (0, 20):
         global_vars.set_run_config(config)
         global_vars.initialize_runtime_services(args, training=True)
+        argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
     pretrain(config, provider, **shared)

@@ -181,4 +181,4 @@ def _full_validation(run: Run, data: Any) -> Any:
 
 
 def _is_megatrons(data: Any) -> bool:
-    return any(cls.__module__.startswith("megatron.") for cls in type(data).__mro__)
+    return any(cls.__module__.startswith("megatron.core.datasets.") for cls in type(data).__mro__)
