@@ -30,7 +30,10 @@ def best(runs):
 
 
 def number(value):
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.001 else f"{value:.4f}"
+    """Three digits or so, but never a rounding up to 100, which a share would not deserve."""
+    if value >= 100:
+        return f"{value:,.0f}"
+    return f"{value:.2f}" if value >= 99.9 else f"{value:#.3g}" if value >= 0.001 else f"{value:.4f}"
 
 
 class Figure(NamedTuple):

@@ -151,7 +151,7 @@ INTERFACES = [
         for data in ("GPTDataset", "blend")
         for size, least in [(8, 5), (1, 2)]
     ),
-    *(_race(f"Sampling, {n:,} data-parallel, per batch", _SAMPLING.format(n)) for n in (1, 64, 4096)),
+    *(_race(f"Sampling at data-parallel size {n:,}, per batch", _SAMPLING.format(n)) for n in (1, 64, 4096)),
     _own("`best_fit`, fill", "documents.best_fit", "fill", ("≥", 0.99)),
     *(
         _compare("Memory in the shuffle test", "shuffle.samestep", f"shuffle.{case}", against, "peak_mib")

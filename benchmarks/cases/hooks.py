@@ -16,7 +16,7 @@ from benchmarks.setting import MICRO_BATCH
 from benchmarks.timing import Case, Clock
 from samestep import Loader
 
-FILES = 4
+FILES = 2
 STEPS = FILES * ROWS_PER_FILE // MICRO_BATCH
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled first.
 

@@ -39,7 +39,7 @@ CASES = {
     "tiny": passing(lambda: Loader(peers.stream("tiny"), MICRO_BATCH), runs=2),
     "tiny_peer": passing(lambda: DataLoader(peers.shuffled("tiny", 2), MICRO_BATCH), runs=2),
     "long": passing(lambda: Loader(peers.stream("long"), MICRO_BATCH), runs=2),
-    "long_peer": passing(lambda: DataLoader(peers.shuffled("long", buffer_size=128), MICRO_BATCH), runs=2),
+    "long_peer": passing(lambda: DataLoader(peers.shuffled("long", 10, buffer_size=128), MICRO_BATCH), runs=2),
     "single": passing(lambda: Loader(peers.stream("rows"), 1), runs=2),
     "single_peer": passing(lambda: DataLoader(peers.shuffled("rows", 4), 1), runs=2),
     "object_stream": passing(lambda: Loader(ObjectStream(), MICRO_BATCH), runs=2),
