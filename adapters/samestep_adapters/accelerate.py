@@ -1,6 +1,9 @@
 """Accelerate's samplers and prepared loaders."""
 
+import copy
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from torch.utils.data import BatchSampler
@@ -43,6 +46,18 @@ class Shard(SamplerAdapter):
         # Its padding repeats the start of the pass, so a resume runs through it from there.
         info = replace(info, granularity=None, consumed=0)
         return info if iterates_as(sampler, "BatchSamplerShard") else info.layout_only()
+
+    def resume(self, sampler: Any, pass_index: int, samples: int) -> Iterator[Any] | None:
+        info = self.describe(sampler)
+        if sampler.even_batches or not (info.samples and info.batch_size):
+            return None
+        # A rank that is left without a row must repeat one that the sampler allows, so keep one of the padding.
+        even = copy.copy(sampler)
+        even.even_batches = True
+        size, width = info.batch_size, info.batch_size * sampler.num_processes
+        left = info.samples - size * sampler.process_index
+        batches = (batch[: max(left - number * width, 1)] for number, batch in enumerate(even))
+        return islice(batches, samples // width, None)
 
 
 class Skipping(SamplerAdapter):

@@ -61,14 +61,17 @@ def _read(sampler: Any) -> tuple[SamplerInfo, int]:
     if not hasattr(sampler, "consumed_samples"):
         return layout, 0
     known = replace(known, consumed=sampler.consumed_samples)
-    if hasattr(sampler, "_global_batch_size_on_this_data_parallel_rank"):
-        return _bridge(sampler, known, total)
-    if hasattr(sampler, "get_start_end_idx") or iterates_as(sampler, "MegatronPretrainingSampler"):
-        return replace(known, granularity=1), 0
+    whole_steps = hasattr(sampler, "_global_batch_size_on_this_data_parallel_rank")
     if hasattr(sampler, "last_batch_size"):
+        if whole_steps:
+            return layout, 0
         active, own_buckets = total - total % (micro * size), bool(getattr(sampler, "data_sharding", True))
         settings = {"order": "random", "data_sharding": own_buckets, "samples": active, "pool": total - total % micro}
         return replace(known, samples=active, interleaved=True, portable=not own_buckets, settings=settings), active
+    if whole_steps:
+        return _bridge(sampler, known, total)
+    if hasattr(sampler, "get_start_end_idx") or iterates_as(sampler, "MegatronPretrainingSampler"):
+        return replace(known, granularity=1), 0
     return layout, 0
 
 

@@ -1,4 +1,4 @@
-"""torch's samplers."""
+"""The samplers of torch and torchdata, and torchdata's loader."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,8 +9,14 @@ import xxhash
 from torch.utils.data import BatchSampler
 
 from samestep.errors import ConfigError
-from samestep.foreign import SamplerAdapter, SamplerInfo, describe, iterates_as, resume
+from samestep.foreign import LoaderAdapter, LoaderParts, SamplerAdapter, SamplerInfo, describe, iterates_as, resume
 from samestep.foreign.adapters import adapted_batch_size
+
+_TORCHDATA = "torchdata.stateful_dataloader"
+_HAS_STATE = (
+    "has been given a state of its own, which samestep would not follow. Prepare a fresh one, and call "
+    "load_state_dict() or seek() on the result."
+)
 
 
 def shuffled_info(sampler: Any, **settings: Any) -> SamplerInfo:
@@ -53,6 +59,7 @@ class Random(SamplerAdapter):
         "torch.utils.data.sampler.RandomSampler",
         "torch.utils.data.sampler.SubsetRandomSampler",
         "torch.utils.data.sampler.WeightedRandomSampler",
+        f"{_TORCHDATA}.sampler.RandomSampler",
     )
 
     def describe(self, sampler: Any) -> SamplerInfo:
@@ -69,7 +76,9 @@ class Distributed(SamplerAdapter):
     classes = ("torch.utils.data.distributed.DistributedSampler",)
 
     def describe(self, sampler: Any) -> SamplerInfo:
-        if not iterates_as(sampler, "DistributedSampler"):
+        if getattr(sampler, "next_yielded", None):
+            raise ConfigError(f"{type(sampler).__name__} {_HAS_STATE}")
+        if not iterates_as(sampler, "DistributedSampler", "StatefulDistributedSampler"):
             return SamplerInfo(sharded_over=sampler.num_replicas, rank=sampler.rank)
         return distributed_info(sampler, len(sampler.dataset), order="distributed", shuffle=bool(sampler.shuffle))
 
@@ -82,7 +91,7 @@ class Batches(SamplerAdapter):
         inner = getattr(sampler, "sampler", None)
         info = describe(inner)
         batch_size, drop_last = getattr(sampler, "batch_size", None), bool(getattr(sampler, "drop_last", True))
-        if not iterates_as(sampler, "BatchSampler"):
+        if not iterates_as(sampler, "BatchSampler", f"{_TORCHDATA}.sampler.BatchSampler"):
             return replace(info.layout_only(), batch_size=batch_size or None, drop_last=drop_last)
         if adapted_batch_size(inner):
             raise ConfigError(
@@ -98,4 +107,17 @@ class Batches(SamplerAdapter):
         return iter(BatchSampler(indices, sampler.batch_size, sampler.drop_last))
 
 
-ADAPTERS = (Sequential(), Random(), Distributed(), Batches())
+class Stateful(LoaderAdapter):
+    classes = (f"{_TORCHDATA}.stateful_dataloader.StatefulDataLoader",)
+
+    def accepts(self, obj: Any) -> bool:
+        return iterates_as(obj, *self.classes)
+
+    def unwrap(self, loader: Any) -> LoaderParts:
+        if loader.next_iter_state is not None:
+            raise ConfigError(f"{type(loader).__name__} {_HAS_STATE}")
+        # The order is the sampler's alone: what this loader draws from the generator depends on its worker count.
+        return replace(LoaderParts.of(loader), generator=None)
+
+
+ADAPTERS = (Sequential(), Random(), Distributed(), Batches(), Stateful())

@@ -7,6 +7,7 @@ from torch.utils.data import BatchSampler
 from transformers import trainer_pt_utils as hf
 
 from samestep import BatchLayout, BatchSizeNotFoundError, ConfigError, StateError, Topology, batch_layout, prepare
+from samestep.foreign import LoaderParts
 from samestep.testing import check_sampler
 from tests.foreign.helpers import (
     Declared,
@@ -73,6 +74,9 @@ BATCH_SAMPLERS = {
     "accelerate": lambda r, s: BatchSamplerShard(BatchSampler(data.RandomSampler(range(N)), 2, False), s, r),
     "accelerate, split": lambda r, s: BatchSamplerShard(
         BatchSampler(data.SequentialSampler(range(N)), 6, True), s, r, True
+    ),
+    "accelerate, uneven": lambda r, s: BatchSamplerShard(
+        BatchSampler(data.RandomSampler(range(N)), 2, False), s, r, even_batches=False
     ),
     "megatron": lambda r, s: NEWEST.MegatronPretrainingSampler(N, 0, 2, r, s),
     "megatron, begun": lambda r, s: NEWEST.MegatronPretrainingSampler(N, 5, 2, r, s, drop_last=False),
@@ -208,3 +212,33 @@ def test_a_megatron_sampler_inside_deepspeeds_loader_is_a_batch_sampler():
     assert flat(list(zip(*loaders, strict=True))) == list(range(16))
     with pytest.raises(ConfigError, match=r"size is 4.*batches of 2"):
         prepare(engine_loader(0, NEWEST.MegatronPretrainingSampler(16, 0, 2, 0, 2), batch_size=4))
+
+
+def test_a_subclass_with_its_parents_name_keeps_its_own_order():
+    namesake = type("BatchSampler", (BatchSampler,), {"__iter__": lambda _: iter([[2, 3], [0, 1]])})
+    assert list(prepare(over(namesake(data.SequentialSampler(range(4)), 2, False)))) == [[2, 3], [0, 1]]
+
+
+def test_a_rank_that_accelerate_leaves_without_a_row_repeats_one_of_the_sampler():
+    def make(rank):
+        inner = BatchSampler(data.SubsetRandomSampler(range(10, 15), generator()), 2, False)
+        return BatchSamplerShard(inner, 2, rank, even_batches=False)
+
+    first, second = map(list, on_ranks(2, lambda rank: over(make(rank))))
+    assert (first, second[:-1]) == (list(make(0)), list(make(1)))
+    assert second[-1] in [[row] for row in range(10, 15)]
+
+
+def test_a_random_copy_of_megatrons_sampler_is_not_taken_for_a_sequential_one():
+    copy = renamed(NEWEST.MegatronPretrainingRandomSampler)
+    copy.get_start_end_idx = NEWEST.MegatronPretrainingSampler.get_start_end_idx
+    loader, own = prepare(over(copy(None, 12, 0, 2, 0, 1, True))), copy(None, 12, 0, 2, 0, 1, True)
+    assert [list(loader), list(loader)] == [list(own), list(own)]
+
+
+def test_the_parts_of_a_loader_that_only_prefetches_can_be_prepared():
+    class Prefetching(data.DataLoader):
+        def __iter__(self):
+            return iter(list(super().__iter__()))
+
+    assert list(prepare(LoaderParts.of(Prefetching(range(4), 2, collate_fn=list)))) == [[0, 1], [2, 3]]

@@ -1,15 +1,18 @@
 import multiprocessing
+import os
 import random
+import time
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from samestep import prepare
+from samestep import DataError, prepare
 from samestep.guard import Guard, Watch
 from samestep.seeding import borrowed_generators, seed_generators
 from tests.foreign.helpers import Rows, flat, generator_states, megatron_samplers, on_ranks, over, plain, saved, take
+from tests.support.ranks import run_threads
 
 DRAWS = {
     "python": random.random,
@@ -154,3 +157,35 @@ def test_a_data_set_that_fetches_whole_batches_is_asked_for_them():
             return [-index for index in indices]
 
     assert [batch.tolist() for batch in prepare(DataLoader(Batched(4), 2))] == [[0, -1], [-2, -3]]
+
+
+def test_a_file_that_is_opened_at_the_first_row_is_opened_by_each_worker():
+    class Lazy(Rows):
+        opened_by = None
+
+        def __getitem__(self, index):
+            self.opened_by = self.opened_by or os.getpid()
+            return self.opened_by == os.getpid()
+
+    def rank_main(topology):
+        return list(prepare(DataLoader(Lazy(2), num_workers=1, collate_fn=list), topology=topology))
+
+    assert run_threads(2, rank_main) == [[[True]]] * 2
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize(
+    ("fault", "message"), [(lambda: os._exit(0), "has died"), (lambda: time.sleep(3), "read nothing for 2 s")]
+)
+def test_a_dead_or_stuck_worker_is_a_data_error_and_its_batch_comes_again(tmp_path, persistent, fault, message):
+    def collate(rows):
+        if not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            fault()
+        return rows
+
+    dataloader = DataLoader(range(4), 2, collate_fn=collate, num_workers=1, persistent_workers=persistent)
+    with prepare(dataloader, timeout=2) as loader:
+        with pytest.raises(DataError, match=message):
+            list(loader)
+        assert list(loader) == [[0, 1], [2, 3]]

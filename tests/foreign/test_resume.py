@@ -181,12 +181,14 @@ def test_a_state_of_other_data_or_settings_is_refused(other, message):
         other().load_state_dict(saved(prepare(plain(13, 2, shuffle=True))))
 
 
-def test_an_unknown_sampler_with_another_order_is_caught_before_the_first_batch():
+@pytest.mark.parametrize("batches", [2, 7, 14])
+def test_an_unknown_sampler_with_another_order_is_caught_before_the_first_batch(batches):
     loader, other = prepare(over(Restless(1))), prepare(over(Restless(2)))
-    take(loader, 2)
+    take(loader, batches)
     other.load_state_dict(saved(loader))
-    with pytest.raises(StateError, match="Restless does not yield the indices that it did"):
-        next(iter(other))
+    for _ in range(2):
+        with pytest.raises(StateError, match="Restless does not yield the indices that it did"):
+            next(iter(other))
 
 
 def test_sequential_orders_jump_in_constant_time():

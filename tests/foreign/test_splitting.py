@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 import torch
 from accelerate.data_loader import BatchSamplerShard
@@ -210,4 +211,71 @@ def test_a_data_set_that_grows_between_epochs_is_read_whole():
     loader = prepare(DataLoader(data, 2, collate_fn=list))
     assert flat(list(loader)) == [0, 1, 2, 3]
     data.count = 6
+    assert len(loader) == 3
     assert flat(list(loader)) == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_data_that_was_cut_by_rank_is_not_split_again_by_a_distributed_sampler(workers):
+    def rank_main(topology):
+        sampler = DistributedSampler(range(8), 2, topology.rank)
+        dataloader = DataLoader(range(topology.rank, 16, 2), 2, sampler=sampler, num_workers=workers)
+        with pytest.raises(TopologyError, match="would lose rows"):
+            next(iter(prepare(dataloader, topology=topology)))
+
+    run_threads(2, rank_main)
+
+
+def test_a_sampler_of_objects_that_splits_itself_is_not_split_again():
+    def rank_main(topology):
+        sampler = [[{"row": row}] for row in (0, 2 + topology.rank)]
+        with pytest.raises(TopologyError, match="other indices on each rank"):
+            next(iter(prepare(over(sampler), topology=topology)))
+
+    run_threads(2, rank_main)
+
+
+def test_the_length_holds_while_the_sampler_has_gone_on_to_its_next_pass():
+    class Growing:
+        passes = 0
+
+        def __iter__(self):
+            yield from ([row] for row in range(len(self)))
+            self.passes += 1
+
+        def __len__(self):
+            return 3 + self.passes
+
+    loader = prepare(over(Growing()))
+    assert [[len(loader) for _ in loader] for _ in range(2)] == [[3] * 3, [4] * 4]
+
+
+def test_a_sampler_may_refill_one_array():
+    class Refilling:
+        def __iter__(self):
+            batch = np.zeros(1, int)
+            for row in range(3):
+                batch[:] = row
+                yield batch
+
+    assert list(prepare(over(Refilling()))) == [[0], [1], [2]]
+
+
+def test_single_indices_from_a_batch_sampler_are_named():
+    with pytest.raises(ConfigError, match="must yield lists of indices, but yielded 0"):
+        list(prepare(over(range(4))))
+
+
+def test_a_length_that_depends_on_the_other_ranks_is_not_guessed_from_the_pass_before():
+    class Uneven(TokenBudget):
+        def __iter__(self):
+            return iter([[self.rank]] * (3 - self.rank * (1 + self.epoch)))
+
+    def rank_main(topology):
+        loader = prepare(over(Uneven(2, topology.rank)), already_sharded=True, topology=topology)
+        assert (len(loader), len(list(loader))) == (2, 2)
+        with pytest.raises(TypeError, match="not known"):
+            len(loader)
+        assert [len(loader) for _ in loader] == [1]
+
+    run_threads(2, rank_main)

@@ -243,3 +243,11 @@ def test_an_error_in_one_ranks_stream_is_raised_on_all():
             list(prepare(DataLoader(stream), already_sharded=True, topology=topology))
 
     run_threads(2, rank_main)
+
+
+def test_the_ranks_of_a_self_split_stream_draw_differently_in_collate_fn():
+    def make(rank):
+        return DataLoader(Numbers([rank]), collate_fn=lambda _: random.random())
+
+    first, second = map(list, on_ranks(2, make, already_sharded=True))
+    assert first != second

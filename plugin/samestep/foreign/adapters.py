@@ -126,6 +126,8 @@ def loader_adapter(loader: Any) -> LoaderAdapter | None:
 
 def unwrap(loader: Any) -> LoaderParts:
     """The parts of any loader that `prepare` takes."""
+    if isinstance(loader, LoaderParts):
+        return loader
     if adapter := loader_adapter(loader):
         return adapter.unwrap(loader)
     name = type(loader).__name__
@@ -136,15 +138,16 @@ def unwrap(loader: Any) -> LoaderParts:
         )
     if type(loader).__iter__ is not DataLoader.__iter__:
         raise ConfigError(
-            f"{name} has an __iter__ of its own, whose work would be left out. Pass a plain DataLoader and wrap the "
-            f"result, or register a LoaderAdapter for {name}."
+            f"{name} has an __iter__ of its own, whose work would be left out. If it only prefetches, or you do that "
+            "work in your loop, pass samestep.foreign.LoaderParts.of(loader) to prepare(). Otherwise register a "
+            f"LoaderAdapter for {name}."
         )
     return LoaderParts.of(loader)
 
 
 def describe(sampler: Any) -> SamplerInfo:
     """The facts about any sampler: from its own `batch_layout()`, else from an adapter, else from its attributes."""
-    adapter = _sampler_adapter(sampler)
+    adapter = find_adapter(sampler, SamplerAdapter)
     info = adapter.describe(sampler) if adapter else _from_attributes(sampler)
     layout = declared_layout(sampler)
     if layout and (layout.batch_size, layout.sharded_over) != (info.batch_size, info.sharded_over):
@@ -154,13 +157,13 @@ def describe(sampler: Any) -> SamplerInfo:
 
 def resume(sampler: Any, pass_index: int, samples: int) -> Iterator[Any] | None:
     """`SamplerAdapter.resume` for any sampler."""
-    adapter = _sampler_adapter(sampler)
+    adapter = find_adapter(sampler, SamplerAdapter)
     return adapter.resume(sampler, pass_index, samples) if adapter else None
 
 
 def adapted_batch_size(sampler: Any) -> int | None:
     """The batch size if an adapter knows one. An attribute alone does not show that a sampler yields batches."""
-    adapter = _sampler_adapter(sampler)
+    adapter = find_adapter(sampler, SamplerAdapter)
     return adapter.describe(sampler).batch_size if adapter else None
 
 
@@ -175,9 +178,12 @@ def declared_layout(obj: Any) -> BatchLayout | None:
     return layout
 
 
-def iterates_as(sampler: Any, *names: str) -> bool:
-    """Whether the sampler's `__iter__` is that of a class with one of these names, and not a subclass's own."""
-    return next((cls.__name__ for cls in type(sampler).__mro__ if "__iter__" in vars(cls)), None) in names
+def iterates_as(obj: Any, *names: str) -> bool:
+    """Whether the object's `__iter__` is that of a class with one of these names, and not a subclass's own."""
+    owner = next((cls for cls in type(obj).__mro__ if "__iter__" in vars(cls)), object)
+    # Libraries often give a subclass its parent's name. A bare name then means the parent.
+    namesake = any(cls.__name__ == owner.__name__ for cls in owner.__mro__[1:])
+    return f"{owner.__module__}.{owner.__qualname__}" in names or (owner.__name__ in names and not namesake)
 
 
 def size_not_found(obj: Any, needed_by: str) -> BatchSizeNotFoundError:
@@ -196,10 +202,6 @@ def check_micro_batch_size(wanted: int | None, own: int | None, obj: Any) -> Non
             f"The framework's micro-batch size is {wanted}, but the DataLoader over {type(obj).__name__} gives each "
             f"rank batches of {own}. Make them equal."
         )
-
-
-def _sampler_adapter(sampler: Any) -> SamplerAdapter | None:
-    return find_adapter(sampler, SamplerAdapter)
 
 
 def _from_attributes(sampler: Any) -> SamplerInfo:

@@ -69,7 +69,7 @@ def prepare(
         repeat: Go on from epoch to epoch without end.
         topology: The data-parallel group. Default: all ranks.
         lanes: For a stream, the files read at once. Default: 1 if it is not shuffled, else that of `Loader`.
-        timeout: Seconds to wait for the other ranks.
+        timeout: Seconds to wait for the other ranks, and for a worker unless the DataLoader has a timeout of its own.
     """
     flags = {"split_batches": split_batches, "repeat": repeat, "already_sharded": already_sharded}
     for name, value in flags.items():
@@ -77,7 +77,8 @@ def prepare(
             raise ConfigError(f"{name} must be True or False, but is {value!r}.")
     seed = whole_number("seed", seed, 0)
     parts = unwrap(dataloader)
-    parts = replace(parts, split_batches=split_batches or parts.split_batches)
+    worker_options = parts.worker_options | {"timeout": parts.worker_options.get("timeout") or timeout}
+    parts = replace(parts, split_batches=split_batches or parts.split_batches, worker_options=worker_options)
     streams = isinstance(parts.dataset, IterableDataset)
     origin = _origin(parts)
     info = _info(dataloader, parts, batch_size)

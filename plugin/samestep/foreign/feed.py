@@ -19,7 +19,7 @@ class Cursor:
     samples: int = 0
     """Samples of this pass over all ranks."""
     bookmark: tuple[str, ...] = ()
-    """The next micro-step's `Turn.bookmark`. Empty at the start of a pass."""
+    """The next micro-step's `Turn.bookmark`. At the start of a pass, `Feed.end_bookmark` of the one before."""
 
 
 class Turn(NamedTuple):
@@ -45,6 +45,8 @@ class Feed(ABC):
     """Whether there are workers that must end when a loop is left."""
     settings: dict[str, Any]
     """What decides the order, apart from the rank count and the batch size."""
+    end_bookmark: tuple[str, ...] = ()
+    """The bookmark for a cursor just after the pass that `turns` began last."""
 
     @abstractmethod
     def turns(self, start: Cursor) -> Iterator[Turn]:

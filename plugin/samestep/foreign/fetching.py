@@ -1,7 +1,7 @@
 """Turns a sampler's yields into batches, here or in torch's workers, as the user's DataLoader would."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -9,9 +9,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from samestep.digest import digest
+from samestep.errors import DataError
 from samestep.foreign.adapters import LoaderParts
 from samestep.guard import Guard
 from samestep.keys import key
+from samestep.nested import pin
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.workers import tie_to_parent, unchanged
 
@@ -32,35 +34,54 @@ class Fetcher:
 
     def fetch(self, tasks: Iterable[Task]) -> Iterator[Any]:
         """The batch of each task."""
-        if not self._parts.num_workers:
-            return pinned(self._parts, self._fetch_here(tasks))
-        self._tasks.current = tasks
-        if self._loader is None:
-            self._loader = worker_loader(self._parts, self._reader, self._seed, sampler=self._tasks)
-        return iter(self._loader)
+        return self._fetch_in_workers(tasks) if self._parts.num_workers else self._fetch_here(tasks)
 
-    def row_digest(self, indices: Any) -> str | None:
-        """A digest of the first row of a yield, under generators that are equal on all ranks."""
-        with borrowed_generators():
-            seed_generators(key(self._seed, "row"))
-            try:
-                return digest([self._reader.rows([indices[0]] if self._parts.batched else indices)])
-            except Exception:
-                return None  # The error comes again, in its place, on the rank that gets this batch.
+    def row_digest(self, indices: Any, times: int) -> str | None:
+        """A digest of the first row of a yield. None if it cannot be read, or is not the same so many times."""
+        probe = _Probe(self._reader, [indices[0]] if self._parts.batched else indices, key(self._seed, "row"))
+        try:
+            if not self._parts.num_workers:
+                return probe[times]
+            # Not here: a file that the data set opens at its first row would be shared by all workers forked later.
+            (found,) = from_one_worker(self._parts, probe, self._seed, sampler=[times])
+            return None if found is None else str(found)
+        except Exception:
+            return None  # The error comes again, in its place, on the rank that gets this batch.
 
     def close(self) -> None:
         """Stop persistent workers."""
         self._loader, self._tasks.current = None, ()
 
     def _fetch_here(self, tasks: Iterable[Task]) -> Iterator[Any]:
-        reader, call, read = self._reader, self._guard.call, self._reader.read
+        reader, call, read, pinned = self._reader, self._guard.call, self._reader.read, pins(self._parts)
         for indices, seed, pass_index in tasks:
             if pass_index != reader.epoch:
                 reader.set_epoch(pass_index)
-            yield call(seed, read, indices)
+            batch = call(seed, read, indices)
+            yield pin(batch) if pinned else batch
+
+    def _fetch_in_workers(self, tasks: Iterable[Task]) -> Iterator[Any]:
+        self._tasks.current = tasks
+        if self._loader is None:
+            self._loader = _worker_loader(self._parts, self._reader, self._seed, sampler=self._tasks)
+        try:
+            yield from _results(self._loader)
+        except Exception:
+            self.close()
+            raise
 
 
-def worker_loader(parts: LoaderParts, reader: Dataset[Any], seed: int, **overrides: Any) -> DataLoader[Any]:
+def from_one_worker(parts: LoaderParts, reader: Dataset[Any], seed: int, **options: Any) -> Iterator[Any]:
+    """The items of `reader`, from a worker that ends with them."""
+    return _results(_worker_loader(parts, reader, seed, num_workers=1, persistent_workers=False, **options))
+
+
+def pins(parts: LoaderParts) -> bool:
+    """Whether batches go into pinned memory."""
+    return parts.pin_memory and torch.accelerator.is_available()
+
+
+def _worker_loader(parts: LoaderParts, reader: Dataset[Any], seed: int, **overrides: Any) -> DataLoader[Any]:
     """A DataLoader with the user's worker settings, whose items are whole batches from `reader`."""
     options = {"num_workers": parts.num_workers, **parts.worker_options, **overrides}
     options["worker_init_fn"] = partial(_start_worker, os.getpid(), parts.dataset, options.get("worker_init_fn"))
@@ -68,21 +89,28 @@ def worker_loader(parts: LoaderParts, reader: Dataset[Any], seed: int, **overrid
         reader,
         batch_size=None,
         collate_fn=unchanged,
-        pin_memory=_pins(parts),
+        pin_memory=pins(parts),
         generator=torch.Generator().manual_seed(seed),
         **options,
     )
 
 
-def pinned(parts: LoaderParts, batches: Iterator[Any]) -> Iterator[Any]:
-    """Batches that were made in this process, in pinned memory if the user's loader asks for it."""
-    if not _pins(parts):
-        return batches
-    return iter(
-        DataLoader(
-            _Through(), None, sampler=batches, collate_fn=unchanged, pin_memory=True, generator=torch.Generator()
-        )
-    )
+def _results(loader: DataLoader[Any]) -> Generator[Any, None, None]:
+    results: Any = iter(loader)
+    keep_workers = loader.persistent_workers
+    try:
+        yield from results
+    except Exception as error:
+        keep_workers = False
+        if str(error).startswith("DataLoader timed out"):
+            remedy = "Check the storage and the transforms, or raise `timeout`."
+            raise DataError(f"A worker has read nothing for {loader.timeout:g} s. {remedy}") from None
+        if all(worker.is_alive() for worker in results._workers):
+            raise
+        raise DataError(f"A worker has died, perhaps for lack of memory. Resume from a checkpoint. {error}") from error
+    finally:
+        if not keep_workers:
+            results._shutdown_workers()
 
 
 class _Reader(Dataset[Any]):
@@ -124,13 +152,20 @@ class _Tasks:
         return iter(self.current)
 
 
-class _Through(Dataset[Any]):
-    def __getitem__(self, batch: Any) -> Any:
-        return batch
+class _Probe(Dataset[str | None]):
+    """Item n is the result of `Fetcher.row_digest` for n reads, under generators that are equal on all ranks."""
 
+    def __init__(self, reader: _Reader, indices: Any, seed: int) -> None:
+        self._reader, self._indices, self._seed = reader, indices, seed
 
-def _pins(parts: LoaderParts) -> bool:
-    return parts.pin_memory and torch.accelerator.is_available()
+    def __getitem__(self, times: int) -> str | None:
+        first = self._digest()
+        return first if all(self._digest() == first for _ in range(times - 1)) else None
+
+    def _digest(self) -> str:
+        with borrowed_generators():
+            seed_generators(self._seed)
+            return digest([self._reader.rows(self._indices)])
 
 
 def _start_worker(parent: int, dataset: Any, own_init: Callable[[int], None] | None, worker_id: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import xxhash
 
+from samestep.digest import digest
 from samestep.errors import ConfigError, DataError, StateError, TopologyError
 from samestep.exchange import Exchange
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, describe
@@ -59,44 +60,34 @@ class SamplerFeed(Feed):
         if isinstance(parts.dataset, Sized) and not self._negotiates:
             self.settings["rows"] = len(parts.dataset)
         self._lengths: list[int | None] = []
+        self._lengths_pass = 0
+        self._all_lengths: set[int | None] = set()
         if self._negotiates:
             # Now, because len() may be called on one rank alone.
             self._lengths = exchange().all_gather(self._length(0))
 
     def turns(self, start: Cursor) -> Iterator[Turn]:
-        pass_index, done = start.pass_index, start.samples
-        self._run.begin(pass_index)
-        if self._grid and (samples := describe(self._parts.sampler).samples) is not None:
-            self._grid = replace(self._grid, samples=samples)  # The data set may have grown.
-        skipped = start.batches * (1 if self._sharded or self._splits else self._size)
-        chunks = self._run.chunks(pass_index, skipped, done) if self._grid else self._run.chunks(pass_index)
-        yields: Iterator[Any] = chain.from_iterable(map(self._checked, chunks))
-        head = self._take(yields, _COMPARED_YIELDS)
-        bookmark = self._compare(start, head)
-        if head and not (self._sharded or pass_index or done) and self._exchange().size > 1:
-            self._compare_data(head[0])
-        yields = chain(head, yields) if self._grid else islice(chain(head, yields), skipped, None)
-        # Draws depend on where a batch starts in the pass, so they are the same for any rank count.
-        first_seed = key(self._seed, "batch", pass_index, 0 if self.batch_size else self._rank)
-        first_seed += self._rank * (self.batch_size or 0) * _SEED_STRIDE
-        for indices, samples, real in self._shares(yields, done):
-            yield Turn((indices, (first_seed + done * _SEED_STRIDE) % 2**64, pass_index), samples, real, bookmark)
-            done += samples
-        if self._sharded and not self._info.stateless:
-            # Later passes must not depend on where the shortest rank cut this one.
-            for _ in chunks:
+        if not start.batches and start.bookmark not in ((), self.end_bookmark):
+            # Saved between two passes: the bookmark is that of the earlier one, which must be replayed in any case.
+            for _ in self._turns(Cursor(start.pass_index - 1), start.bookmark):
                 pass
+        yield from self._turns(start, start.bookmark if start.batches else ())
 
     def load(self, work: Iterable[Any]) -> Iterator[Any]:
         return self._fetcher.fetch(work)
 
     def batches_left(self, start: Cursor) -> int | None:
+        if not start.samples:
+            self._measure()
         if self._grid:
             return self._grid.batches_after(start.samples)
         if (length := self._length(start.pass_index)) is None:
             return None
         if self._negotiates:
-            if None in self._lengths or length != self._lengths[self._exchange().rank]:
+            # Until a pass has begun, the other ranks' lengths are those of an earlier one.
+            varies = not self.batch_size and len(self._all_lengths.union(self._lengths)) > 1
+            stale = varies or length != self._lengths[self._exchange().rank]
+            if None in self._lengths or (stale and start.pass_index != self._lengths_pass):
                 return None
             length = min(each or 0 for each in self._lengths)
         elif not self._splits:
@@ -120,6 +111,29 @@ class SamplerFeed(Feed):
     def close(self) -> None:
         self._fetcher.close()
 
+    def _turns(self, start: Cursor, saved: tuple[str, ...]) -> Iterator[Turn]:
+        pass_index, done = start.pass_index, start.samples
+        self._run.begin(pass_index)
+        self._measure()
+        skipped = start.batches * (1 if self._sharded or self._splits else self._size)
+        chunks = self._run.chunks(pass_index, skipped, done) if self._grid else self._run.chunks(pass_index)
+        yields: Iterator[Any] = chain.from_iterable(map(self._checked, chunks))
+        head = self._take(yields, _COMPARED_YIELDS)
+        bookmark = self.end_bookmark = self._compare(start, head, saved)
+        if not (self._trusted or self._negotiates or pass_index or done or saved) and self._exchange().size > 1:
+            self._compare_data(head[:1])
+        yields = chain(head, yields) if self._grid else islice(chain(head, yields), skipped, None)
+        # Draws depend on where a batch starts in the pass, so they are the same for any rank count.
+        first_seed = key(self._seed, "batch", pass_index, 0 if self.batch_size else self._rank)
+        first_seed += self._rank * (self.batch_size or 0) * _SEED_STRIDE
+        for indices, samples, real in self._shares(yields, done):
+            yield Turn((indices, (first_seed + done * _SEED_STRIDE) % 2**64, pass_index), samples, real, bookmark)
+            done += samples
+        if self._sharded and not self._info.stateless:
+            # Later passes must not depend on where the shortest rank cut this one.
+            for _ in chunks:
+                pass
+
     def _check_split(self, info: SamplerInfo, already_sharded: bool | None) -> None:
         name, size, over = self._name, self._size, info.sharded_over
         if over > 1 and over != size:
@@ -137,6 +151,11 @@ class SamplerFeed(Feed):
         if self._parts.split_batches and (over > 1 or already_sharded):
             raise ConfigError(f"{name} is already split over the ranks. Leave out split_batches=True.")
 
+    def _measure(self) -> None:
+        """The data set may grow between passes."""
+        if self._grid and (samples := describe(self._parts.sampler).samples) is not None:
+            self._grid = replace(self._grid, samples=samples)
+
     def _length(self, pass_index: int) -> int | None:
         return self._run.length(pass_index) if self._info.len_in_batches else None
 
@@ -148,6 +167,11 @@ class SamplerFeed(Feed):
         """The yields that hold something, once it is clear that none is larger than declared."""
         if self._splits and not all(map(holds_indices, chunk)):
             raise ConfigError(f"split_batches=True cannot cut the single indices of {self._name}. Leave it out.")
+        if self._parts.batched and chunk and not isinstance(chunk[0], Sized):
+            raise ConfigError(
+                f"As a batch_sampler, {self._name} must yield lists of indices, but yielded {chunk[0]!r:.100}. "
+                "Pass a sampler of single indices as sampler=."
+            )
         counts = list(map(len if self._parts.batched else self._count, chunk))
         if (limit := self._info.batch_size) and max(counts, default=0) > limit:
             raise ConfigError(
@@ -166,13 +190,14 @@ class SamplerFeed(Feed):
                 self._exchange().all_gather(error if isinstance(error, ConfigError) else failure)
             raise
 
-    def _compare(self, start: Cursor, head: list[Any]) -> tuple[str, ...]:
+    def _compare(self, start: Cursor, head: list[Any], saved: tuple[str, ...]) -> tuple[str, ...]:
         """Check a pass's first yields against the other ranks' and the saved ones. The result is the bookmark."""
         facts = {**self.settings, "batch size": self.batch_size, "pass": start.pass_index, "position": start.samples}
         length = self._length(start.pass_index) if self._negotiates else None
         all_facts, heads, lengths = zip(*self._exchange().all_gather((facts, _digest(head), length)), strict=True)
         require_agreement(list(all_facts))
-        self._lengths = list(lengths)
+        self._all_lengths.update(self._lengths)
+        self._lengths, self._lengths_pass = list(lengths), start.pass_index
         if not self._sharded and len(set(heads)) > 1:
             raise TopologyError(
                 f"{self._name} yields other indices on each rank. If it splits the data by rank itself, pass "
@@ -186,25 +211,28 @@ class SamplerFeed(Feed):
         if self._grid or (self._sharded and len(heads) < self._size):
             return ()
         bookmark = (_digest(heads if self._sharded else heads[:1]),)
-        if start.bookmark not in ((), bookmark):
+        if saved not in ((), bookmark):
             raise StateError(
                 f"{self._name} does not yield the indices that it did in pass {start.pass_index} when the state was "
-                "saved. Build it with the same data, arguments and seed as then."
+                "saved. Build it with the same data, arguments and seed as then, and let it change "
+                "only through set_epoch()."
             )
         return bookmark
 
-    def _compare_data(self, indices: Any) -> None:
+    def _compare_data(self, first: list[Any]) -> None:
         """Refuse a data set that was cut by rank, where equal lengths hide that. It costs one row at a run's start."""
-        mine = self._fetcher.row_digest(indices)
-        if len(set(self._exchange().all_gather(mine)) - {None}) < 2:
-            return
-        # A transform with a generator of its own gives another row each time. Then nothing can be told.
-        steady = all(self._fetcher.row_digest(indices) == mine for _ in range(_REPEATED_PROBES))
-        if all(self._exchange().all_gather(steady)):
-            raise TopologyError(
-                "One index gives another row on each rank, so splitting the sampler would lose rows. Give every rank "
-                "the same data. If each rank has its own part of it, pass already_sharded=True to prepare()."
-            )
+        if self._sharded:
+            first = self._exchange().all_gather(first)[0]
+        # The second round rules out a transform with a generator of its own, which gives another row each time.
+        for times in (1, _REPEATED_PROBES):
+            digests = set(self._exchange().all_gather(self._fetcher.row_digest(first[0], times) if first else None))
+            if None in digests or len(digests) == 1:
+                return
+        raise TopologyError(
+            "One index gives another row on each rank, so splitting the sampler would lose rows. Give every rank the "
+            "same data. If each rank has its own part of it, pass already_sharded=True to prepare(), with a sampler "
+            "that is not split."
+        )
 
     def _shares(self, yields: Iterator[Any], done: int) -> Iterator[Share]:
         count = len if self._parts.batched else self._count
@@ -238,4 +266,4 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if holds_indices(value):
         return [_plain(item) for item in value]
-    return value if isinstance(value, int | float | str | slice) else None
+    return value if isinstance(value, int | float | str | slice) else digest([value])

@@ -188,7 +188,7 @@ class Prepared(BaseLoader):
             cursor.samples += samples
             cursor.bookmark = coming[0].bookmark
         else:
-            self._cursor = Cursor(cursor.pass_index + 1)
+            self._cursor = self._after(cursor)
         self._in_epoch += 1
         self._in_step = (self._in_step + 1) % self.grad_accum_steps
         if not self._in_step:
@@ -197,6 +197,9 @@ class Prepared(BaseLoader):
                 self._next_epoch, self.ends_epoch = cursor.pass_index + pass_is_spent, True
                 if self.repeat:
                     self._begin_epoch(self._next_epoch)
+
+    def _after(self, cursor: Cursor) -> Cursor:
+        return Cursor(cursor.pass_index + 1, bookmark=self._feed.end_bookmark)
 
     def _begin_epoch(self, epoch: int) -> None:
         self.epoch, self._in_epoch, self.ends_epoch = epoch, 0, False
@@ -208,7 +211,7 @@ class Prepared(BaseLoader):
                 f"{self.topology.size} ranks a batch. Use more data or smaller batches, and a sampler or stream that "
                 "can be iterated more than once."
             )
-        self._cursor = Cursor(self._cursor.pass_index + 1)
+        self._cursor = self._after(self._cursor)
         self._begin_epoch(self._cursor.pass_index)
 
     def _settle(self) -> None:
@@ -226,14 +229,12 @@ class Prepared(BaseLoader):
             for turn in self._feed.turns(replace(cursor)):
                 if left <= 0:
                     return replace(cursor, bookmark=turn.bookmark), before, not left
-                cursor.batches, cursor.samples, left = (
-                    cursor.batches + 1,
-                    cursor.samples + turn.samples,
-                    left - turn.samples,
-                )
+                cursor.batches += 1
+                cursor.samples += turn.samples
+                left -= turn.samples
             if not cursor.samples:
                 raise DataError(f"Cannot seek to position {position}: pass {cursor.pass_index} is empty.")
-            cursor, before = Cursor(cursor.pass_index + 1), before + cursor.batches
+            cursor, before = self._after(cursor), before + cursor.batches
         return cursor, before, not left
 
     def _whole_steps(self, batches: int) -> int:

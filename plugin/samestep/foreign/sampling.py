@@ -34,6 +34,8 @@ class SamplerRun:
         self._due: int | None = 0
         """The pass that the sampler would yield next. None while it is inside one."""
         self._begun: int | None = None
+        self._counted: dict[int, int] = {}
+        """The yields of the pass that was read to its end last. By then `len(sampler)` may be that of the next."""
 
     def length(self, pass_index: int) -> int | None:
         """`len(sampler)` in a pass, if it has one."""
@@ -42,7 +44,7 @@ class SamplerRun:
         states = self._states
         try:
             with self._own_generators():
-                return len(self._parts.sampler)
+                return self._counted.get(pass_index, len(self._parts.sampler))
         except (TypeError, NotImplementedError):
             return None
         finally:
@@ -69,7 +71,7 @@ class SamplerRun:
     def chunks(self, pass_index: int, yields: int = 0, samples: int | None = None) -> Iterator[list[Any]]:
         """A pass after its first `yields`, several yields at a time. With `samples`, the adapter may jump there."""
         self.begin(pass_index)
-        self._due = None
+        self._due, self._counted = None, {}
         with self._own_generators():
             self._draw_like_a_dataloader(pass_index)
             rest = None if samples is None else resume(self._parts.sampler, pass_index, samples)
@@ -77,13 +79,14 @@ class SamplerRun:
         size = _FIRST_CHUNK
         while True:
             with self._own_generators():
-                # Some samplers clear and refill the list that they have yielded.
-                chunk = [each.copy() if type(each) is list else each for each in islice(rest, size)]
+                # Some samplers clear and refill the list or array that they have yielded.
+                chunk = [each.copy() if type(each) in (list, np.ndarray) else each for each in islice(rest, size)]
+            yields += len(chunk)
             if len(chunk) < size:
                 break
             yield chunk
             size = min(2 * size, _LARGEST_CHUNK)
-        self._due = pass_index + 1
+        self._due, self._counted = pass_index + 1, {pass_index: yields}
         yield chunk
 
     def _draw_like_a_dataloader(self, pass_index: int) -> None:

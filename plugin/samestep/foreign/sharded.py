@@ -14,8 +14,9 @@ from samestep.errors import ConfigError, DataError, SamestepError, StateError
 from samestep.exchange import Exchange
 from samestep.foreign.adapters import LoaderParts, SamplerInfo
 from samestep.foreign.feed import Cursor, Feed, Turn, require_agreement
-from samestep.foreign.fetching import pinned, worker_loader
+from samestep.foreign.fetching import from_one_worker, pins
 from samestep.keys import key
+from samestep.nested import pin
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.state import MAX_STATE_BYTES
 from samestep.topology import Topology
@@ -36,7 +37,7 @@ class ShardedStreamFeed(Feed):
         self.batch_size, self.drop_last = info.batch_size, info.drop_last
         self.loop_workers = parts.num_workers > 0
         self.settings = {"seed": seed, "stream": "already sharded"}
-        self._reader = _Reader(parts, info, seed, MAX_STATE_BYTES // 4 // topology.size)
+        self._reader = _Reader(parts, info, seed, topology)
 
     def turns(self, start: Cursor) -> Iterator[Turn]:
         exchange, size = self._exchange(), self._topology.size
@@ -46,7 +47,7 @@ class ShardedStreamFeed(Feed):
         items = iter(self._reader)
         if self._parts.num_workers:
             # One worker, whatever the count: the order must not depend on it, and few streams split themselves twice.
-            items = iter(worker_loader(self._parts, self._reader, self._seed, num_workers=1, persistent_workers=False))
+            items = from_one_worker(self._parts, self._reader, self._seed)
         for number in count(start.batches):
             batch, report = self._next(items)
             reports = exchange.all_gather(report)
@@ -61,7 +62,7 @@ class ShardedStreamFeed(Feed):
             yield Turn(batch, sum(samples) * size // len(samples), None, bookmark if len(bookmark) == size else ())
 
     def load(self, work: Iterable[Any]) -> Iterator[Any]:
-        return iter(work) if self._parts.num_workers else pinned(self._parts, iter(work))
+        return map(pin, work) if pins(self._parts) and not self._parts.num_workers else iter(work)
 
     def batches_left(self, start: Cursor) -> int | None:
         return None
@@ -88,9 +89,10 @@ class _Reader(IterableDataset[Any]):
     start = Cursor()
     bookmark = ""
 
-    def __init__(self, parts: LoaderParts, info: SamplerInfo, seed: int, max_state_bytes: int) -> None:
+    def __init__(self, parts: LoaderParts, info: SamplerInfo, seed: int, topology: Topology) -> None:
         self._dataset, self._batched, self._collate = parts.dataset, parts.batched, parts.collate_fn
-        self._info, self._seed, self._max_state_bytes = info, seed, max_state_bytes
+        self._info, self._seed, self._rank = info, seed, topology.rank
+        self._max_state_bytes = MAX_STATE_BYTES // 4 // topology.size
         self._stateful = hasattr(self._dataset, "state_dict") and hasattr(self._dataset, "load_state_dict")
         self._first_state = copy.deepcopy(self._dataset.state_dict()) if self._stateful else None
         self._used = False
@@ -117,7 +119,7 @@ class _Reader(IterableDataset[Any]):
                 return
             rows, state = group
             bookmark = f"{digest(rows)}:{state}"
-            batch = self._seeded(f"collate {number}", self._collate, rows if self._batched else rows[0])
+            batch = self._seeded(f"collate {number} {self._rank}", self._collate, rows if self._batched else rows[0])
             yield batch, len(rows) if self._batched else self._info.batch_size or 1, bookmark
             group = next(groups, None)
 
