@@ -3,7 +3,9 @@
 import base64
 import copy
 import csv
+import gc
 import json
+import weakref
 from argparse import Namespace
 from itertools import chain
 
@@ -11,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from deepspeed.runtime.dataloader import DeepSpeedDataLoader, RepeatingLoader
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 import samestep
 from samestep import ConfigError
@@ -78,6 +80,11 @@ class TokenBudget:
         return (list(range(start, start + 1 + start % 3)) for start in range(36))
 
 
+class OwnShare(IterableDataset):
+    def __iter__(self):
+        return iter(NUMBERS[:48][dist.get_rank() :: 2])
+
+
 def foreign_loaders(folder):
     def sampler():
         return DistributedSampler(NUMBERS[:48], seed=3)
@@ -98,6 +105,11 @@ def foreign_loaders(folder):
     for steps in runs[:2]:
         assert list(chain(*samples([steps]))) == expected
     assert [batch for step in runs[2] for batch in step.batches] == (list(TokenBudget())[dist.get_rank() :: 2] * 2)[:24]
+
+    steps = unbroken_and_resumed(
+        folder / "stream", lambda: initialize(config({"already_sharded": True}), DataLoader(OwnShare(), 2))
+    )
+    assert list(chain(*samples([steps]))) == list(range(dist.get_rank(), 48, 2)) * 2
 
     with pytest.raises(ConfigError, match=r"4.*2|2.*4"):
         initialize(data=DataLoader(NUMBERS, 4))
@@ -129,6 +141,21 @@ def wrong_loops():
 
 def test_a_loop_that_could_not_be_resumed_is_stopped_at_its_first_step():
     run_processes(1, wrong_loops)
+
+
+def discarded():
+    engine, loader = initialize()
+    train(engine, loader, 1)
+    reference = weakref.ref(engine)
+    engine.destroy()
+    del engine
+    gc.collect()
+    assert reference() is None
+    assert samples([train(*initialize(config() | {"samestep": {}}, loader), 1)]) == order([12], start=12)
+
+
+def test_a_loader_outlives_its_engine_without_holding_it():
+    run_processes(1, discarded)
 
 
 def epochs():

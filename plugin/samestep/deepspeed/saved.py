@@ -105,6 +105,3 @@ def _find_text(file: Path) -> str | None:
         values = (value for _ in range(1 if zipped else 4) for _, value, _ in pickletools.genops(stream))
         texts = [value for value in values if isinstance(value, str) and value.startswith(_OPENING)]
         return texts[-1] if texts else None
-
-
-_tag_folder = find_folder

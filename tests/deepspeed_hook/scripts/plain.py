@@ -33,3 +33,4 @@ if __name__ == "__main__":
             break
     engine.save_checkpoint("checkpoints")
     Path(f"rank{engine.global_rank}.json").write_text(json.dumps({"seen": Toy.seen, "local_rank": launched_as}))
+    torch.distributed.destroy_process_group()

@@ -43,3 +43,4 @@ trainer = kind(**{"settings" if kind is OwnArguments else "args": settings}, mod
 assert isinstance(trainer, kind)
 trainer.train(resume_from_checkpoint=checkpoint[0] if checkpoint else None)
 Path(f"rank{settings.process_index}.json").write_text(json.dumps({"seen": Toy.seen}))
+torch.distributed.destroy_process_group()
