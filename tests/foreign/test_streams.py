@@ -1,3 +1,4 @@
+import os
 import random
 
 import datasets
@@ -251,3 +252,13 @@ def test_the_ranks_of_a_self_split_stream_draw_differently_in_collate_fn():
 
     first, second = map(list, on_ranks(2, make, already_sharded=True))
     assert first != second
+
+
+def test_a_worker_that_dies_while_it_sends_tensors_is_named():
+    class Dying(Numbers):
+        def __iter__(self):
+            yield from self.rows
+            os._exit(0)
+
+    with pytest.raises(DataError, match="A worker has died"):
+        list(prepare(DataLoader(Dying(range(20)), 2, num_workers=1), already_sharded=True))

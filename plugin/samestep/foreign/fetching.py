@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
+from multiprocessing.connection import wait
 from typing import Any, TypeAlias
 
 import torch
@@ -16,6 +17,8 @@ from samestep.keys import key
 from samestep.nested import pin
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.workers import tie_to_parent, unchanged
+
+_DYING_SECONDS = 0.5
 
 Task: TypeAlias = tuple[Any, int, int]
 """One yield of the sampler, the seed for its transforms, and its pass."""
@@ -105,7 +108,8 @@ def _results(loader: DataLoader[Any]) -> Generator[Any, None, None]:
         if str(error).startswith("DataLoader timed out"):
             remedy = "Check the storage and the transforms, or raise `timeout`."
             raise DataError(f"A worker has read nothing for {loader.timeout:g} s. {remedy}") from None
-        if all(worker.is_alive() for worker in results._workers):
+        # A dying worker breaks its connections a moment before it counts as dead.
+        if not wait([worker.sentinel for worker in results._workers], _DYING_SECONDS):
             raise
         raise DataError(f"A worker has died, perhaps for lack of memory. Resume from a checkpoint. {error}") from error
     finally:
