@@ -1,10 +1,11 @@
 """What `Loader` and the result of `prepare` have in common. Framework hooks rely on this interface."""
 
 import os
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Self
 from weakref import WeakSet
 
@@ -16,7 +17,7 @@ from samestep.errors import ConfigError, SamestepError, TopologyError
 from samestep.exchange import Exchange
 from samestep.nested import join, move
 from samestep.protocols import BatchLayout
-from samestep.topology import Topology
+from samestep.topology import Topology, checked_topology
 
 DEFAULT_TIMEOUT = 1800.0
 
@@ -48,13 +49,13 @@ class BaseLoader(ABC):
     """How many samples of the latest batch, over all ranks, are not padding. None if all are real."""
     device: torch.device | None = None
     """Where batches are put. None leaves them on the CPU."""
+    around: Callable[["BaseLoader", Iterator[Any]], Iterator[Any]] | None = None
+    """A framework hook's wrapper for each iterator over this loader."""
 
     def __init__(self, topology: Topology | None, grad_accum_steps: int, timeout: float) -> None:
-        if topology is not None and not isinstance(topology, Topology):
-            raise ConfigError(f"topology must be a Topology, not a {type(topology).__name__}: use Topology.of(group).")
         if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
             raise ConfigError(f"timeout must be a positive number of seconds below 1e9, but is {timeout!r}.")
-        self.topology = topology or Topology.of()
+        self.topology = Topology.of() if topology is None else checked_topology(topology)
         self.grad_accum_steps = whole_number("grad_accum_steps", grad_accum_steps)
         self.timeout = timeout
         self._exchange: Exchange | None = None
@@ -118,19 +119,34 @@ class BaseLoader(ABC):
         # Frameworks write `if loader:`, which would otherwise ask for a length that may be unknown.
         return True
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Self]:
+        # Always the true class. `accelerator.prepare` only calls isinstance() on a loader, and isinstance() reads this.
+        caller = sys._getframe(1)
+        if caller.f_globals.get("__name__") == "accelerate.accelerator":
+            from samestep.accelerate import notice
+
+            notice(self, caller)
+        return type(self)
+
     def __iter__(self) -> Iterator[Any]:
+        return self.around(self, self._iterate()) if self.around else self._iterate()
+
+    def _iterate(self) -> Iterator[Any]:
         if get_worker_info() is not None:
             raise SamestepError(
                 "A samestep loader is being iterated inside a DataLoader worker, where every worker would yield the "
                 "same batches. Iterate the loader itself, and give it num_workers."
             )
         _iterated.add(self)
-        batches = None
+        batches = epoch_end = None
         try:
             while True:
                 started = time.perf_counter()
                 # The position belongs to the loader: after a seek, or another iterator's turn, start again from it.
                 if batches is None or batches is not self._running:
+                    if epoch_end == self.position:
+                        return
                     self._interrupt()
                     batches = self._running = self._batches()
                 try:
@@ -139,6 +155,7 @@ class BaseLoader(ABC):
                     return
                 if self.device is not None:
                     batch = move(batch, self.device)
+                epoch_end = self.position if self.ends_epoch else None
                 self._waited += time.perf_counter() - started
                 yield batch
         finally:

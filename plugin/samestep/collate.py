@@ -8,28 +8,26 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
+from samestep.nested import map_tensors
 from samestep.rows import whole
 from samestep.sources import Ints, Rows
-from samestep.spans import is_number, spans_of
+from samestep.spans import is_list, is_number, spans_of
 
 _NUMBERS = (int, float, np.number, np.bool_)
 
 
 def collate(rows: Rows) -> Any:
-    """Dict rows give a dict of columns, and tuple rows a list of them.
+    """Dict rows give a dict of columns, and tuple rows a tuple of them.
 
     A column of numbers, or of equally long lists of numbers, is a tensor. Lists of unequal length give a list of
     tensors, and anything else a list.
     """
     if isinstance(rows, pa.Table):
         return Columns(rows).batch(np.arange(len(rows)))
-    if not isinstance(rows, list):
-        return rows  # A data set's __getitems__ has made the batch already.
     first = rows[0]
-    has_fields = isinstance(first, tuple) or (isinstance(first, list) and not _holds_numbers(first))
-    if has_fields and all(isinstance(row, tuple | list) and len(row) == len(first) for row in rows):
+    if _has_fields(first) and all(isinstance(row, tuple | list) and len(row) == len(first) for row in rows):
         columns = [_column(list(column)) for column in zip(*rows, strict=True)]
-        return first._make(columns) if hasattr(first, "_make") else columns
+        return first._make(columns) if hasattr(first, "_make") else tuple(columns)
     return _column(rows)
 
 
@@ -55,7 +53,7 @@ def _picker(column: pa.ChunkedArray) -> Callable[[Ints], Any]:
     spans = spans_of(column)
     if spans is None:
         array = whole(column)
-        return lambda indices: _column(array.take(indices).to_pylist())
+        return lambda indices: _with_floats_of(array.type, _column(array.take(indices).to_pylist()))
     if (matrix := spans.matrix()) is not None:
         return _array_picker(matrix)
     dtype = batch_dtype(spans.dtype)
@@ -75,11 +73,29 @@ def _array_picker(values: NDArray[Any]) -> Callable[[Ints], torch.Tensor]:
     return lambda indices: torch.from_numpy(values.take(indices, axis=0).astype(dtype, copy=False))
 
 
+def _with_floats_of(kind: pa.DataType, column: Any) -> Any:
+    """A column that was made from Python's floats, in the precision that its Arrow type has."""
+    if isinstance(column, dict) and pa.types.is_struct(kind):
+        return {field.name: _with_floats_of(field.type, column[field.name]) for field in kind}
+    while is_list(kind):
+        kind = kind.value_type
+    if pa.types.is_floating(kind):
+        return map_tensors(column, lambda tensor: tensor.to(getattr(torch, f"float{kind.bit_width}")))
+    return column
+
+
+def _has_fields(row: Any) -> bool:
+    """A list counts as a tuple if it mixes types, as `[image, label]` does."""
+    if isinstance(row, list):
+        return len(set(map(type, row))) > 1 and not all(isinstance(value, _NUMBERS) for value in row)
+    return isinstance(row, tuple)
+
+
 def _column(values: list[Any]) -> Any:
     first = values[0]
     if isinstance(first, torch.Tensor):
         alike = all(isinstance(value, torch.Tensor) and value.shape == first.shape for value in values)
-        return torch.stack(values) if alike else values
+        return torch.stack(values) if alike else map_tensors(values, torch.clone)
     if isinstance(first, Mapping) and all(isinstance(value, Mapping) for value in values):
         names = {name: None for value in values for name in value}
         return {name: _column([value.get(name) for value in values]) for name in names}
@@ -87,6 +103,8 @@ def _column(values: list[Any]) -> Any:
         return values
     if (tensor := _tensor(values)) is not None:
         return tensor
+    if isinstance(first, _NUMBERS):
+        return values
     tensors = [_tensor(value) for value in values]
     return values if any(tensor is None for tensor in tensors) else tensors
 
@@ -102,6 +120,12 @@ def _tensor(value: Any) -> torch.Tensor | None:
         array = np.array(value)
     except ValueError:  # Ragged.
         return None
+    if array.dtype == np.float64 and (array >= 2.0**63).any():  # NumPy turns large ints, such as hashes, into floats.
+        exact = np.array(value, object)
+        if all(isinstance(number, int) for number in exact.flat):
+            array = exact.astype(np.uint64) if array.min() >= 0 else exact
     if array.dtype.kind not in "biufc":
         return None
+    if array.dtype == np.uint64:
+        array = array.view("<u8")  # torch knows only one of NumPy's two names for it.
     return torch.from_numpy(array if array.size or isinstance(value, np.ndarray) else array.astype(np.int64))

@@ -45,6 +45,8 @@ def _add_array(hasher: xxhash.xxh3_64, array: pa.Array) -> None:
         return
     if is_number(kind):
         _add_numbers(hasher, array.to_numpy(zero_copy_only=False))
+    elif pa.types.is_temporal(kind) and kind.bit_width in (32, 64):
+        _add_array(hasher, array.view(pa.int32() if kind.bit_width == 32 else pa.int64()))
     elif is_list(kind):
         values, lengths = list_parts(array)
         _add_numbers(hasher, lengths)

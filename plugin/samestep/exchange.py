@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from samestep.errors import SamestepError, TopologyError
 from samestep.keys import key
-from samestep.wire import dumps
+from samestep.wire import dumps, split
 
 _BUSY, _FAILED, _READY = b"b", b"f", b"r"
 
@@ -75,7 +75,7 @@ class GlooExchange(Exchange):
 
     def all_to_all(self, values: Sequence[Any]) -> list[Any]:
         # Large buffers (Arrow's, NumPy's) travel beside the pickle, straight from and into their own memory.
-        parts = [[] if r == self.rank or value is None else _split(value) for r, value in enumerate(values)]
+        parts = [[] if r == self.rank or value is None else split(value) for r, value in enumerate(values)]
         heads = [pickle.dumps([len(part) for part in each]) if each else b"" for each in parts]
         lengths = torch.empty(self.size, dtype=torch.int64)
         with self._explained():
@@ -100,8 +100,9 @@ class GlooExchange(Exchange):
 
     def _meet(self, store: Any) -> int:
         """A number that the ranks agree on and that no earlier group had, since torchrun's store outlives a restart."""
+        number: int
         if self.rank == 0:
-            number: int = store.add("meetings", 1)
+            number = store.add("meetings", 1)
             store.wait([f"{number}/here/{other}" for other in range(1, self.size)], timedelta(seconds=self._timeout))
             store.set(f"{number}/open", "1")
             return number
@@ -147,19 +148,6 @@ class GlooExchange(Exchange):
                 "same number of batches. Look for an earlier error on another rank; if a rank is only late, raise "
                 f"`timeout`. Cause: {error}"
             ) from error
-
-
-def _split(value: Any) -> list[Any]:
-    """A pickle, followed by the large buffers that it refers to."""
-    large: list[Any] = []
-
-    def inline(buffer: pickle.PickleBuffer) -> bool:
-        if small := buffer.raw().nbytes < 1 << 16:
-            return small
-        large.append(buffer.raw())
-        return False
-
-    return [dumps(value, inline), *large]
 
 
 def _view(buffer: Any) -> torch.Tensor:

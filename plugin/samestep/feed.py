@@ -75,8 +75,8 @@ class Feed(ABC):
     def restore(self, position: int, sources: list[SourceState]) -> None:
         """Go on from what `save` gave, or raise `StateError` and change nothing."""
 
-    def seek(self, position: int) -> None:  # noqa: B027
-        """Get ready to go on from any position."""
+    def seek(self, position: int, current: int) -> None:  # noqa: B027
+        """Get ready to go on from any position instead of the `current` one, or raise and change nothing."""
 
     @abstractmethod
     def samples(self, start: int, stop: int, position: int) -> list[Sample]:

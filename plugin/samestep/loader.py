@@ -13,6 +13,7 @@ from samestep.errors import ConfigError, DataError, StateError
 from samestep.feed import ONLY_SOURCE, Feed, Sample, SourcePlan
 from samestep.indexed import IndexedFeed
 from samestep.mixing import Mix, mix
+from samestep.nested import require_entries
 from samestep.opening import open_data
 from samestep.packing import Pack
 from samestep.protocols import BatchLayout
@@ -22,7 +23,7 @@ from samestep.skips import Skips
 from samestep.sources import Indexed, Stream
 from samestep.state import require_same, seal, unseal
 from samestep.stream.feed import StreamFeed
-from samestep.topology import Topology
+from samestep.topology import Topology, checked_topology
 
 
 class Loader(BaseLoader):
@@ -72,6 +73,8 @@ class Loader(BaseLoader):
             read_retries=read_retries,
             timeout=timeout,
         )
+        self._is_mix = isinstance(data, Mix)
+        self.repeat = repeat
         self._feed = self._open(data)
         self.pack = pack
         self.samples_per_pass = self._feed.samples_per_pass
@@ -88,6 +91,8 @@ class Loader(BaseLoader):
 
     @repeat.setter
     def repeat(self, value: bool) -> None:
+        if self._is_mix and not value:
+            raise ConfigError("A mix has no end, so it needs repeat=True, and training needs a number of steps.")
         self._interrupt()
         self._settings.repeat = value
 
@@ -167,7 +172,7 @@ class Loader(BaseLoader):
         self._interrupt()
         if position:
             self._feed.start(self._agreement() | {"position": position})
-        self._feed.seek(position)
+        self._feed.seek(position, self._step_start)
         size = self.global_batch_size
         self.position = self._step_start = position
         self.step, self._handed = -(-position // size), 0
@@ -195,13 +200,18 @@ class Loader(BaseLoader):
         steps = (
             self.grad_accum_steps if grad_accum_steps is None else whole_number("grad_accum_steps", grad_accum_steps)
         )
-        regrouped = topology is not None and topology != self.topology
+        regrouped = topology is not None and checked_topology(topology) != self.topology
         redealt = regrouped or size != self.micro_batch_size or (self._handed and steps != self.grad_accum_steps)
-        if redealt and not self.ends_epoch:
+        if redealt:
             self._interrupt()
         self.micro_batch_size, self.grad_accum_steps = size, steps
         if topology is not None and regrouped:
             self.topology, self._exchange = topology, None
+
+    def gather(self, values: Any) -> Any:
+        if not self.drop_last:
+            require_entries(values, self.micro_batch_size)
+        return super().gather(values)
 
     def stats(self) -> dict[str, float]:
         """Adds "<source>/samples" and "<source>/passes", and "<source>/fill" when packing."""
@@ -236,8 +246,6 @@ class Loader(BaseLoader):
                 return IndexedFeed(source, self._settings)
             self._settings.repeat |= isinstance(source, Stream) and source.endless
             data = mix({ONLY_SOURCE: (source, 1)})
-        elif not self.repeat:
-            raise ConfigError("A mix has no end, so it needs repeat=True, and training needs a number of steps.")
         loader = proxy(self)
         return StreamFeed(data, self._settings, lambda: loader.exchange)
 

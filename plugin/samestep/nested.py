@@ -51,6 +51,18 @@ def join(parts: list[Any], like: Any, count: int | None) -> Any:
     return np.concatenate(parts)[:count] if isinstance(like, np.ndarray) else torch.cat(parts)[:count].to(like.device)
 
 
+def require_entries(values: Any, count: int) -> None:
+    """Refuse values from which padding cannot be cut, as they lack an entry for each of `count` samples."""
+    if isinstance(values, Mapping | tuple):
+        for each in values.values() if isinstance(values, Mapping) else values:
+            require_entries(each, count)
+    elif (isinstance(values, list) or getattr(values, "ndim", 0) > 0) and len(values) != count:
+        raise ConfigError(
+            f"gather() needs one entry per sample to remove padding, but got {len(values)} entries for {count} "
+            "samples. Keep the batch as the first dimension, and pass several values as a tuple or a dict."
+        )
+
+
 def _rebuild(container: Any, items: list[Any]) -> Any:
     if isinstance(container, Mapping):
         rebuilt = copy.copy(container) if isinstance(container, MutableMapping) else {}

@@ -16,6 +16,7 @@ from samestep.sources import DataAdapter, Indexed, Stream
 from samestep.tables import TableRows
 
 _REMEDIES: list[tuple[Any, str]] = [
+    (type, "It is a class. Pass an instance of it."),
     (DataLoader, "Pass its data set, or keep the DataLoader and call samestep.prepare on it."),
     (BaseLoader, "Pass the data that it was built from."),
     (Mix, "A mix goes straight into a Loader: list its sources in the outer mix, or tokenize each of them."),
@@ -28,7 +29,11 @@ _REMEDIES: list[tuple[Any, str]] = [
 def open_data(data: Any) -> Indexed | Stream:
     """`data` as a source, through an adapter if one claims it."""
     source = data if isinstance(data, Indexed | Stream) else _open(data)
-    if not (len(source) if isinstance(source, Indexed) else source.units):
+    try:
+        count = len(source) if isinstance(source, Indexed) else source.units
+    except (TypeError, OverflowError) as error:
+        raise ConfigError(f"len() of the {type(data).__name__} fails: {error}. It must count the rows.") from error
+    if not count:
         raise DataError(f"The {type(data).__name__} has no rows. Check the paths and filters that it was made with.")
     return source
 
@@ -48,8 +53,8 @@ def _open(data: Any) -> Indexed | Stream:
             raise ConfigError(f"{refused} {remedy}")
     if isinstance(data, Mapping) and 0 not in data:
         raise ConfigError(f"{refused} Pick one of its entries {list(data)!r:.200}, or combine them with samestep.mix.")
-    if isinstance(data, pa.Table):
-        return TableRows(data)
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return TableRows(pa.table(data))
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
         return MapStyle(data)
     if isinstance(data, Iterable):

@@ -33,15 +33,22 @@ class MapStyle(Indexed):
         self._data = data
         self._is_array = type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biuf"
         self.pure = self._is_array or type(data) in (list, tuple, range, torch.Tensor)
+        self._settings = _settings_of(data)
         self.fetch_one = None if callable(getattr(data, "__getitems__", None)) else data.__getitem__
 
     def __len__(self) -> int:
         return len(self._data)
 
     def fetch(self, indices: Ints) -> Rows:
-        if self.fetch_one is None:
-            return self._data.__getitems__(indices.tolist())
-        return [self._data[index] for index in indices.tolist()]
+        if self.fetch_one:
+            return [self._data[index] for index in indices.tolist()]
+        rows = self._data.__getitems__(indices.tolist())
+        if not isinstance(rows, list | tuple) or len(rows) != len(indices):
+            raise DataError(
+                f"{type(self._data).__name__}.__getitems__ must return a list with a row for each of {len(indices)} "
+                f"indices, but returned {rows!r:.100}. Leave joining the rows to a collate_fn."
+            )
+        return list(rows)
 
     def batch(self, indices: Ints) -> Any:
         return torch.from_numpy(np.asarray(self._data[indices])) if self._is_array else super().batch(indices)
@@ -49,6 +56,8 @@ class MapStyle(Indexed):
     def identity(self) -> dict[str, Any]:
         if self.pure:
             return sampled_identity(self)
+        if _settings_of(self._data) != self._settings:
+            return {"length": len(self)}  # As after set_epoch(): a new process would get other rows.
         # User code may be costly, so two rows have to do.
         with borrowed_generators():
             seed_generators(0)
@@ -56,14 +65,25 @@ class MapStyle(Indexed):
                 rows = self.fetch(np.array([len(self) // 2, len(self) - 1]))
             except Exception as error:
                 raise DataError(f"Cannot read the two rows that identify the data set: {error!r}") from error
-        return {"length": len(self), "digest of sample rows": digest(rows if isinstance(rows, list) else [rows])}
+        self._settings = _settings_of(self._data)
+        return {"length": len(self), "digest of sample rows": digest(rows)}
 
     def matches(self, identity: dict[str, Any]) -> bool:
-        if self.pure or identity.get("length") != len(self):
-            return super().matches(identity)
-        # A transform with a generator of its own gives other rows each time. Then only the length can be compared.
+        if identity.get("length") != len(self):
+            return False
         first = self.identity()
-        return first == identity or any(self.identity() != first for _ in range(_REPEATED_PROBES))
+        if first == identity or "digest of sample rows" not in first.keys() & identity.keys():
+            return True
+        # A transform with a generator of its own gives other rows each time. Then only the length can be compared.
+        return not self.pure and any(self.identity() != first for _ in range(_REPEATED_PROBES))
+
+
+def _settings_of(data: Any, depth: int = 2) -> dict[str, Any]:
+    """The numbers among an object's attributes, and among those of the objects that it holds."""
+    return {
+        name: value if isinstance(value, int | float) else depth and _settings_of(value, depth - 1)
+        for name, value in getattr(data, "__dict__", {}).items()
+    }
 
 
 class Reiterable(Stream):
@@ -129,6 +149,9 @@ class IndexedAsStream(Stream):
 
     def identity(self) -> dict[str, Any]:
         return self._source.identity()
+
+    def matches(self, identity: dict[str, Any]) -> bool:
+        return self._source.matches(identity)
 
     def to_rows(self, table: pa.Table) -> list[Any]:
         return self._source.to_rows(table)

@@ -38,6 +38,13 @@ class BadUnit(NamedTuple):
     row: Count
 
 
+class Weights(NamedTuple):
+    """From which index of the order a source had which share."""
+
+    latest: list[tuple[Count, float]]
+    digest_of_earlier: str
+
+
 class Fingerprint(Record):
     identity: dict[str, Any]
     files: Count = 0
@@ -50,8 +57,7 @@ class SourceState(Record):
     samples: Count
     """How many of this source's samples lie before the step's start, skipped ones included."""
     passes: float
-    weights: list[tuple[Count, float]] = []
-    """In a mix: from which index of the order the source had which share."""
+    weights: Weights | None = None
     round: RoundStart | None = None
     """For a stream: the oldest round that is not used up, and a digest of each of its blocks if it was read."""
     digests: list[str] = []

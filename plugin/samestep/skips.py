@@ -15,6 +15,8 @@ class Skips:
     """Translates between positions and indices of the order."""
 
     def __init__(self, ranges: Iterable[Sequence[int]]) -> None:
+        if not isinstance(ranges, Iterable):
+            raise ConfigError(f"skip must be a list of [start, stop] pairs, but is {ranges!r}.")
         self._ranges: list[list[int]] = []
         for start, stop in sorted(map(_checked, ranges)):
             if self._ranges and start <= self._ranges[-1][1]:

@@ -97,7 +97,9 @@ def list_parts(array: pa.Array) -> tuple[pa.Array, Ints]:
     return array.values[int(offsets[0]) : int(offsets[-1])], np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
 
 
-def list_array(values: NDArray[Any], lengths: Ints, kind: pa.DataType | None = None) -> pa.ListArray:
+def list_array(values: NDArray[Any], lengths: Ints, kind: pa.DataType | None = None) -> pa.Array:
+    if len(values) >= 2**31:
+        return pa.LargeListArray.from_arrays(offsets_of(lengths), values)
     return pa.ListArray.from_arrays(pa.array(offsets_of(lengths), pa.int32()), values, type=kind)
 
 
@@ -118,4 +120,5 @@ def offsets_of(lengths: Any) -> Ints:
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """`range(start, start + length)` for each pair, joined."""
     offsets = offsets_of(lengths)
-    return np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)
+    shifts: Ints = (starts - offsets[:-1]).repeat(lengths)
+    return shifts + np.arange(len(shifts))

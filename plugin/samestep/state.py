@@ -100,4 +100,6 @@ def require_same(what: str, saved: Mapping[str, Any], current: Mapping[str, Any]
 
 
 def _checksum(content: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+    # Some JSON tools write 1.0 as 1.
+    plain = json.loads(json.dumps(content), parse_float=lambda text: int(n) if (n := float(text)).is_integer() else n)
+    return xxhash.xxh3_64_hexdigest(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode())

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from samestep.collate import batch_dtype, collate
 from samestep.nested import map_tensors
 from samestep.plain import sampled_identity
+from samestep.rows import retyped
 from samestep.sources import Indexed, Ints
 from samestep.spans import is_number, offsets_of, spans_of
 
@@ -34,7 +35,8 @@ class TableRows(Indexed):
         return sampled_identity(self)
 
     def fetch(self, indices: Ints) -> pa.Table:
-        return self._gather(self._places(indices))
+        rows = self._gather(self._places(indices))
+        return rows.cast(self._narrow_schema) if self._narrow_floats else rows
 
     def batch(self, indices: Ints) -> dict[str, Any]:
         places = self._places(indices)
@@ -43,6 +45,11 @@ class TableRows(Indexed):
         if others := [name for name, column in batch.items() if column is None]:
             batch |= collate(self._gather(places).select(others))
         return map_tensors(batch, _narrow) if self._narrow_floats else batch
+
+    @cached_property
+    def _narrow_schema(self) -> pa.Schema:
+        floats = dict.fromkeys([pa.float16(), pa.float64()], pa.float32())
+        return pa.schema([field.with_type(retyped(field.type, floats)) for field in self._table.schema])
 
     @cached_property
     def _chunks(self) -> tuple[list[pa.RecordBatch], Ints]:

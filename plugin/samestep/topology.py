@@ -48,3 +48,9 @@ class Topology:
     def connect(self, timeout: float) -> Exchange:
         """A new channel among the ranks. All of them must call this together."""
         return GlooExchange(self.members, self.rank, timeout) if len(self.members) > 1 else LocalExchange()
+
+
+def checked_topology(topology: object) -> Topology:
+    if not isinstance(topology, Topology):
+        raise ConfigError(f"topology must be a Topology, not a {type(topology).__name__}: use Topology.of(group).")
+    return topology

@@ -8,12 +8,30 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from samestep.errors import DataError
+
 
 def dumps(value: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
     """Like `pickle.dumps`, but a view or a slice does not bring along all that it was cut from."""
     file = io.BytesIO()
-    _Pickler(file, protocol=5, buffer_callback=buffer_callback).dump(value)
+    try:
+        _Pickler(file, protocol=5, buffer_callback=buffer_callback).dump(value)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise DataError(f"Rows or batches go to other processes, so they must be picklable: {error}") from error
     return file.getvalue()
+
+
+def split(value: Any) -> list[Any]:
+    """A pickle, followed by the large buffers that it refers to."""
+    large: list[Any] = []
+
+    def inline(buffer: pickle.PickleBuffer) -> bool:
+        if small := buffer.raw().nbytes < 1 << 16:
+            return small
+        large.append(buffer.raw())
+        return False
+
+    return [dumps(value, inline), *large]
 
 
 class _Pickler(pickle.Pickler):

@@ -2,13 +2,17 @@
 
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
 from functools import partial
+from itertools import accumulate
+from multiprocessing.connection import wait
 from multiprocessing.context import BaseContext
 from typing import Any
 
@@ -16,8 +20,11 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from samestep.errors import DataError
+from samestep.nested import pin
+from samestep.wire import split
 
 _WATCH_SECONDS = 0.5
+_ALIGNMENT = 64
 
 
 def process_context() -> BaseContext:
@@ -29,8 +36,7 @@ def in_workers(
     function: Callable[[Any], Any], tasks: Iterable[Any], num_workers: int, *, pin_memory: bool, timeout: float
 ) -> Generator[Any, None, None]:
     """`map(function, tasks)`, computed ahead. The workers end with the generator."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch's advice on the number of workers.
+    with _quiet():
         loader = DataLoader(
             _Calls(function),
             batch_size=None,
@@ -43,19 +49,36 @@ def in_workers(
             worker_init_fn=partial(tie_to_parent, os.getpid()),
             generator=torch.Generator(),  # Otherwise iter() draws from training's generator.
         )
+    with closing(results_of(loader)) as results:
+        for result in results:
+            yield result.open() if isinstance(result, _Sealed) else result
+
+
+def results_of(loader: DataLoader[Any]) -> Generator[Any, None, None]:
+    """Iterates a DataLoader that has workers, explains their failures, and ends them unless they are persistent."""
+    with _quiet():
         results: Any = iter(loader)
+    keep_workers = loader.persistent_workers
     try:
         yield from results
     except Exception as error:
+        keep_workers = False
         if str(error).startswith("DataLoader timed out"):
             remedy = "Check the storage and the transforms, or raise `timeout`."
-            raise DataError(f"A worker has read nothing for {timeout:g} s. {remedy}") from None
-        if all(worker.is_alive() for worker in results._workers):
+            raise DataError(f"A worker has read nothing for {loader.timeout:g} s. {remedy}") from None
+        # A dying worker breaks its connections a moment before it counts as dead.
+        if not wait([worker.sentinel for worker in results._workers], _WATCH_SECONDS):
             raise
         raise DataError(f"A worker has died, perhaps for lack of memory. Resume from a checkpoint. {error}") from error
     finally:
         # Left to the garbage collector, the workers would live as long as any traceback that has seen them.
-        results._shutdown_workers()
+        if not keep_workers:
+            results._shutdown_workers()
+
+
+def _quiet() -> "warnings.catch_warnings[None]":
+    """Hides torch's advice on the number of workers."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
 def tie_to_parent(parent: int, worker_id: int = 0) -> None:
@@ -91,7 +114,35 @@ class _Calls(Dataset[Any]):
         self._function = function
 
     def __getitem__(self, task: Any) -> Any:
-        return self._function(task)
+        return _Sealed(self._function(task))
+
+
+class _Sealed:
+    """A result on its way from a worker, in at most one shared-memory file.
+
+    torch would spend a descriptor on every tensor, and would lose a result that cannot be pickled without an error.
+    """
+
+    def __init__(self, result: Any) -> None:
+        self._pickle, *buffers = split(result)
+        self._sizes = [len(buffer) for buffer in buffers]
+        self._starts = [0, *accumulate(size + -size % _ALIGNMENT for size in self._sizes)]
+        self._memory = None
+        if buffers:
+            self._memory = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(self._starts[-1]))
+            for place, buffer in zip(self._buffers(), buffers, strict=True):
+                place[:] = buffer
+
+    def open(self) -> Any:
+        return pickle.loads(self._pickle, buffers=self._buffers())
+
+    def pin_memory(self) -> Any:
+        """torch calls this in its pinning thread."""
+        return pin(self.open())
+
+    def _buffers(self) -> list[memoryview]:
+        memory = memoryview(b"") if self._memory is None else self._memory.numpy().data
+        return [memory[start : start + size] for start, size in zip(self._starts, self._sizes, strict=False)]
 
 
 def unchanged(value: Any) -> Any:

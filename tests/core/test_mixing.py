@@ -64,7 +64,7 @@ def test_a_resume_may_change_the_weights_ahead_but_not_behind():
     rest, _ = Job(2, 10).run(data({0: 1, 20: 3}), 2, state, repeat=True)
     assert Counter(n < 100 for n in rest) == {True: 30, False: 10}
     assert rest == Job(1, 10).run(data({0: 1, 20: 3}), 6, repeat=True)[0][20:]
-    with pytest.raises(StateError, match=r"'a' by position was \[\(0, 0.5\)\] and is now \[\(0, 0.5\), \(19, 0.75\)\]"):
+    with pytest.raises(StateError, match=r"'a' for .* was \[\(0, 0.5\)\] and is now \[\(0, 0.5\), \(19, 0.75\)\]"):
         Job().run(data({0: 1, 19: 3}), 1, state, repeat=True)
 
 
@@ -76,7 +76,7 @@ def test_fifty_sources_read_no_more_ahead_than_one():
 
 def test_sources_with_other_columns_need_a_collate_fn():
     data = mix({"a": (rows(0, 4), 1), "b": ([{"text": "x"}], 1)})
-    with pytest.raises(DataError, match=r"'a' has the columns \['id'\], but 'b' has \['text'\]"):
+    with pytest.raises(DataError, match=r"'a' has the columns \['id'\], but the source 'b' has \['text'\]"):
         next(iter(Loader(data, 2, repeat=True)))
     assert next(iter(Loader(data, 2, repeat=True, shuffle=False, collate_fn=list))) == [{"id": 0}, {"text": "x"}]
 

@@ -44,11 +44,12 @@ def _of_loader(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _source(source: SourceState, total: int) -> dict[str, Any]:
+    latest = source.weights.latest if source.weights else []
     return {
         "name": source.name,
         "samples": source.samples,
         "share": source.samples / total if total else 0.0,
-        "weights": [{"index": index, "share": share} for index, share in source.weights],
+        "weights": [{"index": index, "share": share} for index, share in latest],
         "passes": source.passes,
         "in_first_pass": source.round is not None and source.round.pass_index == 0,
         "files": source.data.files,

@@ -1,24 +1,20 @@
 """Turns a sampler's yields into batches, here or in torch's workers, as the user's DataLoader would."""
 
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from multiprocessing.connection import wait
 from typing import Any, TypeAlias
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from samestep.digest import digest
-from samestep.errors import DataError
 from samestep.foreign.adapters import LoaderParts
 from samestep.guard import Guard
 from samestep.keys import key
 from samestep.nested import pin
 from samestep.seeding import borrowed_generators, seed_generators
-from samestep.workers import tie_to_parent, unchanged
-
-_DYING_SECONDS = 0.5
+from samestep.workers import results_of, tie_to_parent, unchanged
 
 Task: TypeAlias = tuple[Any, int, int]
 """One yield of the sampler, the seed for its transforms, and its pass."""
@@ -68,7 +64,7 @@ class Fetcher:
         if self._loader is None:
             self._loader = _worker_loader(self._parts, self._reader, self._seed, sampler=self._tasks)
         try:
-            yield from _results(self._loader)
+            yield from results_of(self._loader)
         except Exception:
             self.close()
             raise
@@ -76,7 +72,7 @@ class Fetcher:
 
 def from_one_worker(parts: LoaderParts, reader: Dataset[Any], seed: int, **options: Any) -> Iterator[Any]:
     """The items of `reader`, from a worker that ends with them."""
-    return _results(_worker_loader(parts, reader, seed, num_workers=1, persistent_workers=False, **options))
+    return results_of(_worker_loader(parts, reader, seed, num_workers=1, persistent_workers=False, **options))
 
 
 def pins(parts: LoaderParts) -> bool:
@@ -96,25 +92,6 @@ def _worker_loader(parts: LoaderParts, reader: Dataset[Any], seed: int, **overri
         generator=torch.Generator().manual_seed(seed),
         **options,
     )
-
-
-def _results(loader: DataLoader[Any]) -> Generator[Any, None, None]:
-    results: Any = iter(loader)
-    keep_workers = loader.persistent_workers
-    try:
-        yield from results
-    except Exception as error:
-        keep_workers = False
-        if str(error).startswith("DataLoader timed out"):
-            remedy = "Check the storage and the transforms, or raise `timeout`."
-            raise DataError(f"A worker has read nothing for {loader.timeout:g} s. {remedy}") from None
-        # A dying worker breaks its connections a moment before it counts as dead.
-        if not wait([worker.sentinel for worker in results._workers], _DYING_SECONDS):
-            raise
-        raise DataError(f"A worker has died, perhaps for lack of memory. Resume from a checkpoint. {error}") from error
-    finally:
-        if not keep_workers:
-            results._shutdown_workers()
 
 
 class _Reader(Dataset[Any]):

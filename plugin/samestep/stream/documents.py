@@ -54,7 +54,7 @@ def _lists(values: list[Any]) -> pa.Array:
 
 
 def _numbers(value: Any) -> np.ndarray[Any, Any] | None:
-    if not (isinstance(value, list | tuple) or getattr(value, "ndim", 0)):
+    if not (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0):
         return None
     try:
         array = np.asarray(value)

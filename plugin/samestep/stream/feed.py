@@ -16,7 +16,7 @@ from samestep.keys import key
 from samestep.mixing import Mix
 from samestep.nested import pin
 from samestep.opening import open_stream
-from samestep.saved import SourceState
+from samestep.saved import SourceState, Weights
 from samestep.settings import Settings
 from samestep.sources import Ints
 from samestep.state import require_same
@@ -25,6 +25,7 @@ from samestep.stream.planner import Planner
 from samestep.stream.shelves import Shelf
 
 _REPLAY_STRIDE = 8192
+_LISTED_WEIGHTS = 8
 
 
 class StreamFeed(Feed):
@@ -114,32 +115,29 @@ class StreamFeed(Feed):
         index = self._settings.skips.reached(position)
         for number, (source, reading) in enumerate(zip(sources, self._readings, strict=True)):
             self._recognisers[number].require(source.data)
-            what = f"the share of {source.name!r} by position"
-            require_same(
-                "weights for the part already trained on", {what: source.weights}, {what: self._weights(number, index)}
-            )
+            saved, now = source.weights or Weights([], ""), self._weights(number, index)
+            what = f"the shares of {source.name!r} for the part already trained on"
+            require_same(what, saved._asdict(), now._asdict())
             lanes = len(source.round.cursors) if source.round else 0
             require_same("data", {"the number of open lanes": lanes}, {"the number of open lanes": reading.lanes})
-        if sum(source.samples for source in sources) != index:
-            raise StateError("The state is damaged: its sources do not add up to its position. Use another checkpoint.")
-        self._replace_planner(sources)
+        cells = self._planner.rounds[0].sample_cells
+        overrun = any(source.round and source.round.cells > source.samples * cells for source in sources)
+        if overrun or sum(source.samples for source in sources) != index:
+            raise StateError("The state is damaged: its sources do not fit its position. Use another checkpoint.")
+        self._use(Planner(self._readings, self._phases, self._settings, self._connect, sources))
 
-    def seek(self, position: int) -> None:
+    def seek(self, position: int, current: int) -> None:
         index = self._settings.skips.reached(position)
-        if index < self._planner.anchor or not index:
-            self._replace_planner(None)
+        planner = self._planner_before(index, current, self._connect)
         try:
-            _replay(self._planner, index, show_progress=bool(index) and self._connect().rank == 0)
+            _replay(planner, index, show_progress=bool(index) and self._connect().rank == 0)
         finally:
-            self.stop()
-            self._planned_to = 0
+            planner.stop()
+        self._use(planner)
 
     def samples(self, start: int, stop: int, position: int) -> list[Sample]:
-        saved = self.save(position)
-        usable = self._settings.skips.reached(position) <= start
-        planner = Planner(self._readings, self._phases, self._settings, LocalExchange, saved if usable else None)
-        for rounds, source in zip(planner.rounds, saved, strict=True):
-            rounds.bad_units = [*source.bad_units]
+        self._planner.stop()  # A plain iterable may not bear two trips at once. The lanes open again by themselves.
+        planner = self._planner_before(start, position, LocalExchange)
         try:
             _replay(planner, start, show_progress=True)
             planner.plan(start, [(start, stop)])
@@ -166,12 +164,21 @@ class StreamFeed(Feed):
                 batch = guard.call(key(settings.seed, "collate", index), settings.collate_fn, rows)
             yield pin(batch) if settings.pin_memory else batch
 
-    def _weights(self, source: int, index: int) -> list[tuple[int, float]]:
-        return [(phase.start, phase.shares[source]) for phase in self._phases if phase.start < index]
+    def _weights(self, source: int, index: int) -> Weights:
+        history = [(phase.start, phase.shares[source]) for phase in self._phases if phase.start < index]
+        return Weights(history[-_LISTED_WEIGHTS:], f"{key(*map(str, history[:-_LISTED_WEIGHTS])):x}")
 
-    def _replace_planner(self, saved: list[SourceState] | None) -> None:
+    def _planner_before(self, index: int, position: int, connect: Callable[[], Exchange]) -> Planner:
+        """A new planner from which an index can be reached, when the loader is at a position."""
+        ahead = 0 < self._settings.skips.reached(position) <= index
+        planner = Planner(self._readings, self._phases, self._settings, connect, self.save(position) if ahead else None)
+        for rounds, current in zip(planner.rounds, self._planner.rounds, strict=True):
+            rounds.bad_units = [*current.bad_units]
+        return planner
+
+    def _use(self, planner: Planner) -> None:
         self.stop()
-        self._planner, self._planned_to = Planner(self._readings, self._phases, self._settings, self._connect, saved), 0
+        self._planner, self._planned_to = planner, 0
 
 
 def _reading(name: str, data: Any, settings: Settings, source_count: int) -> Reading:

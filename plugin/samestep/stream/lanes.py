@@ -1,9 +1,9 @@
 """Reads blocks of rows from a lane. Lane l of n goes through the units l, l + n, ... of the pass's shuffled queue."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from samestep.rows import concat
 from samestep.saved import BadUnit, Cursor
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.sources import Ints, Piece, Rows, Stream
+from samestep.stream.columns import Kinds, agreed, kinds_of
 from samestep.stream.documents import documents
 
 _MAX_PIECE_ROWS = 1024
@@ -58,7 +59,8 @@ class Report(NamedTuple):
     runs: list[tuple[int, int, int]]
     """Where the rows come from: a unit, a first row and a count."""
     lengths: Ints | None
-    columns: frozenset[Any] | None
+    columns: Kinds | None
+    is_table: bool
     digest: str
     cursor: Cursor | None
     bad_units: list[BadUnit]
@@ -150,10 +152,15 @@ class _Lane:
     ) -> Block:
         lengths = None
         try:
+            tables = [kinds_of(part) or {} for part in parts if not isinstance(part, list)]
+            for found in tables[1:]:
+                tables[0] = agreed(tables[0], "its start", found, "a later part")
             rows = concat(parts)
             if self._reading.token_column and runs:
                 rows, lengths = documents(rows, self._reading.token_column)
-            return Block(rows, Report(runs, lengths, _columns(rows), digest(rows), cursor, bad_units))
+            columns = kinds_of(rows) if lengths is None or lengths.any() else None
+            is_table = not isinstance(rows, list)
+            return Block(rows, Report(runs, lengths, columns, is_table, digest(rows), cursor, bad_units))
         except Exception as error:
             place = f"{self._reading.stream.unit_name(runs[0][0])}, from row {runs[0][1]} on"
             if isinstance(error, DataError):
@@ -223,9 +230,3 @@ def changed_error(reading: Reading, units: list[int], saved: object, found: obje
         "or a transform has changed, or a transform draws from a generator of its own. Put things back as they were, "
         "or start the data afresh."
     )
-
-
-def _columns(rows: Rows) -> frozenset[Any] | None:
-    if not isinstance(rows, list):
-        return frozenset(rows.column_names)
-    return frozenset(rows[0]) if rows and isinstance(rows[0], Mapping) else None

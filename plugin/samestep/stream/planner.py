@@ -10,6 +10,7 @@ from samestep.rows import concat
 from samestep.saved import SourceState
 from samestep.settings import Settings
 from samestep.sources import Ints, Rows
+from samestep.stream.columns import agreed
 from samestep.stream.delivery import deliver
 from samestep.stream.lanes import Reading, Report, Request
 from samestep.stream.readers import Readers
@@ -44,13 +45,13 @@ class Planner:
         self.turns.forget(anchor)
         self.anchor, used = anchor, self.turns.counts(anchor)
         counts = [(self.turns.counts(start), self.turns.counts(stop)) for start, stop in wanted]
+        counts[-1] = counts[-1][0], [count and count + self._spare for count in counts[-1][1]]
         while True:
             needy = {}
             for source, rounds in enumerate(self.rounds):
                 rounds.release(used[source])
-                if rounds.complete < counts[-1][1][source] and (
-                    last_pass is None or rounds.next.pass_index <= last_pass
-                ):
+                within = last_pass is None or rounds.next.pass_index <= last_pass
+                if within and rounds.complete < counts[-1][1][source]:
                     needy[source] = [(first[source], stop[source]) for first, stop in counts]
             if not needy:
                 return
@@ -58,10 +59,11 @@ class Planner:
 
     def covered(self, stop: int) -> int:
         """The first index that is not planned, given that those before `stop` are."""
-        return self.turns.covered([rounds.complete for rounds in self.rounds], stop + _MIX_HORIZON)
+        return self.turns.covered([max(each.complete - self._spare, 0) for each in self.rounds], stop + _MIX_HORIZON)
 
     def shelf(self, indices: Ints) -> Shelf:
         """This rank's samples, when row r of `indices` holds those of rank r of the exchange."""
+        self._check_columns()
         pack = self._settings.pack
         parcels = deliver(self._connect(), self.rounds, *self.turns.at(indices), packed=pack is not None)
         if pack:
@@ -76,6 +78,14 @@ class Planner:
         readers, self._readers = self._readers, None
         if readers:
             readers.close()
+
+    @property
+    def _spare(self) -> int:
+        """One sample more is planned than is needed, so that a state saved at a round's border has digests too.
+
+        Without `repeat` the search for the epoch's end looks ahead anyway, and the next pass must not be begun.
+        """
+        return int(self._settings.repeat)
 
     def _run_round(self, needy: dict[int, list[tuple[int, int]]]) -> None:
         exchange, settings = self._connect(), self._settings
@@ -92,7 +102,6 @@ class Planner:
             rounds.add(reports, list(held[source][0]), held[source][1], wanted)
             if settings.repeat or rounds.next.number:
                 self._read_ahead(source, exchange)
-        self._check_columns()
 
     def _read_ahead(self, source: int, exchange: Exchange) -> list[Request]:
         """Start on this rank's blocks of a source's next round."""
@@ -116,7 +125,7 @@ class Planner:
             try:
                 rows = concat([block.rows for block in blocks.values()])
             except DataError as error:
-                return error
+                return DataError(f"In {self._readings[source].name!r}: {error}")
             held[source] = {lane: block.report for lane, block in blocks.items()}, rows
         return held
 
@@ -125,10 +134,7 @@ class Planner:
         pack = self._settings.pack
         if self._settings.collate_fn and not pack:
             return
-        known = [(r.reading.name, r.columns - {"labels"} if pack else r.columns) for r in self.rounds if r.columns]
-        for name, columns in known[1:]:
-            if columns != known[0][1]:
-                raise DataError(
-                    f"The mix's source {known[0][0]!r} has the columns {sorted(known[0][1], key=str)}, but {name!r} "
-                    f"has {sorted(columns, key=str)}. Select the same columns in all sources."
-                )
+        known = [(f"the source {each.reading.name!r}", each.columns) for each in self.rounds if each.columns]
+        known = [(place, kinds | {"labels": None} if pack else kinds) for place, kinds in known]
+        for place, kinds in known[1:]:
+            known[0] = known[0][0], agreed(known[0][1], known[0][0], kinds, place)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
 from contextlib import suppress
 from multiprocessing.pool import ThreadPool
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 
@@ -66,7 +66,7 @@ class Readers:
                 f"A worker has died near {self._place(request)}, perhaps for lack of memory. Resume from a checkpoint."
             )
         except Exception as error:
-            return DataError(f"A worker cannot send the rows of {self._place(request)}: {error!r}. Use plain values.")
+            return DataError(f"A worker cannot send {self._place(request)} and the rows after it: {error}")
         return pickle.loads(result) if isinstance(result, bytes) else result
 
     def close(self) -> None:
@@ -129,7 +129,7 @@ class _Process:
     def __init__(self, readings: list[Reading]) -> None:
         self.progress = multiprocessing.RawValue(ctypes.c_int64)
         arguments = readings, self.progress, os.getpid()
-        self._executor: Any = ProcessPoolExecutor(1, process_context(), _start_process, arguments)
+        self._executor = cast(Any, ProcessPoolExecutor(1, process_context(), _start_process, arguments))
         self._executor.submit(int)  # Starts the process.
         (self._process,) = self._executor._processes.values()
         results = self._executor._result_queue._writer

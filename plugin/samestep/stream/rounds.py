@@ -15,6 +15,7 @@ from samestep.saved import Cursor, RoundStart, SourceState
 from samestep.settings import Settings
 from samestep.sources import Ints, Rows
 from samestep.spans import Spans, offsets_of, ranges, spans_of
+from samestep.stream.columns import Kinds, agreed
 from samestep.stream.lanes import Reading, Report, Request, changed_error
 
 _REMEMBERED_PASSES = 8
@@ -35,7 +36,11 @@ class Content:
     def documents(self) -> dict[str, Spans]:
         """When packing, the columns of `rows`."""
         table: Any = self.rows
-        return {name: spans for name in table.column_names if (spans := spans_of(table[name]))}
+        # A block of empty documents lacks the other columns, and has nulls there.
+        filled = {
+            name: table[name].fill_null([]) if table[name].null_count else table[name] for name in table.column_names
+        }
+        return {name: spans for name, column in filled.items() if (spans := spans_of(column))}
 
 
 @dataclass
@@ -57,7 +62,7 @@ class Rounds:
         self.next = saved.round if saved and saved.round else RoundStart(cursors=[Cursor()] * reading.lanes)
         self.expected_digests = saved.digests if saved else []
         self.bad_units = [*saved.bad_units] if saved else []
-        self.columns: frozenset[Any] | None = None
+        self.columns: Kinds | None = None
         self.finished_passes: dict[int, tuple[int, int]] = {}
         """For recent passes, how many samples each has and how many there are up to its end."""
         self._tokens = self._cells = 0
@@ -77,6 +82,7 @@ class Rounds:
         """Plan the next round from each open lane's report. Its rows are kept if it has `wanted` samples."""
         start, lanes = self.next, sorted(reports)
         self._check_digests(reports)
+        self._check_columns([reports[lane] for lane in lanes])
         counts = np.array([sum(run[2] for run in reports[lane].runs) for lane in lanes])
         segments, end_cells = self._plan([reports[lane] for lane in lanes], int(counts.sum()))
         cursors = [reports[lane].cursor if lane in reports else None for lane in range(self.reading.lanes)]
@@ -97,7 +103,6 @@ class Rounds:
         self.planned.append(Round(start, [reports[lane].digest for lane in lanes], self.next.cells, content))
         self.expected_digests = []
         self.bad_units += [bad for lane in lanes for bad in reports[lane].bad_units]
-        self.columns = self.columns or next((reports[lane].columns for lane in lanes if reports[lane].columns), None)
         self._tokens += int(segments.lengths.sum())
         self._cells += self.next.cells - start.cells
 
@@ -175,6 +180,15 @@ class Rounds:
             previous_pass_samples=samples,
             cursors=[Cursor()] * self.reading.lanes,
         )
+
+    def _check_columns(self, reports: list[Report]) -> None:
+        """Python rows are left as they are, so they may differ. Tables are joined."""
+        for report in reports:
+            if self.columns is None:
+                self.columns = report.columns
+            elif report.columns and report.is_table and report.columns != self.columns:
+                place = self.reading.stream.unit_name(report.runs[0][0])
+                self.columns = agreed(self.columns, f"other data of {self.reading.name!r}", report.columns, place)
 
     def _check_digests(self, reports: dict[int, Report]) -> None:
         for request, saved in zip(self.requests(0), self.expected_digests, strict=False):

@@ -1,6 +1,7 @@
 """A shelf holds the samples that have arrived on this rank, and cuts batches from them by slot."""
 
 from abc import ABC, abstractmethod
+from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
@@ -59,7 +60,7 @@ class RowShelf(Shelf):
         groups = []
         for source in {parcel.source for parcel in self._parcels}:
             rows, slots, picks = _joined([parcel for parcel in self._parcels if parcel.source == source])
-            groups.append((self._streams[source], slots, take(rows, picks)))
+            groups.append((self._streams[source], slots, _unshared(take(rows, picks))))
         self._parcels = []
         return groups
 
@@ -98,6 +99,14 @@ class PackedShelf(Shelf):
     def rows(self, start: int, stop: int) -> list[Any]:
         batch = self.batch(start, stop)
         return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+def _unshared(rows: Rows) -> Rows:
+    """Padding repeats rows, and a `collate_fn` may change the rows that it gets."""
+    if not isinstance(rows, list) or len(set(map(id, rows))) == len(rows):
+        return rows
+    first = {id(row): number for number, row in reversed(list(enumerate(rows)))}
+    return [row if first[id(row)] == number else deepcopy(row) for number, row in enumerate(rows)]
 
 
 def _joined(parcels: list[RowParcel]) -> tuple[Rows, Ints, Ints]:
