@@ -2,6 +2,8 @@
 
 python examples/demo_corpus.py
 accelerate launch --config_file configs/accelerate.yaml examples/accelerate_train.py --steps 100
+
+Without GPUs, set ACCELERATE_USE_CPU=true.
 """
 
 import argparse
@@ -35,8 +37,7 @@ def main(argv=None):
     texts = load_dataset("json", data_files="corpus/code/*.jsonl", split="train", streaming=True)
     tokens = samestep.tokenize(texts, "corpus/tokenizer")
     loader = samestep.Loader(tokens, MICRO_BATCH, pack=samestep.Pack(64), repeat=True)
-    loader = samestep.accelerate.prepare(accelerator, loader)
-    model, optimizer = accelerator.prepare(model, optimizer)
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     if saved := sorted(options.output.glob("step-*")):
         accelerator.load_state(saved[-1])
 

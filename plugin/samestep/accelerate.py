@@ -1,54 +1,59 @@
-"""The Accelerate hook: ties a samestep loader to an `Accelerator`."""
+"""The Accelerate hook: ties a samestep loader to an `Accelerator`. All use of Accelerate's private members is here."""
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from pathlib import Path
-from typing import Any
-from weakref import WeakKeyDictionary
+from types import FrameType
+from typing import Any, TypeVar
+
+from accelerate.utils import recursively_apply
 
 from samestep.base import BaseLoader
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, StateError
-from samestep.protocols import BatchLayout
+from samestep.nested import join
 from samestep.state import MAX_STATE_BYTES, parse
 from samestep.topology import Topology
 
-_file_numbers: "WeakKeyDictionary[Any, Iterator[int]]" = WeakKeyDictionary()
+L = TypeVar("L", bound=BaseLoader)
+
+_FOR_EVALUATION = "For evaluation data, use samestep.accelerate.prepare(accelerator, loader, checkpoint=False)."
 
 
-def prepare(
-    accelerator: Any, loader: BaseLoader, *, checkpoint: bool = True, start_position: int | None = None
-) -> "Prepared":
-    """What `accelerator.prepare` does for a DataLoader, done for a samestep loader. Call it before that.
+def prepare(accelerator: Any, loader: L, *, checkpoint: bool = True, start_position: int | None = None) -> L:
+    """`accelerator.prepare(loader)`, with options.
 
-    The result is split over the data-parallel ranks, yields on the device, and works with `accumulate` and
-    `gather_for_metrics`. Unless `checkpoint` is false, `save_state` and `load_state` carry its state;
-    `start_position` says where the data starts when a checkpoint holds none.
+    With `checkpoint=False`, `save_state` and `load_state` leave the loader out. `start_position` says where the data
+    starts when a checkpoint holds no state for it, or was loaded before this call.
     """
     if not isinstance(loader, BaseLoader):
         raise ConfigError(
             f"Expected a samestep.Loader or the result of samestep.prepare(), not a {type(loader).__name__}."
         )
-    if loader.topology == Topology.of():
-        loader.configure(topology=topology_of(accelerator))
-    if accelerator.device_placement:
-        loader.device = accelerator.device
-    plugin = accelerator.state.deepspeed_plugin
-    if plugin is not None and plugin.is_auto("train_micro_batch_size_per_gpu"):
-        # Accelerate fills this in only from a DataLoader.
-        plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = loader.batch_layout().batch_size
-    if accelerator not in _file_numbers:
-        _file_numbers[accelerator] = count()
-        accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator, accelerator.gather_for_metrics)
-    prepared = Prepared(accelerator, loader)
-    if checkpoint:
-        number = next(_file_numbers[accelerator])
-        start = None if start_position is None else whole_number("start_position", start_position, 0)
-        prepared.carry_state(f"samestep_{number}.json", start)
-    return prepared
+    tie = _tie_of(accelerator, loader) or _Tie(accelerator, loader)
+    tie.start_position = None if start_position is None else whole_number("start_position", start_position, 0)
+    tie.states.carry(tie, checkpoint)
+    if tie.late and tie.start_position is not None:
+        loader.seek(tie.start_position)
+        tie.late = False
+    return loader
+
+
+def notice(loader: BaseLoader, caller: FrameType) -> None:
+    """Called when code of `Accelerator` looks at a loader. If that code is `prepare`, the loader is prepared."""
+    if caller.f_code.co_name != "prepare":
+        return
+    names = caller.f_locals
+    try:
+        if not _tie_of(names["self"], loader):
+            prepare(names["self"], loader)
+        if (wanted := names["device_placement"][names["args"].index(loader)]) is not None:
+            loader.device = names["self"].device if wanted else None
+    except (AttributeError, KeyError) as error:  # isinstance() would swallow the first.
+        raise ConfigError(f"samestep cannot follow this release of Accelerate: {error!r}. Upgrade samestep.") from error
 
 
 def topology_of(accelerator: Any, tp_size: int = 1) -> Topology:
@@ -68,115 +73,172 @@ def topology_of(accelerator: Any, tp_size: int = 1) -> Topology:
     return Topology(world.rank // peers, world.size // peers, world.members[world.rank % peers :: peers])
 
 
-class Announced:
-    """A loader that tells Accelerate where its epochs end, and how much of the last batch is padding."""
+def follow_mesh(accelerator: Any, loader: BaseLoader, tp_size: int = 1) -> None:
+    """Split a loader over the data-parallel group, unless it has a topology of its own."""
+    if loader.topology == Topology.of():
+        loader.configure(topology=topology_of(accelerator, tp_size))
 
-    def __init__(self, accelerator: Any, loader: BaseLoader) -> None:
-        self._accelerator, self.loader = accelerator, loader
 
-    @property
-    def end_of_dataloader(self) -> bool:
-        return self.loader.ends_epoch
+@dataclass(eq=False)
+class Latest:
+    """What Accelerate is told about the latest batch of a running loader."""
+
+    loader: BaseLoader
+    end_of_dataloader: bool = False
+    real_samples: int | None = None
 
     @property
     def remainder(self) -> int:
-        return self.loader.real_samples or 0
-
-    def __iter__(self) -> Iterator[Any]:
-        self._accelerator.gradient_state._add_dataloader(self)
-        try:
-            yield from self.loader
-        finally:
-            self._accelerator.gradient_state._remove_dataloader(self)
-
-    def __len__(self) -> int:
-        return len(self.loader)
-
-    def __bool__(self) -> bool:
-        return True
+        return self.real_samples or 0
 
 
-class Prepared(Announced):
-    """A loader that follows an accelerator. The loader's own attributes and methods can be reached through it."""
+@contextmanager
+def announce(accelerator: Any, loader: BaseLoader) -> Iterator[Latest]:
+    """Make a loader the one that `accumulate` and `gather_for_metrics` go by."""
+    latest = Latest(loader)
+    accelerator.gradient_state._add_dataloader(latest)
+    try:
+        yield latest
+    finally:
+        accelerator.gradient_state._remove_dataloader(latest)
 
-    _restored = False
+
+def mend_gathering(accelerator: Any) -> None:
+    """Accelerate's `gather_for_metrics` expects all padding on the last ranks, and counts a sample once per peer."""
+    accelerator.gather_for_metrics = partial(_gather_for_metrics, accelerator)
+
+
+def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+    def gather(values: Any) -> Any:
+        with suppress(ConfigError):  # Such as for a mean loss, which has no entry per sample.
+            return join([latest.loader.gather(values)], values, latest.real_samples)
+        return stock(values)
+
+    stock = partial(type(accelerator).gather_for_metrics, accelerator, use_gather_object=use_gather_object)
+    latest = accelerator.gradient_state.active_dataloader
+    if not isinstance(latest, Latest) or (
+        latest.real_samples is None and latest.loader.topology.size == accelerator.num_processes
+    ):
+        return stock(input_data)
+    try:
+        recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+    except TypeError:
+        use_gather_object = True
+    # To Accelerate a list of tensors is several results. To the loader it is one entry per sample.
+    return gather(input_data) if use_gather_object else recursively_apply(gather, input_data)
+
+
+class _Tie:
+    """A loader's `around`: it follows the accelerator while it is iterated."""
+
+    start_position: int | None = None
 
     def __init__(self, accelerator: Any, loader: BaseLoader) -> None:
-        super().__init__(accelerator, loader)
-        self._own_steps = loader.grad_accum_steps
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        object.__setattr__(self if name == "loader" or name.startswith("_") else self.loader, name, value)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "loader"), name)
-
-    def batch_layout(self) -> BatchLayout:
-        return self.loader.batch_layout()
-
-    def __len__(self) -> int:
+        self.accelerator, self.loader, self._own_steps = accelerator, loader, loader.grad_accum_steps
+        follow_mesh(accelerator, loader)
         self._follow_accumulation()
-        return super().__len__()
+        if accelerator.device_placement:
+            loader.device = accelerator.device
+        plugin = accelerator.state.deepspeed_plugin
+        if plugin is not None and plugin.is_auto("train_micro_batch_size_per_gpu"):
+            # Accelerate fills this in only from a DataLoader.
+            plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = loader.batch_layout().batch_size
+        if not hasattr(accelerator, "samestep_states"):
+            accelerator.samestep_states = _States(accelerator)
+            mend_gathering(accelerator)
+        self.states: _States = accelerator.samestep_states
+        self.late = not self.states.ties and _has_trained(accelerator)
+        """Whether `load_state` seems to have come first, and so has missed this loader."""
+        loader.around = self
 
-    def __iter__(self) -> Iterator[Any]:
+    def __call__(self, loader: BaseLoader, batches: Iterator[Any]) -> Iterator[Any]:
+        if self.late and self in self.states.ties and not loader.position:
+            raise StateError(
+                "The loader was prepared when training was already under way, so a resume would train on the same "
+                "samples again. Prepare it before load_state(), or say where the data starts with start_position= of "
+                f"samestep.accelerate.prepare(). {_FOR_EVALUATION}"
+            )
+        self.late, accelerator = False, self.accelerator
         self._follow_accumulation()
-        for batch in super().__iter__():
-            if self._restored:
-                # The saved count of micro-steps fits neither another accumulation nor a rank that was not there.
-                self._accelerator.step, self._restored = 0, False
-            yield batch
+        with announce(accelerator, loader) as latest:
+            for batch in batches:
+                if self.states.just_loaded:
+                    # The saved count of micro-steps may not fit this accumulation, and a new rank has none.
+                    accelerator.step -= accelerator.step % accelerator.gradient_accumulation_steps
+                    self.states.just_loaded = False
+                latest.end_of_dataloader, latest.real_samples = loader.ends_epoch, loader.real_samples
+                yield batch
 
-    def __enter__(self) -> "Prepared":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.loader.close()
-
-    def carry_state(self, file_name: str, start_position: int | None) -> None:
-        """Have `save_state` and `load_state` keep the loader's state in a file of this name."""
-        accelerator = self._accelerator
-
-        def save(models: Any, weights: Any, folder: str) -> None:
-            if not accelerator.sync_gradients:
-                raise StateError(
-                    "save_state() was called in the middle of a step. A resume would lose the samples whose gradients "
-                    "are still being accumulated. Save only if accelerator.sync_gradients is true."
-                )
-            on_each_node = accelerator.project_configuration.save_on_each_node
-            if accelerator.is_local_main_process if on_each_node else accelerator.is_main_process:
-                Path(folder, file_name).write_text(json.dumps(self.loader.state_dict()))
-
-        def load(models: Any, folder: str) -> None:
-            if (path := Path(folder, file_name)).exists():
-                with path.open("rb") as file:
-                    self.loader.load_state_dict(parse(file.read(MAX_STATE_BYTES + 1)))
-            elif start_position is not None:
-                self.loader.seek(start_position)
-            else:
-                raise StateError(
-                    f"{folder} holds no data state ({file_name}): it was saved without this loader, or not to the "
-                    "end. Say where the data starts with start_position= of samestep.accelerate.prepare()."
-                )
-            self._restored = True
-
-        accelerator.register_save_state_pre_hook(save)
-        accelerator.register_load_state_pre_hook(load)
+    @property
+    def pads(self) -> bool:
+        return not (self.loader.repeat or self.loader.drop_last)
 
     def _follow_accumulation(self) -> None:
         # Otherwise an evaluation would be padded to a whole step. In training, Accelerate closes a short step itself.
-        if not (self.loader.repeat or self.loader.drop_last):
+        if self.pads:
             return
-        # DeepSpeed's config overrides the accelerator's value when the model is prepared, so it is read late.
-        steps = self._accelerator.gradient_accumulation_steps
+        # DeepSpeed's config overrides the accelerator's value, but only when the model is prepared.
+        plugin = self.accelerator.state.deepspeed_plugin
+        if not isinstance(steps := plugin and plugin.get_value("gradient_accumulation_steps"), int):
+            steps = self.accelerator.gradient_accumulation_steps
         self.loader.configure(grad_accum_steps=steps if steps > 1 else self._own_steps)
 
 
-def _gather_for_metrics(accelerator: Any, stock: Any, input_data: Any, use_gather_object: bool = False) -> Any:
-    """Accelerate's own expects all padding on the last ranks, and counts a sample once for each peer."""
-    active = accelerator.gradient_state.active_dataloader
-    if isinstance(active, Announced):
-        loader = active.loader
-        if loader.real_samples is not None or loader.topology.size < accelerator.num_processes:
-            with suppress(ConfigError):  # Such as for a mean loss, which has no entry per sample.
-                return loader.gather(input_data)
-    return stock(input_data, use_gather_object)
+class _States:
+    """Keeps the states of an accelerator's loaders in its checkpoints, numbered as they were prepared."""
+
+    just_loaded = False
+
+    def __init__(self, accelerator: Any) -> None:
+        self._accelerator = accelerator
+        self.ties: list[_Tie] = []
+        accelerator.register_save_state_pre_hook(self._save)
+        accelerator.register_load_state_pre_hook(self._load)
+
+    def carry(self, tie: _Tie, wanted: bool) -> None:
+        if wanted != (tie in self.ties):
+            (self.ties.append if wanted else self.ties.remove)(tie)
+
+    def _files(self, folder: str) -> list[tuple[_Tie, Path]]:
+        return [(tie, Path(folder, f"samestep_{number}.json")) for number, tie in enumerate(self.ties)]
+
+    def _save(self, models: Any, weights: Any, folder: str) -> None:
+        accelerator = self._accelerator
+        if self.ties and not accelerator.sync_gradients:
+            raise StateError(
+                "save_state() was called in the middle of a step. A resume would lose the samples whose gradients "
+                "are still being accumulated. Save only if accelerator.sync_gradients is true."
+            )
+        on_each_node = accelerator.project_configuration.save_on_each_node
+        if accelerator.is_local_main_process if on_each_node else accelerator.is_main_process:
+            for tie, path in self._files(folder):
+                path.write_text(json.dumps(tie.loader.state_dict()))
+
+    def _load(self, models: Any, folder: str) -> None:
+        for tie, path in self._files(folder):
+            if path.exists():
+                try:
+                    with path.open("rb") as file:
+                        tie.loader.load_state_dict(parse(file.read(MAX_STATE_BYTES + 1)))
+                except StateError as error:
+                    raise StateError(f"{path}: {error} {_FOR_EVALUATION if tie.pads else ''}".strip()) from None
+            elif tie.start_position is not None:
+                tie.loader.seek(tie.start_position)
+            elif tie is self.ties[0] or not tie.pads:  # Test data is often prepared only after the last save.
+                raise StateError(
+                    f"{folder} holds no data state ({path.name}): it was saved without this loader, or not to the "
+                    "end. Say where the data starts with start_position= of samestep.accelerate.prepare(). "
+                    f"{_FOR_EVALUATION}"
+                )
+            tie.late, self.just_loaded = False, True
+
+
+def _tie_of(accelerator: Any, loader: BaseLoader) -> _Tie | None:
+    return tie if isinstance(tie := loader.around, _Tie) and tie.accelerator is accelerator else None
+
+
+def _has_trained(accelerator: Any) -> bool:
+    if accelerator.state.deepspeed_plugin:
+        return any(getattr(engine, "global_steps", 0) for engine in accelerator._models)
+    states = (state for optimizer in accelerator._optimizers for state in optimizer.state.values())
+    return bool(accelerator.step) or any(state.get("step") or "momentum_buffer" in state for state in states)

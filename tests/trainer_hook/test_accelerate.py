@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from itertools import islice
 
 import deepspeed
@@ -33,8 +34,9 @@ def train(folder, kind, *, size=2, accumulation=3, resume=None, zero=None, until
         config = {"train_micro_batch_size_per_gpu": "auto", "zero_optimization": {"stage": zero}, **options}
         options = {"deepspeed_plugin": DeepSpeedPlugin(hf_ds_config=config)}
     accelerator, model = fresh(**options), Model()
-    loader = prepare(accelerator, LOADERS[kind](size))
-    wrapped, optimizer, loader = accelerator.prepare(model, torch.optim.Adam(model.parameters(), 0.05), loader)
+    optimizer = torch.optim.Adam(model.parameters(), 0.05)
+    wrapped, optimizer, loader = accelerator.prepare(model, optimizer, LOADERS[kind](size))
+    assert loader.grad_accum_steps == accumulation
     if resume:
         accelerator.load_state(folder / str(resume))
     step, losses = resume or 0, []
@@ -93,8 +95,10 @@ def evaluated():
         samestep.prepare(DataLoader(table(), 3, sampler=DistributedSampler(table()))),
     ):
         rows = []
-        for batch in prepare(accelerator, loader, checkpoint=False):
-            rows += accelerator.gather_for_metrics(batch["number"]).tolist()
+        for batch in accelerator.prepare(loader):
+            numbers, labels = accelerator.gather_for_metrics([batch["number"], batch["labels"]])
+            assert accelerator.gather_for_metrics(list(batch["note"])) == [f"row {n}" for n in labels.tolist()]
+            rows += numbers.tolist()
             assert accelerator.gather_for_metrics(torch.tensor(1.0)).mean() == 1
         results.append(sorted(rows))
     return results
@@ -114,13 +118,14 @@ def on_a_mesh():
         # Accelerate accepts a mesh only on accelerators, so it is added to a CPU job afterwards.
         accelerator, parallel = fresh(), ParallelismConfig(**sizes)
         accelerator.state.parallelism_config, mesh = parallel, parallel.build_device_mesh("cpu")
+        accelerator.state.device_mesh = mesh
         group = (
             dist.get_process_group_ranks(mesh["dp_shard"].get_group())
             if "dp_shard_size" in sizes
             else [dist.get_rank()]
         )
         assert list(topology_of(accelerator).members) == group
-        loader = prepare(accelerator, samestep.Loader(stream(), 3, drop_last=False))
+        loader = accelerator.prepare(samestep.Loader(stream(), 3, drop_last=False))
         batches = [(batch["number"].tolist(), accelerator.gather_for_metrics(batch["number"])) for batch in loader]
         assert sorted(torch.cat([gathered for _, gathered in batches]).tolist()) == list(range(ROWS))
         results.append(batches[0][0])
@@ -136,15 +141,16 @@ def test_peers_in_the_device_mesh_get_the_same_rows():
 
 
 def test_batches_arrive_on_the_accelerators_device():
-    for placement, device in (True, "meta"), (False, "cpu"):
+    for placement, own, device in (True, None, "meta"), (False, None, "cpu"), (True, [False], "cpu"):
         accelerator = fresh(device_placement=placement)
         accelerator.state.device = torch.device("meta")
-        assert next(iter(prepare(accelerator, LOADERS["table"](2))))["number"].device.type == device
+        loader = accelerator.prepare(LOADERS["table"](2), device_placement=own)
+        assert next(iter(loader))["number"].device.type == device
 
 
 def test_the_length_counts_whole_steps_and_a_padded_loader_ends_on_a_short_one():
     accelerator = fresh(gradient_accumulation_steps=4)
-    assert len(prepare(accelerator, LOADERS["table"](2))) == 8
+    assert len(accelerator.prepare(LOADERS["table"](2))) == 8
     loader, syncs = prepare(accelerator, samestep.Loader(table(), 4, drop_last=False)), []
     for _ in loader:
         with accelerator.accumulate():
@@ -153,16 +159,17 @@ def test_the_length_counts_whole_steps_and_a_padded_loader_ends_on_a_short_one()
     assert not accelerator.gradient_state.in_dataloader
 
 
-def test_the_loaders_own_accumulation_and_attributes_hold_through_the_wrapper():
-    loader = prepare(fresh(), samestep.Loader(table(), 2, grad_accum_steps=4))
-    loader.collate_fn = len
+def test_the_loader_comes_back_itself_and_keeps_its_own_accumulation():
+    loader = samestep.Loader(table(), 2, grad_accum_steps=4, collate_fn=len)
+    assert fresh().prepare(loader) is loader
     assert list(loader) == [2] * 8
 
 
 def test_each_loader_keeps_its_own_state(tmp_path):
     def loaders():
         accelerator = fresh()
-        return accelerator, [prepare(accelerator, LOADERS[kind](2), checkpoint=kind != "table") for kind in LOADERS]
+        made = [prepare(accelerator, LOADERS[kind](2), checkpoint=kind != "table") for kind in LOADERS]
+        return accelerator, accelerator.prepare(*made)
 
     accelerator, saving = loaders()
     for count, loader in enumerate(saving, 1):
@@ -184,6 +191,50 @@ def test_a_checkpoint_without_a_data_state_needs_a_start_position(tmp_path):
     (tmp_path / "samestep_0.json").write_text('{"format": 1, "ki')
     with pytest.raises(StateError, match="damaged"):
         accelerator.load_state(tmp_path)
+
+
+@pytest.mark.parametrize("accumulates", [True, False])
+def test_a_loader_that_load_state_has_missed_does_not_start_again_in_silence(tmp_path, accumulates):
+    def prepared():
+        accelerator, model = fresh(), Model()
+        kind = torch.optim.SGD if accumulates else torch.optim.Adam  # Only one of the two shows any training.
+        return accelerator, *accelerator.prepare(model, kind(model.parameters()))
+
+    accelerator, model, optimizer = prepared()
+    batch = next(iter(accelerator.prepare(LOADERS["table"](2))))
+    with accelerator.accumulate(model) if accumulates else nullcontext():
+        accelerator.backward(model(batch["number"], batch["labels"])["loss"])
+        optimizer.step()
+    accelerator.save_state(tmp_path)
+    (accelerator := prepared()[0]).load_state(tmp_path)
+    loader = accelerator.prepare(LOADERS["table"](2))
+    with pytest.raises(StateError, match="before load_state"):
+        next(iter(loader))
+    assert len(list(prepare(accelerator, loader, start_position=6))) == 8
+
+
+def test_test_data_may_be_prepared_after_the_last_save(tmp_path):
+    accelerator = fresh()
+    accelerator.prepare(LOADERS["table"](2))
+    accelerator.save_state(tmp_path)
+    rows = accelerator.prepare(samestep.Loader(range(5), 5, shuffle=False, drop_last=False))
+    accelerator.load_state(tmp_path)
+    assert [batch.tolist() for batch in rows] == [[0, 1, 2, 3, 4]]
+    (accelerator := fresh()).prepare(rows)
+    with pytest.raises(StateError, match=r"samestep_0.json.*checkpoint=False"):
+        accelerator.load_state(tmp_path)
+
+
+def test_a_first_evaluation_after_a_resume_leaves_the_count_of_micro_steps_alone(tmp_path):
+    accelerator, syncs = fresh(gradient_accumulation_steps=2), []
+    loader, evaluation = accelerator.prepare(LOADERS["table"](2), samestep.Loader(table(), 22, drop_last=False))
+    accelerator.save_state(tmp_path)
+    accelerator.load_state(tmp_path)
+    for _ in islice(loader, 4):
+        with accelerator.accumulate():
+            syncs.append(accelerator.sync_gradients)
+        list(evaluation)
+    assert syncs == [False, True] * 2
 
 
 def test_saving_inside_a_step_and_foreign_objects_are_refused(tmp_path):

@@ -3,7 +3,9 @@ import pytest
 import transformers
 
 from samestep import ConfigError, Loader
-from tests.trainer_hook.jobs import ROWS, assert_continues, stream, table, train, trainer
+from samestep.transformers import Trainer, TrainerMixin
+from tests.trainer_hook.jobs import ROWS, arguments, assert_continues, stream, table, train, trainer
+from tests.trainer_hook.test_packed import model_of
 
 
 def predictions(folder, data, **options):
@@ -21,7 +23,22 @@ def predictions(folder, data, **options):
     return made.predict(data).predictions.tolist(), evaluated
 
 
+class Seq2Seq(TrainerMixin, transformers.Seq2SeqTrainer):
+    def __init__(self, args, **more):
+        args.__dict__.update(predict_with_generate=False, generation_config=None)
+        args.__dict__.update(generation_max_length=None, generation_num_beams=None)
+        super().__init__(args=args, **more)
+
+
+class OwnLoader(Trainer):
+    def get_eval_dataloader(self, rows):
+        loader = Loader(rows.select_columns(["number", "labels"]), 8, shuffle=False, drop_last=False)
+        return self.accelerator.prepare(loader)
+
+
 CASES = [
+    (table, ROWS, {"cls": Seq2Seq}),
+    (table, ROWS, {"cls": OwnLoader}),
     (table, ROWS, {}),
     (stream, ROWS, {}),
     (stream, 24, {"batch_eval_metrics": True}),
@@ -36,10 +53,16 @@ def test_each_row_comes_once_and_in_order(tmp_path, data, rows, options):
     assert predictions(tmp_path, data(rows), **options) == (list(range(rows)),) * 2
 
 
-@pytest.mark.parametrize("data", [table, stream])
-def test_the_loss_equals_a_stock_trainers(tmp_path, data):
-    stock = trainer(tmp_path, None, cls=transformers.Trainer).evaluate(table())
-    assert trainer(tmp_path, None).evaluate(data())["eval_loss"] == stock["eval_loss"]
+def losses(folder, cls=Trainer):
+    """On three ranks these end with less than a batch, with a batch and a part, and with whole batches."""
+    rows = [{"input_ids": [n, 1, n, 2], "labels": [n, 1, *([n, 2] if n % 3 else [-100] * 2)]} for n in range(ROWS)]
+    made = cls(model_of("llama"), arguments(folder, per_device_eval_batch_size=4))
+    results = [made.evaluate(rows[:count])["eval_loss"] for count in (3, 18, 20)]
+    return [*results, trainer(folder, None, cls=cls, per_device_eval_batch_size=4).evaluate(stream())["eval_loss"]]
+
+
+def test_the_loss_equals_a_stock_trainers(tmp_path):
+    assert losses(tmp_path) == losses(tmp_path, transformers.Trainer)
 
 
 def test_evaluating_between_steps_changes_neither_samples_nor_dropout(tmp_path):
@@ -53,8 +76,9 @@ def test_evaluating_between_steps_changes_neither_samples_nor_dropout(tmp_path):
     assert_continues(plain, train(make(), tmp_path / "checkpoint-11"), 11)
 
 
-def test_a_loader_can_be_evaluated_again_and_again_unless_it_never_ends(tmp_path):
+def test_a_loader_can_be_evaluated_again_and_again_if_it_ends_with_its_last_row(tmp_path):
     loader = Loader(stream(), 1, shuffle=False, lanes=1, drop_last=False)
     assert predictions(tmp_path, loader) == (list(range(ROWS)),) * 2
-    with pytest.raises(ConfigError, match="that ends"):
-        predictions(tmp_path, Loader(table(), 1, repeat=True))
+    for options in {"repeat": True, "drop_last": False}, {"drop_last": True}:
+        with pytest.raises(ConfigError, match="that ends"):
+            predictions(tmp_path, Loader(table(), 1, **options))

@@ -1,12 +1,14 @@
 import os
+import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import deepspeed
 import pytest
-from accelerate.commands.config.config_args import load_config_from_file
 
-from tests.support.ranks import run_processes
+from tests.support.ranks import free_port, run_processes
 from tests.trainer_hook.jobs import forget_accelerate
 
 ROOT = Path(__file__).parents[2]
@@ -64,12 +66,21 @@ def accelerate_losses(folder):
     os.environ["ACCELERATE_USE_CPU"] = "true"
     return [
         example(folder, "accelerate_train.py", "--save-every=2", "--output", name, "--steps", steps)[1]
-        for name, steps in (("unbroken", 5), ("broken", 3), ("broken", 5))
+        for name, steps in (("unbroken", 5), ("broken", 3))
     ]
 
 
-def test_the_accelerate_example_learns_and_goes_on_bit_for_bit(folder):
-    ranks = load_config_from_file(str(ROOT / "configs/accelerate.yaml")).num_processes
-    unbroken, _, resumed = run_processes(ranks, accelerate_losses, folder)[0]
-    assert resumed == {step: unbroken[step] for step in (3, 4, 5)}
+def test_the_accelerate_example_learns_and_goes_on_under_the_launcher(folder):
+    unbroken, _ = run_processes(2, accelerate_losses, folder)[0]
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", f"--main_process_port={free_port()}"]
+    job = ["--config_file", ROOT / "configs/accelerate.yaml", ROOT / "examples/accelerate_train.py"]
+    output = subprocess.check_output(
+        [*launcher, *job, "--output=broken", "--steps=5"],
+        cwd=folder,
+        env=os.environ | {"ACCELERATE_USE_CPU": "true"},
+        text=True,
+        timeout=600,
+    )
+    resumed = re.findall(r"step (\d+):.*loss (\S+)", output)
+    assert resumed == [(str(step), f"{unbroken[step]:.4f}") for step in (3, 4, 5)]
     assert unbroken[5] < unbroken[1]

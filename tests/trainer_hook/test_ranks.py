@@ -11,7 +11,7 @@ from samestep import ConfigError, Loader
 from samestep.transformers import Trainer
 from tests.support.ranks import run_processes
 from tests.trainer_hook.jobs import ROWS, arguments, assert_continues, forget_accelerate, stream, table, train, trainer
-from tests.trainer_hook.test_evaluation import CASES, predictions
+from tests.trainer_hook.test_evaluation import CASES, losses, predictions
 from tests.trainer_hook.test_packed import model_of
 
 DATA = {"stream": stream, "table": table}
@@ -78,11 +78,11 @@ def test_a_checkpoint_of_two_ranks_resumes_on_three_and_on_one(two_ranks):
 
 
 def all_predictions(folder):
-    return [predictions(folder, data(rows), **options) for data, rows, options in CASES]
+    return [predictions(folder, data(rows), **options) for data, rows, options in CASES], losses(folder)
 
 
-def test_three_ranks_evaluate_and_predict_each_row_once_and_in_order(tmp_path):
-    expected = [(list(range(rows)),) * 2 for _, rows, _ in CASES]
+def test_three_ranks_evaluate_and_predict_each_row_once_and_in_order_with_one_ranks_loss(tmp_path):
+    expected = [(list(range(rows)),) * 2 for _, rows, _ in CASES], pytest.approx(losses(tmp_path), rel=1e-6)
     assert run_processes(3, all_predictions, tmp_path) == [expected] * 3
 
 

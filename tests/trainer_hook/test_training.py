@@ -100,7 +100,7 @@ def test_a_stream_logs_its_true_epoch_and_the_loaders_figures(tmp_path):
     ends = []
     init = {"callbacks": [Hook(on_epoch_end=lambda state, _: ends.append(state.global_step))]}
     run = train(trainer(tmp_path, stream(), max_steps=14, per_device_train_batch_size=4, init=init))
-    assert [int(epoch) for epoch in run.logged("epoch")] == [step * 4 // ROWS for step in range(1, 15)]
+    assert run.logged("epoch") == pytest.approx([step * 4 / ROWS for step in range(1, 15)])
     assert ends == [6, 11, 14]
     assert run.logged("samestep/position") == run.logged("samestep/data/samples") == list(range(4, 57, 4))
     assert run.logs[-1]["samestep/wait_seconds"] > 0
@@ -208,8 +208,21 @@ class OwnLoader(transformers.Trainer):
         return self.accelerator.prepare(DataLoader(rows, 2, sampler=ALL[::-1], collate_fn=self.data_collator))
 
 
+class OwnSamestepLoader(Trainer):
+    def get_train_dataloader(self):
+        rows = self.train_dataset.select_columns(["number", "labels"]).select(ALL[::-1])
+        return self.accelerator.prepare(samestep.Loader(rows, 2, shuffle=False))
+
+
 @pytest.mark.parametrize(
-    "bases", [(TrainerMixin, Backwards), (Backwards, Trainer), (TrainerMixin, OwnLoader), (OwnLoader, Trainer)]
+    "bases",
+    [
+        (TrainerMixin, Backwards),
+        (Backwards, Trainer),
+        (TrainerMixin, OwnLoader),
+        (OwnLoader, Trainer),
+        (OwnSamestepLoader,),
+    ],
 )
 def test_a_subclasses_own_sampler_or_loader_is_kept_and_resumes(tmp_path, bases):
     options = {"cls": type("Mine", bases, {}), "num_train_epochs": 2, "gradient_accumulation_steps": 2}

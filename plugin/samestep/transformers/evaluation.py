@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from samestep.accelerate import Announced
+from samestep.accelerate import announce, mend_gathering
 from samestep.base import BaseLoader
 from samestep.collate import collate
 from samestep.config import Config
@@ -18,8 +18,8 @@ from samestep.tokenizing import IDS, tokenize
 
 def for_evaluation(config: Config, data: Any) -> tuple[Config, Any]:
     """The options for one pass in the data's own order, and the data, tokenized if it needs the config's tokenizer."""
-    if isinstance(data, Mix) or (isinstance(data, BaseLoader) and (data.repeat or not isinstance(data, Loader))):
-        raise ConfigError("Evaluation takes a data set, a stream or a samestep.Loader that ends, so no mix or repeat.")
+    if isinstance(data, Mix) or (isinstance(data, BaseLoader) and not isinstance(data, Loader)):
+        raise ConfigError("Evaluation takes a data set, a stream or a samestep.Loader that ends, so no mix or sampler.")
     if isinstance(data, Loader):
         return Config(), data
     if config.tokenizer and not isinstance(data, Stream) and IDS not in (columns := _columns(data)):
@@ -37,29 +37,54 @@ def _columns(data: Any) -> list[Any]:
     return list(row) if isinstance(row, Mapping) else []
 
 
-class Evaluation(Announced):
-    """The loader's first pass, however often it is iterated."""
+class Evaluation:
+    """The loader's first pass, however often it is iterated, in the batches that one rank would make of it.
 
-    loader: Loader
+    A model's loss is a mean over its batch, so no batch mixes rows with padding. Ranks must still run equally many
+    batches of one size. So the rows after the last whole batch come alone, to all ranks, and are counted once.
+    """
 
     def __init__(self, accelerator: Any, loader: Loader, dataset: Any) -> None:
-        super().__init__(accelerator, loader)
-        self.dataset, self.batch_size = dataset, loader.micro_batch_size
+        if loader.repeat or loader.drop_last:
+            raise ConfigError("Evaluation needs a loader that ends with its last row: drop_last=False and no repeat.")
+        mend_gathering(accelerator)
+        self._accelerator, self.loader, self.dataset = accelerator, loader, dataset
+        self.batch_size = loader.micro_batch_size
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        if self.loader.samples_per_pass is None:
+            raise TypeError("Streamed or packed data has no known length.")
+        whole, rest = divmod(self.loader.samples_per_pass, self.batch_size)
+        return -(-whole // self.loader.topology.size) + bool(rest)
 
     def __iter__(self) -> Iterator[Any]:
-        loader, own = self.loader, self.loader.collate_fn
-        # Several ranks need batches of one shape. One rank can leave the padding out, which keeps it out of the loss.
-        alone = loader.topology.size == 1
-        if alone:
-            loader.collate_fn = list
+        loader, size, rank = self.loader, self.batch_size, self.loader.topology.rank
+        own = loader.collate_fn, loader.around
+
+        def collated(rows: list[Any], position: int) -> Any:
+            with borrowed_generators():
+                seed_generators(key("evaluation", position))
+                return (own[0] or collate)(rows)
+
+        loader.collate_fn, loader.around = list, None
         try:
             loader.seek(0)
-            for batch in super().__iter__():
-                if alone:
-                    with borrowed_generators():
-                        seed_generators(key("evaluation", loader.position))
-                        batch = (own or collate)(batch[: loader.real_samples])
-                yield batch
+            with announce(self._accelerator, loader) as latest:
+                start = 0
+                for rows in loader:
+                    whole, rest = divmod(loader.position - start, size)
+                    if whole:
+                        latest.end_of_dataloader = loader.ends_epoch and not rest
+                        latest.real_samples = whole * size if whole < loader.topology.size else None
+                        yield collated(rows, start + rank * size)
+                    if rest:
+                        rows = loader.exchange.all_gather(rows[:rest] if rank == whole else None)[whole]
+                        latest.end_of_dataloader, latest.real_samples = loader.ends_epoch, rest
+                        yield collated(rows, start + whole * size)
+                    start = loader.position
         finally:
             loader.close()
-            loader.collate_fn = own
+            loader.collate_fn, loader.around = own

@@ -9,10 +9,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from samestep.errors import StateError
-from samestep.state import Count, Record
+from samestep.state import Count, Record, validated
 
 KEY = "samestep"
 FILE = "trainer_state.json"
@@ -34,17 +34,11 @@ def read_checkpoint(folder: Path) -> tuple[int, Saved | None]:
     try:
         document = json.loads(path.read_bytes())
         step, entry = int(document["global_step"]), (document.get("stateful_callbacks") or {}).get(KEY)
-        saved = None if entry is None else Saved.model_validate(entry)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise StateError(
-            f"The data state in {path} is damaged or from a newer release: {first['loc']}: {first['msg']}. "
-            "Upgrade samestep, or use another checkpoint."
-        ) from None
     except (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
         raise StateError(
             f"Cannot read {path}: {error!r:.200}. The checkpoint is damaged or was not saved to the end. Use another."
         ) from None
+    saved = None if entry is None else validated(Saved, entry, f"The data state in {path}")
     return step, saved if saved and saved.global_step == step else None
 
 

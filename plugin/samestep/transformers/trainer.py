@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 from transformers.trainer_utils import has_length
 
-from samestep.accelerate import topology_of
+from samestep.accelerate import follow_mesh, topology_of
 from samestep.base import BaseLoader
 from samestep.build import build_loader
 from samestep.config import SECTION, Config, parse_config, read_config
@@ -159,6 +160,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 f"get_train_dataloader() returned a {type(loader).__name__}, whose place samestep cannot save. "
                 "Return a DataLoader or a samestep loader."
             )
+        follow_mesh(self.accelerator, loader, self.get_tp_size())
+        loader.around = None  # Trainer counts the steps, also if the loader went through accelerator.prepare.
         if self._progress and self._progress.loader is loader:
             loader.seek(0)
         sized = (
@@ -197,11 +200,23 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataloader, Loader):
+            follow_mesh(self.accelerator, dataloader, self.get_tp_size())
+            dataloader.configure(micro_batch_size=self.args.eval_batch_size, grad_accum_steps=1)
+            dataloader = Evaluation(self.accelerator, dataloader, None)
         if not isinstance(dataloader, Evaluation):
             return super().evaluation_loop(dataloader, *args, **kwargs)
-        if dataloader.loader.topology.size < self.args.world_size:
-            self.gather_function = dataloader.loader.gather  # Accelerate's would count a row once for each peer.
-        output = super().evaluation_loop(dataloader, *args, **kwargs)
+        options, averages = self.args, self.args.average_tokens_across_devices
+        # Seq2SeqTrainer has set one that keeps the padding.
+        self.gather_function = partial(
+            self.accelerator.gather_for_metrics, use_gather_object=options.eval_use_gather_object
+        )
+        if dataloader.loader.topology.size == options.world_size > 1:
+            options.average_tokens_across_devices = False  # It would count the tokens of other ranks' padding.
+        try:
+            output = super().evaluation_loop(dataloader, *args, **kwargs)
+        finally:
+            options.average_tokens_across_devices = averages
         return output._replace(num_samples=dataloader.loader.position)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
