@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import socket
+import threading
 import time
 import traceback
 from collections import defaultdict
@@ -16,11 +17,15 @@ from pathlib import Path
 
 import psutil
 import torch.distributed as dist
+from tqdm import tqdm
 
 from samestep import SamestepError
 from samestep.registry import registrations
 
 ORPHAN_SECONDS = 20
+
+# tqdm's own lock would be shared by all forked ranks, unlike real ones, and a rank killed with it would block the rest.
+tqdm.set_lock(threading.RLock())
 
 
 class Loopback:

@@ -12,8 +12,8 @@ READINGS = 10  # In each quarter of a run.
 MOST_GROWTH = {"MiB": 1.03, "descriptors": 1.1, "threads": 1.1}  # Files and threads come and go.
 # A recipe, its ranks, whether it repeats (if not, each epoch starts new workers) and its share of the batches.
 PARTS = (
-    ("packed mix", 2, True, 1),
-    ("parquet", 1, False, 0.5),
+    ("packed mix", 2, True, 0.5),
+    ("parquet", 1, False, 1),
     ("jsonl, map, filter", 1, False, 0.1),
     ("indexed", 1, False, 0.05),
 )
