@@ -1,3 +1,4 @@
+import datetime
 import inspect
 import json
 import pickle
@@ -161,9 +162,10 @@ def test_truncation_and_padding_left_on_a_tokenizer_are_ignored_and_stay():
 
 @pytest.mark.parametrize("form", [list, pa.Table.from_pylist])
 def test_single_values_stay_while_text_and_lists_go_and_marks_pass_through(form):
-    row = {"id": 7, "url": "u", "body": "b a", "tags": [1, 2, 3], "meta": {"x": 1}, "input_ids": [9]}
+    kept = {"id": 7, "url": "u", "day": datetime.date(2020, 1, 1)}
+    row = {**kept, "body": "b a", "tags": [1, 2, 3], "meta": {"x": 1}, "input_ids": [9]}
     stream = tokenize(Pieces(form([row]), form([]), form([row | {"body": "c"}])), words(), column="body")
-    assert rows_of(stream) == [{"id": 7, "url": "u", "input_ids": ids} for ids in ([2, 1, 4], [3, 4])]
+    assert rows_of(stream) == [{**kept, "input_ids": ids} for ids in ([2, 1, 4], [3, 4])]
     assert [(len(rows), mark) for rows, mark in stream.read(0, 1, size=1, pass_index=0)] == [(0, 2), (1, 3)]
 
 

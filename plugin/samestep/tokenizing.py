@@ -1,6 +1,7 @@
 """Turns raw text into token ids while it is read."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date, time, timedelta
 from numbers import Number
 from typing import Any
 
@@ -105,4 +106,8 @@ class Tokenized(Stream):
 
 
 def _is_single(value: Any) -> bool:
-    return value is None or isinstance(value, str | bytes | Number) or getattr(value, "ndim", None) == 0
+    return (
+        value is None
+        or isinstance(value, str | bytes | Number | date | time | timedelta)
+        or getattr(value, "ndim", None) == 0
+    )

@@ -1,6 +1,8 @@
 import csv
+import io
 import itertools
 import json
+import tarfile
 from collections import Counter
 
 import datasets
@@ -26,6 +28,16 @@ def write(path, rows, row_group_size=None):
     else:
         lines = (row["text"] if path.suffix == ".txt" else json.dumps(row, ensure_ascii=False) for row in rows)
         path.write_text("".join(line + "\n" for line in lines), encoding="utf-8")
+    return path
+
+
+def write_tar(path, rows):
+    """A WebDataset shard with one JSON file for each row."""
+    with tarfile.open(path, "w") as archive:
+        for number, row in enumerate(rows):
+            member, content = tarfile.TarInfo(f"{number}.json"), json.dumps(row).encode()
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
     return path
 
 

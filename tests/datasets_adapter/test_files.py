@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import json
+import math
 import re
 import shutil
 import zipfile
@@ -19,7 +20,7 @@ from samestep.config import SourceConfig
 from samestep.errors import DataError
 from samestep.faults import is_passing
 from samestep.opening import open_data
-from tests.datasets_adapter.support import FORMATS, check_marks, configured, load, pieces, read_all, write
+from tests.datasets_adapter.support import FORMATS, bag, check_marks, configured, load, pieces, read_all, write
 
 TEXTS = ["plain", "naïve 日本語 עברית 🙂", 'a "quoted", word', "line\u2028separator\x0c", "007"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -291,10 +292,77 @@ def test_features_saved_in_parquet_are_kept(tmp_path, source):
         assert {**found, "image": found["image"].getpixel((0, 0))} == {**row, "image": 9}
 
 
-def test_other_builders_are_split_by_file(tmp_path):
+def test_arrow_files_are_units(tmp_path):
     for name in "ab":
         with pa.ipc.new_stream(tmp_path / f"{name}.arrow", pa.Table.from_pylist(ROWS).schema) as writer:
             writer.write(pa.Table.from_pylist(ROWS))
     stream = open_data(datasets.load_dataset("arrow", data_files=f"{tmp_path}/*", split="train", streaming=True))
     assert (stream.units, stream.unit_name(1), read_all(stream)) == (2, f"{tmp_path}/b.arrow", ROWS * 2)
     assert [name for name, _ in stream.files()] == ["a.arrow", "b.arrow"]
+
+
+def test_arrow_files_of_both_forms_are_read_and_never_cast(tmp_path):
+    def save(name, rows, new=pa.ipc.new_stream):
+        with new(tmp_path / name, pa.Table.from_pylist(rows).schema) as writer:
+            writer.write_table(pa.Table.from_pylist(rows), 2)
+
+    (tmp_path / "0.arrow").touch()
+    save("a.arrow", ROWS)
+    save("b.arrow", ROWS, pa.ipc.new_file)
+    source = SourceConfig(path="arrow", data_files=f"{tmp_path}/*")
+    assert read_all(source) == ROWS * 2
+    check_marks(source, size=3)
+    save("c.arrow", [{"id": "007", "text": ""}])
+    with pytest.raises(DataError, match=r"c\.arrow.*'id' holds string"):
+        read_all(source)
+
+
+def test_nan_is_a_missing_value_and_half_a_surrogate_pair_is_named(tmp_path):
+    write(tmp_path / "a.jsonl", [{"text": "a", "score": 0.5, "title": "t"}])
+    (tmp_path / "b.jsonl").write_text(json.dumps({"text": "b", "score": math.nan, "title": math.nan}))
+    for source in load, configured:
+        assert read_all(source(tmp_path, "jsonl"))[1] == {"text": "b", "score": None, "title": None}
+    (tmp_path / "c.jsonl").write_text(json.dumps({"text": "c", "score": 1, "title": "cut \ud83d"}))
+    assert read_all(configured(tmp_path, "jsonl", columns=["text"])) == [{"text": text} for text in "abc"]
+    with pytest.raises(DataError, match=r"c\.jsonl.*surrogates.*encoding_errors"):
+        read_all(configured(tmp_path, "jsonl"))
+    assert read_all(configured(tmp_path, "jsonl", encoding_errors="replace"))[2]["title"] == "cut ?"
+
+
+def test_a_config_finds_the_columns_that_load_dataset_finds(tmp_path):
+    write(tmp_path / "a.jsonl", [{"text": "x" * 5000, "n": 0}] * 600 + [{"text": "y", "n": 0.5, "url": "u"}])
+    assert read_all(configured(tmp_path, "jsonl")) == list(load(tmp_path, "jsonl"))
+
+
+def test_a_column_whose_sample_is_null_or_empty_takes_any_later_value(tmp_path):
+    rows = [{"note": None, "tags": []}] * 9 + [{"note": "7", "tags": [{"a": 1}]}]
+    write(tmp_path / "b.jsonl", rows[:1] * 50_000 + rows)
+    (tmp_path / "a.jsonl").write_text(json.dumps(rows[0]))
+    assert read_all(configured(tmp_path, "jsonl"), 1000)[-10:] == rows
+    write(tmp_path / "a.parquet", [{"tags": []}])
+    write(tmp_path / "b.parquet", [{"tags": ["x"]}])
+    assert read_all(configured(tmp_path, "parquet")) == [{"tags": []}, {"tags": ["x"]}]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data: data,
+        lambda data: data.rename_column("turns", "messages").remove_columns("id"),
+        lambda data: data.shuffle(0).select_columns("turns"),
+        lambda data: data.map(lambda row: {"by": row["turns"][0]["by"]}).skip(1),
+        lambda data: data.filter(lambda batch: [i % 2 for i in batch["id"]], batched=True, batch_size=4),
+    ],
+)
+def test_a_json_array_of_uneven_objects_gives_values_and_not_json_text(tmp_path, change):
+    rows = [{"id": i, "turns": [{"by": "user"}, {"by": "tool", "calls": [i]}]} for i in range(9)]
+    (tmp_path / "a.jsonl").write_text(json.dumps(rows))
+    expected = change(datasets.IterableDataset.from_generator(lambda: iter(rows)))
+    assert bag(read_all(change(load(tmp_path, "jsonl")))) == bag(expected)
+    check_marks(change(load(tmp_path, "jsonl")), size=2)
+
+
+@pytest.mark.parametrize(("index", "content"), [("id", "id,x\n7,a\n"), (False, "id,x\n7,a\n"), (0, ",id,x\n0,7,a\n")])
+def test_index_col_loses_no_named_column_and_adds_none(tmp_path, index, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert read_all(load(tmp_path, "csv", index_col=index)) == [{"id": 7, "x": "a"}]

@@ -19,7 +19,7 @@ from samestep import Loader
 from samestep.config import SourceConfig
 from samestep.errors import DataError, SamestepError
 from samestep.opening import open_data
-from tests.datasets_adapter.support import FORMATS, bag, check_marks, load, read_all, write
+from tests.datasets_adapter.support import FORMATS, bag, check_marks, load, read_all, write, write_tar
 from tests.support.ranks import run_threads
 
 SECRET = "not-a-real-secret"
@@ -171,3 +171,14 @@ def test_credentials_stay_out_of_names_states_and_errors(server, tmp_path):
             read_all(data)
         shown += traceback.format_exception(caught.value)
     assert SECRET not in repr(shown)
+
+
+def test_credentials_stay_out_of_webdataset_errors(server, tmp_path):
+    place = {"Bucket": "bucket", "Key": f"{tmp_path.name}/0.tar"}
+    server.client.put_object(ACL="public-read", Body=write_tar(tmp_path / "0.tar", [{"a": 1}]).read_bytes(), **place)
+    stream = open_data(SourceConfig(path="webdataset", data_files=f"{server.url}/bucket/{place['Key']}?sig={SECRET}"))
+    assert [row["json"] for row in read_all(stream)] == [{"a": 1}]
+    server.client.delete_object(**place)
+    with pytest.raises(DataError, match=r"0\.tar") as caught:
+        list(Loader(stream, 1, read_retries=0))
+    assert SECRET not in repr(traceback.format_exception(caught.value))

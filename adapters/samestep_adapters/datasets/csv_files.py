@@ -1,18 +1,20 @@
 """Reads CSV files with pandas and the builder's options, as `datasets` does, but with one type for each column."""
 
 import contextlib
+import functools
 import io
 from collections.abc import Iterator
 from typing import IO, Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from samestep.errors import DataError
 from samestep.sources import Piece
 from samestep_adapters.datasets.files import LineFiles
 from samestep_adapters.datasets.parts import counted
-from samestep_adapters.datasets.schemas import conform, merged, refuse_other_columns
+from samestep_adapters.datasets.schemas import merged
 
 _CHUNK_ROWS = 2048
 _NUMBERS = (pa.int64(), pa.float64())
@@ -51,10 +53,13 @@ class CsvFiles(LineFiles):
             pd.read_csv(text, dtype=types, dtype_backend="numpy_nullable", **options) as frames,
         ):
             for frame in map(self._checked, frames):
-                if len(frame.columns) > 1 and self.config.usecols is None:
-                    frame = frame.dropna(how="all")  # A spreadsheet's blank line.
-                table = pa.Table.from_pandas(frame, preserve_index=self.config.index_col is not None)
-                yield pa.table(list(map(_plain, table.columns)), names=table.column_names)
+                if any(frame.index.names):  # A named `index_col` is data.
+                    frame = frame.reset_index()
+                table = pa.table({str(name): _plain(pa.array(values.array)) for name, values in frame.items()})
+                if table.num_columns > 1 and self.config.usecols is None and all(c.null_count for c in table.columns):
+                    # A spreadsheet's blank line.
+                    table = table.filter(functools.reduce(pc.or_, map(pc.is_valid, table.columns)))
+                yield table
 
     def _checked(self, frame: Any) -> Any:
         """A frame whose header is the real one, without the empty column that a separator at each line's end gives."""
@@ -67,7 +72,7 @@ class CsvFiles(LineFiles):
             raise DataError(f"Its header {names} has a space after each separator. Pass skipinitialspace=True.")
         unnamed = [name for place, name in enumerate(names) if place and name == f"Unnamed: {place}"]
         has_index = self.config.index_col is None and len(frame) and not isinstance(frame.index, pd.RangeIndex)
-        if has_index or frame[unnamed].notna().any(axis=None):
+        if has_index or any(frame[name].notna().any() for name in unnamed):
             raise DataError(
                 f"Its rows have fields that its first line does not name: {names}. If the header comes later, pass "
                 "`skiprows`; otherwise check `sep` and the quotes, or pass `column_names`."
@@ -77,17 +82,15 @@ class CsvFiles(LineFiles):
     def _conform(self, table: pa.Table) -> pa.Table:
         if not len(table):
             return table
-        if not (self.columns or self.declared):
-            refuse_other_columns(table.column_names, self.schema)
         # CSV has no types: "2" and "2.0" fit any column of numbers. What would lose digits is left for `conform`.
         numbers = {field.name: field for field in self.schema if field.type in _NUMBERS}
         fields = [numbers.get(field.name, field) if field.type in _NUMBERS else field for field in table.schema]
         with contextlib.suppress(pa.ArrowInvalid):
             table = table.cast(pa.schema(fields))
-        return conform(table, self.schema, declared=self.declared)
+        return self.conformed(table)
 
 
-def _plain(column: pa.ChunkedArray) -> Any:
+def _plain(column: pa.Array) -> Any:
     """pandas gives an empty column a type of numbers, and text one of two types."""
     if column.null_count == len(column):
         return pa.nulls(len(column))

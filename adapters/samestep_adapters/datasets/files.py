@@ -15,6 +15,7 @@ from samestep.checks import suggest
 from samestep.errors import ConfigError, DataError
 from samestep.sources import Piece
 from samestep_adapters.datasets.parts import Part, counted, cut
+from samestep_adapters.datasets.schemas import conform, refuse_other_columns
 from samestep_adapters.datasets.storage import Storage
 
 CHUNK_BYTES = 256 << 10
@@ -52,6 +53,12 @@ class Files(Part):
             self.storage.check_unchanged(self.file_of(unit))
             yield from self.pieces(unit, mark, size)
 
+    def conformed(self, table: pa.Table) -> pa.Table:
+        """A file's table in the stream's schema."""
+        if not (self.columns or self.declared):
+            refuse_other_columns(table.column_names, self.schema)
+        return conform(table, self.schema, declared=self.declared)
+
     def file_of(self, unit: int) -> int:
         return unit
 
@@ -84,10 +91,11 @@ class LineFiles(Files):
                 yield from self._parse(unit, None, mark)
         except UnicodeError as error:
             raise DataError(
-                f"It is not {self.config.encoding or 'utf-8'} text ({error}). Save it as UTF-8, or pass its `encoding`."
+                f"It is not {self.config.encoding or 'utf-8'} text ({error}). "
+                'Save it as UTF-8, or pass its `encoding`, or encoding_errors="replace".'
             ) from None
 
-    def sample(self, infer: Callable[[IO[bytes], int], pa.Schema | None]) -> Iterator[pa.Schema]:
+    def sample(self, infer: Callable[[IO[bytes], int], pa.Schema | None], first_bytes: int = 0) -> Iterator[pa.Schema]:
         """What `infer` finds in a few files from all over the list, given the bytes that it may read from each."""
         indices = [index for index, size in enumerate(self.storage.sizes) if size != 0]
         indices = indices[:: -(-len(indices) // _SAMPLED_FILES) or 1]
@@ -96,6 +104,8 @@ class LineFiles(Files):
             if not self.storage.is_local(index):  # Every rank fetches these bytes.
                 budget = min(budget, sum(filter(None, self.storage.sizes)) // 256)
             budget = max(budget // len(indices), 1024)
+            if index == indices[0] and self.storage.is_local(index):
+                budget = max(budget, first_bytes)
             # A damaged file fails when it is read.
             with contextlib.suppress(DataError), self.storage.naming_errors(self.name(index)):
                 member = self.storage.members(index)[0] if self.storage.is_archive(index) else None

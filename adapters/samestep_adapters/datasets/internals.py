@@ -91,6 +91,10 @@ def formatted(node: Node, features: Any, formatting: Any = None, tokens: dict[st
     return nodes.FormattedExamplesIterable(node, formatting, features, tokens or {})
 
 
+def decoded(node: Node, features: Any) -> Node:
+    return nodes.FormattedExamplesIterable(node, None, features, {}, force_convert_to_python=True)
+
+
 def selected(node: Node, columns: list[str]) -> Node:
     return nodes.SelectColumnsIterable(node, columns)
 
@@ -244,11 +248,29 @@ def format_of(builder: Any) -> str:
     return str(name) if package == f"datasets.packaged_modules.{name}" and name != "generator" else ""
 
 
+def reads_folder(leaf: Node) -> bool:
+    """Whether a leaf is that of `imagefolder`, `audiofolder` or the like."""
+    return format_of(builder_of(leaf)) == "folder_based_builder"
+
+
+def shard_lists(leaf: Node) -> dict[str, list[Any]]:
+    """The arguments of a leaf's function that have one item for each shard."""
+    if reads_folder(leaf):
+        # `datasets` makes a folder one shard, sorted by class, and keeps its metadata files in a set.
+        if leaf.kwargs["add_metadata"]:
+            return {"metadata_files": sorted(leaf.kwargs["metadata_files"], key=str)}
+        return {"files": list(leaf.kwargs["files"])}
+    return {name: value for name, value in leaf.kwargs.items() if isinstance(value, list) and value}
+
+
 def paths_of(leaf: Node) -> list[str]:
-    """The files of a Parquet, JSON, CSV or text leaf, as fsspec chains such as "gzip://a.jsonl::s3://b/a.jsonl.gz"."""
+    """The file of each shard of a builder's leaf, as an fsspec chain such as "gzip://a.jsonl::s3://b/a.jsonl.gz"."""
     if "files_iterables" in leaf.kwargs:
         return [str(files.args[0]) for files in leaf.kwargs["files_iterables"]]
-    return [str(path) for path in leaf.kwargs["files"]]
+    lists = shard_lists(leaf)
+    shards = lists.get("files") or next(iter(lists.values()), [])
+    paths = [shard[0] or shard[-1] if isinstance(shard, tuple) else shard for shard in shards]
+    return list(map(str, paths)) if all(isinstance(path, str) for path in paths) else []
 
 
 def download_config(builder: Any) -> Any:

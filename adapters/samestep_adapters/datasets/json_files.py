@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -19,7 +20,11 @@ from datasets.utils.json import (
 from samestep.errors import DataError
 from samestep.sources import Piece
 from samestep_adapters.datasets.files import CHUNK_BYTES, LineFiles
-from samestep_adapters.datasets.schemas import REMEDY, conform, merged
+from samestep_adapters.datasets.schemas import REMEDY, conform, has_unknown_type, merged
+
+# Python and pandas write NaN for a missing value, although JSON has no such word.
+_DECODER = json.JSONDecoder(parse_constant={"NaN": None, "Infinity": math.inf, "-Infinity": -math.inf}.get)
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 
 
 class JsonFiles(LineFiles):
@@ -33,23 +38,28 @@ class JsonFiles(LineFiles):
         return builder.config.features is not None or not {"harness", "trace"} <= set(builder.info.features or ())
 
     def infer_schema(self) -> pa.Schema:
-        lengths = [0]
+        read_whole = False
 
         def infer(file: IO[bytes], budget: int) -> pa.Schema | None:
-            if lengths[-1] > 64 * budget:  # An array has to be read whole, so one of them is enough.
+            nonlocal read_whole
+            if read_whole:  # A long array has to be read whole, so one of them is enough.
                 return None
             lines, length = next(self._lines(file, 0, budget), (b"{}", 0))
-            lengths.append(length)
+            read_whole = length > min(64 * budget, 2 * self.config.chunksize)
             with contextlib.suppress(pa.ArrowInvalid):
-                if "struct<" not in str(schema := _parse(lines).schema):
+                schema = _parse(lines).schema
+                if not any(
+                    "struct<" in str(each.type) for each in schema if each.name in (self.columns or schema.names)
+                ):
                     return schema
-            return self._schema_by_column([json.loads(line) for line in lines.splitlines() if line.strip()])
+            return self._schema_by_column(_rows(lines))
 
-        schemas = list(self.sample(infer))
+        # Of the first file, as much as `datasets` looks at.
+        schemas = list(self.sample(infer, self.config.chunksize))
         found = {(field.name, str(field.type)) for schema in schemas for field in schema}
 
         def widest(field: pa.Field) -> pa.DataType:
-            if (field.name, str(pa.json_())) in found:
+            if (field.name, str(pa.json_())) in found or has_unknown_type(field.type):
                 return pa.json_()
             # Arrow takes a file's strings for times if they all look like one.
             return pa.string() if pa.types.is_timestamp(field.type) and (field.name, "string") in found else field.type
@@ -93,7 +103,7 @@ class JsonFiles(LineFiles):
             column = [{name: row[name]} for row in rows if name in row]
             if column and not find_mixed_struct_types_field_paths(column):
                 with contextlib.suppress(pa.ArrowInvalid):
-                    types[name] = _parse(_as_lines(column)).schema.types[0]
+                    types[name] = _parse(_as_lines(column, "replace")).schema.types[0]
         return pa.schema(types)
 
     @cached_property
@@ -107,16 +117,24 @@ class JsonFiles(LineFiles):
         paths: list[list[Any]] = get_json_field_paths_from_feature(self.features)
         return paths
 
-    def _with_json_as_text(self, lines: bytes) -> bytes:
-        if not self._json_paths:
-            return lines
+    def _rewritten(self, lines: bytes) -> bytes:
+        """Lines without what Arrow refuses in columns that are left out, and with the values of `Json` as text."""
+        rows = _rows(lines)
+        if self.columns or self.declared:
+            names = self.schema.names
+            rows = [{name: row.get(name) for name in names} if isinstance(row, dict) else row for row in rows]
         # Only where the user has declared a column as JSON is a string such as "7" taken for the JSON that it spells.
         encode = json_encode_field if self.declared else _encoded
-        rows = (json.loads(line) for line in lines.splitlines() if line.strip())
-        return _as_lines(functools.reduce(encode, self._json_paths, row) for row in rows)
+        rows = [functools.reduce(encode, self._json_paths, row) for row in rows]
+        return _as_lines(rows, self.config.encoding_errors or "strict")
 
     def _table(self, lines: bytes) -> pa.Table:
-        lines = self._with_json_as_text(lines)
+        if not self._json_paths:
+            with contextlib.suppress(pa.ArrowInvalid):
+                return self._typed(lines)
+        return self._typed(self._rewritten(lines))
+
+    def _typed(self, lines: bytes) -> pa.Table:
         try:
             table = _parse(lines, self._options)
         except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -150,14 +168,19 @@ def _parse(lines: bytes, options: Any = None) -> pa.Table:
     return table
 
 
-def _as_lines(rows: Iterable[Any]) -> bytes:
-    return "\n".join(map(json.dumps, rows)).encode()
+def _rows(lines: bytes) -> list[Any]:
+    return [_DECODER.decode(line.decode()) for line in lines.splitlines() if line.strip()]
+
+
+def _as_lines(rows: Iterable[Any], errors: str = "backslashreplace") -> bytes:
+    """`errors` decides on half of a surrogate pair, which JSON can spell and UTF-8 cannot."""
+    return "\n".join(map(_ENCODER.encode, rows)).encode(errors=errors)
 
 
 def _encoded(value: Any, path: list[Any]) -> Any:
     """`value` with what lies at `path` as JSON text. A step of the path is a key, or 0 for all items of a list."""
     if value is None or not path:
-        return None if value is None else json.dumps(value)
+        return None if value is None else _ENCODER.encode(value)
     if isinstance(value, list) and path[0] == 0:
         return [_encoded(item, path[1:]) for item in value]
     if isinstance(value, dict) and path[0] in value:

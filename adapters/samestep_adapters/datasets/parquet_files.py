@@ -13,7 +13,7 @@ from samestep.sources import Piece
 from samestep_adapters.datasets.files import CHUNK_BYTES, Files
 from samestep_adapters.datasets.parts import cut
 from samestep_adapters.datasets.remote_file import RemoteFile
-from samestep_adapters.datasets.schemas import conform, merged, refuse_other_columns
+from samestep_adapters.datasets.schemas import has_unknown_type, merged
 from samestep_adapters.datasets.storage import Storage
 
 # These decide the units, and so the order.
@@ -72,7 +72,7 @@ class ParquetFiles(Files):
         schemas = (footer.schema.to_arrow_schema() for footer in footers if footer is not None and footer.num_rows)
         schema = next(schemas, pa.schema([]))
         for _ in range(_MOST_FOOTERS_FOR_NULLS):
-            if pa.null() in schema.types:
+            if any(map(has_unknown_type, schema.types)):
                 schema = merged([schema, next(schemas, schema)]).with_metadata(schema.metadata or {})
         return schema
 
@@ -87,7 +87,7 @@ class ParquetFiles(Files):
                 tables = self._tables(file, footer, groups or range(footer.num_row_groups), count, size)
                 for table, _ in cut(lambda _: map(Piece, tables), None, size):
                     count += len(table)
-                    yield Piece(conform(self._filtered(table), self.schema, declared=self.declared), count)
+                    yield Piece(self.conformed(self._filtered(table)), count)
         except pa.ArrowInvalid:
             if self.config.on_bad_files == "error":
                 raise
@@ -139,7 +139,7 @@ class ParquetFiles(Files):
     def _columns_to_read(self, names: list[str]) -> list[str] | None:
         """None for all of them."""
         if not (self.columns or self.declared):
-            refuse_other_columns(names, self.schema)
+            return None
         # An expression tells the columns that it reads only in its text.
         needed = [
             name for name in names if name in self.features or (self._filter is not None and name in str(self._filter))

@@ -52,7 +52,8 @@ class Planner:
         self._leaves = Leaves(sum(node.num_shards for node in walk(root) if kind(node) == "leaf"))
         # A shuffle's order depends on whether it gets tables or rows, so nothing may change where one is kept.
         self._keeps_shuffle = any(_holds(node, "shuffle") for node in _topmost_in_order(root))
-        self.root = root if self._keeps_shuffle else simplified(root)
+        root = self._leaves.decoded(root)
+        self.root = root if self._keeps_shuffle or self._leaves.decodes else simplified(root)
 
     def plan(self, root: Node) -> Part:
         """The parts for `self.root`, perhaps under a last format. Only that makes plain iteration ask for tables."""

@@ -22,6 +22,11 @@ def merged(schemas: Iterable[pa.Schema]) -> pa.Schema:
     return pa.schema(fields.values())
 
 
+def has_unknown_type(kind: pa.DataType) -> bool:
+    """Whether a part of this type comes from nothing but nulls or empty lists."""
+    return pa.types.is_null(kind) or any(has_unknown_type(kind.field(index).type) for index in range(kind.num_fields))
+
+
 def refuse_other_columns(names: Iterable[str], schema: pa.Schema) -> None:
     if other := [name for name in names if name not in schema.names]:
         raise DataError(f"It has the columns {other}, but the data set's columns are {schema.names}. {REMEDY}")

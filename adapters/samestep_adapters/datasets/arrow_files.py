@@ -1,0 +1,38 @@
+"""Reads Arrow files, such as those of `save_to_disk`."""
+
+from collections.abc import Iterator
+
+import pyarrow as pa
+
+from samestep.sources import Piece
+from samestep_adapters.datasets.files import Files
+from samestep_adapters.datasets.parts import counted, cut
+
+
+class ArrowFiles(Files):
+    """Both of Arrow's forms: the stream, and the file with a footer."""
+
+    label = "arrow"
+
+    def infer_schema(self) -> pa.Schema:
+        for unit in range(self.units):
+            with self.storage.naming_errors(self.name(unit)):
+                for table in self._tables(unit):
+                    return table.schema
+        return pa.schema([])
+
+    def pieces(self, unit: int, mark: object, size: int) -> Iterator[Piece]:
+        return cut(lambda inner: counted(map(self.conformed, self._tables(unit)), inner), mark, size)
+
+    def _tables(self, unit: int) -> Iterator[pa.Table]:
+        if self.storage.sizes[unit] == 0:
+            return
+        with self.storage.open(unit) as file:
+            if file.peek(6).startswith(b"ARROW1"):  # type: ignore[attr-defined]
+                reader = pa.ipc.open_file(file)
+                batches = map(reader.get_batch, range(reader.num_record_batches))
+            else:
+                batches = pa.ipc.open_stream(file)
+            for batch in filter(len, batches):
+                batch.validate(full=True)
+                yield pa.Table.from_batches([batch])
