@@ -1,6 +1,6 @@
 """The feed of streams, packed data and mixes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class StreamFeed(Feed):
         self._recognisers = [Recogniser(r.stream, r.name, settings) for r in self._readings]
         self._planner = Planner(self._readings, self._phases, settings, connect)
         self._planned_to = self._delivered_to = 0
-        self._batches: Iterator[Any] = iter(())
+        self._batches: Generator[Any, None, None] | None = None
 
     def plan(self, size: int) -> list[SourcePlan]:
         return [
@@ -72,8 +72,7 @@ class StreamFeed(Feed):
         return {r.reading.name: r.progress(count) for r, count in zip(self._planner.rounds, counts, strict=True)}
 
     def begin_step(self, dealer: Dealer, start: int, first: int, stop: int, last: LastStep | None) -> Iterator[Any]:
-        if stop > self._delivered_to:
-            self._batches = iter(())  # Frees the old shelf before the next round is read.
+        if self._batches is None or stop > self._delivered_to:
             padded = last is not None and last.end < stop
             self._plan(start, last.end if last and padded else stop)
             reach = min(self._planned_to, last.end) if last else self._planned_to
@@ -88,7 +87,7 @@ class StreamFeed(Feed):
 
     def stop(self) -> None:
         self._planner.stop()
-        self._batches, self._delivered_to = iter(()), 0
+        self._drop_shelf()
 
     def save(self, position: int) -> list[SourceState]:
         index = self._settings.skips.reached(position)
@@ -151,10 +150,16 @@ class StreamFeed(Feed):
 
     def _plan(self, start: int, stop: int, last_pass: int | None = None) -> None:
         skips = self._settings.skips
+        self._drop_shelf()  # It would keep the last round in memory while the next is read.
         self._planner.plan(skips.reached(start), skips.kept(start, stop), last_pass)
         self._planned_to = skips.position(self._planner.covered(skips.reached(stop)))
 
-    def _cut(self, shelf: Shelf, first_indices: Ints, size: int) -> Iterator[Any]:
+    def _drop_shelf(self) -> None:
+        batches, self._batches, self._delivered_to = self._batches, None, 0
+        if batches is not None:
+            batches.close()
+
+    def _cut(self, shelf: Shelf, first_indices: Ints, size: int) -> Generator[Any, None, None]:
         settings, guard = self._settings, Guard(repeatable=False)
         for number, index in enumerate(first_indices.tolist()):
             if settings.collate_fn is None:

@@ -52,6 +52,7 @@ class Planner:
                 rounds.release(used[source])
                 within = last_pass is None or rounds.next.pass_index <= last_pass
                 if within and rounds.complete < counts[-1][1][source]:
+                    rounds.shrink(used[source])
                     needy[source] = [(first[source], stop[source]) for first, stop in counts]
             if not needy:
                 return

@@ -11,6 +11,7 @@ from samestep.errors import DataError
 from samestep.feed import Origin
 from samestep.keys import key, permutation
 from samestep.packing import Segments, plan
+from samestep.rows import take
 from samestep.saved import Cursor, RoundStart, SourceState
 from samestep.settings import Settings
 from samestep.sources import Ints, Rows
@@ -31,6 +32,17 @@ class Content:
     held: Ints
     """For each segment, its row in `rows`, or -1 if another rank has it."""
     rows: Rows
+
+    def from_cell(self, cell: int) -> "Content":
+        """What is left from a cell on. Where that is little, it is copied, so that the rest can be freed."""
+        first = self.segments.cells.searchsorted(cell)
+        held = self.held[first:].copy()
+        kept = np.unique(held[held >= 0])
+        if 4 * len(kept) >= len(self.rows):
+            return self
+        held[held >= 0] = kept.searchsorted(held[held >= 0])
+        segments = Segments(*(values[first:] for values in self.segments))
+        return Content(segments, self.runs, held, take(self.rows, kept) if len(kept) else [])
 
     @cached_property
     def documents(self) -> dict[str, Spans]:
@@ -110,6 +122,11 @@ class Rounds:
         """Drop the rounds that hold nothing from this sample on."""
         while self.planned and self.planned[0].end_cells <= samples * self.sample_cells:
             self.planned.popleft()
+
+    def shrink(self, samples: int) -> None:
+        """Make room for the next round: keep only the rows from this sample on."""
+        for each in self.planned:
+            each.content = each.content and each.content.from_cell(samples * self.sample_cells)
 
     def resume_point(self, samples: int) -> tuple[RoundStart, list[str]]:
         """The round from which this sample is reached again, and its digests if they are known."""
