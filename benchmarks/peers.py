@@ -18,9 +18,9 @@ def stream(corpus, count=None):
     return datasets.load_dataset(builder, data_files=files(corpus, count), split="train", streaming=True)
 
 
-def shuffled(corpus, count=None, buffer_size=PEER_BUFFER):
-    # DataLoader collates NumPy rows faster than it does those of the torch format.
-    return stream(corpus, count).shuffle(seed=0, buffer_size=buffer_size).with_format("numpy")
+def shuffled(corpus, count=None, buffer_size=PEER_BUFFER, form="numpy"):
+    # DataLoader collates NumPy rows faster than it does those of the usual torch format.
+    return stream(corpus, count).shuffle(seed=0, buffer_size=buffer_size).with_format(form)
 
 
 def group_texts(documents):

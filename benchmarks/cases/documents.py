@@ -27,11 +27,10 @@ def _best_fit():
     return one_pass(batches) | figures
 
 
-def _datasets():
+def _datasets(form):
     data = peers.shuffled("documents", 20)
-    return DataLoader(
-        data.map(peers.group_texts, input_columns="input_ids", batched=True, remove_columns="id"), MICRO_BATCH
-    )
+    packed = data.map(peers.group_texts, input_columns="input_ids", batched=True, remove_columns="id")
+    return DataLoader(packed.with_format(form), MICRO_BATCH)
 
 
 def _zephon():
@@ -42,7 +41,8 @@ def _zephon():
 CASES = {
     "samestep": passing(lambda: _samestep("concat")),
     "best_fit": Case(_best_fit, runs=2),
-    "datasets": passing(_datasets, runs=2),
+    "datasets": passing(lambda: _datasets("torch"), runs=2),
+    "datasets_tuned": passing(lambda: _datasets("numpy"), runs=2),
     "zephon_tuned": passing(_zephon, runs=2),
     "floor": passing(lambda: peers.cut_tables(peers.arrow_floor("documents"))),
 }

@@ -27,7 +27,8 @@ def _grain(**interleave):
 CASES = {
     "samestep": passing(lambda: Loader(peers.stream("rows"), MICRO_BATCH)),
     "samestep_workers": passing(lambda: Loader(peers.stream("rows"), MICRO_BATCH, num_workers=WORKERS), runs=2),
-    "datasets": passing(lambda: DataLoader(peers.shuffled("rows", 10), MICRO_BATCH), runs=2),
+    "datasets": passing(lambda: DataLoader(peers.shuffled("rows", 10, form="torch"), MICRO_BATCH), runs=2),
+    "datasets_tuned": passing(lambda: DataLoader(peers.shuffled("rows", 10), MICRO_BATCH), runs=2),
     "datasets_iter": passing(lambda: peers.shuffled("rows").with_format("torch").iter(MICRO_BATCH), runs=2),
     "grain": passing(lambda: _grain(cycle_length=4), runs=2),
     "grain_tuned": passing(lambda: _grain(cycle_length=1, iter_buffer_size=512), runs=2),
