@@ -150,6 +150,16 @@ def test_a_checkpoint_taken_on_sigterm_in_the_middle_of_a_step_loses_nothing(tmp
     assert train(trainer(tmp_path, stream(), **options), True).steps == unbroken.steps[3:]
 
 
+def test_a_callback_sees_the_data_set_and_the_length_that_a_stock_trainer_shows(tmp_path):
+    def look(_, more):
+        seen.append((len(more["train_dataloader"]), len(more["train_dataloader"].dataset)))
+
+    seen, options = [], {"max_steps": 1, "per_device_train_batch_size": 4, "save_strategy": "no"}
+    for cls in Trainer, transformers.Trainer:
+        train(trainer(tmp_path, table(), cls=cls, init={"callbacks": [Hook(on_train_begin=look)]}, **options))
+    assert seen == [(6, ROWS)] * 2
+
+
 def test_callback_states_are_restored_without_a_warning(tmp_path, monkeypatch):
     unbroken = train(trainer(tmp_path, table(), max_steps=13))
     monkeypatch.setattr(transformers.trainer.logger, "warning", pytest.fail)

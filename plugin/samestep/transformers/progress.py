@@ -3,15 +3,37 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
+from transformers.trainer_utils import has_length
 
 from samestep.base import BaseLoader
 from samestep.errors import ConfigError, StateError
 from samestep.loader import Loader
 from samestep.transformers.saved import KEY, Saved, read_checkpoint
+
+
+@dataclass
+class _Endless:
+    """One epoch after the other, with what callbacks commonly ask of their `train_dataloader`."""
+
+    batches: Iterator[Any]
+    batches_per_pass: int
+    dataset: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.batches
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        if not self.batches_per_pass:
+            raise TypeError("A stream, a mix or packed data has no known length.")
+        return self.batches_per_pass
 
 
 class Progress(TrainerCallback):  # type: ignore[misc]
@@ -21,8 +43,9 @@ class Progress(TrainerCallback):  # type: ignore[misc]
     instead, and is told by this callback when an epoch ends.
     """
 
-    def __init__(self, loader: BaseLoader, grad_accum_steps: int, rows: int | None) -> None:
-        """`rows` is the length that the data declares, if any."""
+    def __init__(self, loader: BaseLoader, grad_accum_steps: int, dataset: Any) -> None:
+        """`dataset` is the script's data, if that is what the loader reads."""
+        rows = len(dataset) if not isinstance(dataset, BaseLoader) and has_length(dataset) else None
         self.loader, self.rows = loader, rows
         self.first_step, self._first_epochs, self._batches = 0, 0.0, 0
         batches_per_pass = 0.0
@@ -35,6 +58,7 @@ class Progress(TrainerCallback):  # type: ignore[misc]
                 batches_per_pass = len(loader)
         loader.configure(grad_accum_steps=grad_accum_steps)
         self._epochs_per_step = grad_accum_steps / batches_per_pass if batches_per_pass else 0.0
+        self.train_dataloader = _Endless(self._count_batches(), math.ceil(batches_per_pass), dataset)
 
     def resume(self, checkpoint: Path, afresh: bool, start_position: int | None) -> None:
         """Go on from a checkpoint. With `afresh`, its data state is not used."""
@@ -64,8 +88,7 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         left = round(max(0.0, args.num_train_epochs - self._first_epochs) / self._epochs_per_step, 6)
         return max(1, self.first_step + int(math.floor(left) if drop_last else math.ceil(left)))
 
-    def batches(self) -> Iterator[Any]:
-        """One epoch after the other."""
+    def _count_batches(self) -> Iterator[Any]:
         while True:
             for batch in self.loader:
                 self._batches += 1

@@ -142,7 +142,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 # First, so that every other callback sees the true epoch, and can save a checkpoint.
                 self.callback_handler.callbacks.insert(0, progress)
                 undo.callback(self.remove_callback, progress)
-                return progress.batches()
+                return progress.train_dataloader
 
             # On the instance and for the loop's one call, since a subclass may override the method.
             self.__dict__["get_train_dataloader"] = batches
@@ -164,11 +164,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         loader.around = None  # Trainer counts the steps, also if the loader went through accelerator.prepare.
         if self._progress and self._progress.loader is loader:
             loader.seek(0)
-        sized = (
-            config.data is None and not isinstance(self.train_dataset, BaseLoader) and has_length(self.train_dataset)
-        )
-        rows = len(self.train_dataset) if sized else None
-        self._progress = Progress(loader, self.args.gradient_accumulation_steps, rows)
+        dataset = self.train_dataset if config.data is None else None
+        self._progress = Progress(loader, self.args.gradient_accumulation_steps, dataset)
         if checkpoint is not None:
             self._progress.resume(Path(checkpoint), self.args.ignore_data_skip, config.start_position)
         return self._progress
