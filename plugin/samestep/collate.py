@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from samestep.nested import map_tensors
-from samestep.rows import whole
+from samestep.rows import columns_of, whole
 from samestep.sources import Ints, Rows
 from samestep.spans import is_list, is_number, spans_of
 
@@ -96,9 +96,8 @@ def _column(values: list[Any]) -> Any:
     if isinstance(first, torch.Tensor):
         alike = all(isinstance(value, torch.Tensor) and value.shape == first.shape for value in values)
         return torch.stack(values) if alike else map_tensors(values, torch.clone)
-    if isinstance(first, Mapping) and all(isinstance(value, Mapping) for value in values):
-        names = {name: None for value in values for name in value}
-        return {name: _column([value.get(name) for value in values]) for name in names}
+    if isinstance(first, Mapping) and (columns := columns_of(values)) is not None:
+        return {name: _column(column) for name, column in columns.items()}
     if not _holds_numbers(first):
         return values
     if (tensor := _tensor(values)) is not None:

@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 import xxhash
 
-from samestep.rows import whole
+from samestep.rows import columns_of, whole
 from samestep.sources import Rows
 from samestep.spans import is_list, is_number, list_parts
 
@@ -70,10 +70,10 @@ def _add_values(hasher: xxhash.xxh3_64, values: list[Any], depth: int) -> None:
     if not values or depth > _MAX_DEPTH:
         return
     kinds = set(map(type, values))
-    if all(issubclass(kind, Mapping) for kind in kinds):
-        for name in sorted({name for value in values for name in value}, key=str):
+    if (columns := columns_of(values)) is not None:
+        for name in sorted(columns, key=str):
             hasher.update(str(name).encode(errors="replace"))
-            _add_values(hasher, [value.get(name) for value in values], depth + 1)
+            _add_values(hasher, columns[name], depth + 1)
     elif all(issubclass(kind, tuple) for kind in kinds) and len(set(map(len, values))) == 1:
         for column in zip(*values, strict=True):
             _add_values(hasher, list(column), depth + 1)

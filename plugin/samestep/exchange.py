@@ -100,19 +100,19 @@ class GlooExchange(Exchange):
 
     def _meet(self, store: Any) -> int:
         """A number that the ranks agree on and that no earlier group had, since torchrun's store outlives a restart."""
-        number: int
+
         if self.rank == 0:
             number = store.add("meetings", 1)
             store.wait([f"{number}/here/{other}" for other in range(1, self.size)], timedelta(seconds=self._timeout))
             store.set(f"{number}/open", "1")
-            return number
+            return int(number)
         deadline, is_new = time.monotonic() + self._timeout, {}
         while time.monotonic() < deadline:
             number = store.add("meetings", 0)
             if number not in is_new:
                 is_new[number] = store.add(f"{number}/here/{self.rank}", 1) == 1
             if is_new[number] and store.check([f"{number}/open"]):
-                return number
+                return int(number)
             time.sleep(0.005 + self.size / 10_000)
         raise RuntimeError("Not all ranks have arrived.")
 

@@ -1,5 +1,6 @@
 """Tells a passing read error from a lasting one, and words the lasting ones."""
 
+import re
 import time
 import traceback
 from collections.abc import Callable, Iterator
@@ -32,7 +33,13 @@ def back_off(attempt: int, tick: Callable[[], None] = lambda: None) -> None:
 def read_error(place: str, error: BaseException, remedy: str) -> DataError:
     """An error that keeps the original traceback as text, since it may be raised in another process."""
     details = "".join(traceback.format_exception(error))
-    return DataError(f"Cannot read {place}: {type(error).__name__}: {error}\n{remedy}\n\n{details}")
+    return DataError(public(f"Cannot read {place}: {type(error).__name__}: {error}\n{remedy}\n\n{details}"))
+
+
+def public(text: str) -> str:
+    """Text whose URLs have lost their passwords and query strings."""
+    text = re.sub(r"(?<=://)[^/\s'\"]*@", "", text)
+    return re.sub(r"(\b(?:https?|ftp)://[^\s'\"?]*)\?(?:(?!::)[^\s'\"])*", r"\1", text)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

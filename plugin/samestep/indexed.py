@@ -133,7 +133,7 @@ class _Fetcher:
                 if attempt >= self._settings.read_retries or not is_passing(error):
                     place = f"row {rows}" if isinstance(rows, int) else f"the rows {rows.tolist()!s:.200}"
                     remedy = "Repair the data set; the last checkpoint still resumes."
-                    raise read_error(f"{place} of the data set", error, remedy) from error
+                    raise read_error(f"{place} of the data set", error, remedy) from None
             back_off(attempt)
             attempt += 1
 

@@ -1,6 +1,8 @@
 """Joining and picking rows, whether they are an Arrow table or a list."""
 
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -38,6 +40,16 @@ def retyped(kind: pa.DataType, leaves: Mapping[Any, Any], list_of: Callable[[Any
     if isinstance(kind, pa.FixedSizeListType):
         return pa.list_(retyped(kind.value_type, leaves, list_of), kind.list_size)
     return kind if isinstance(kind, pa.BaseExtensionType) else leaves.get(kind, kind)
+
+
+def columns_of(rows: list[Any]) -> dict[Any, list[Any]] | None:
+    """The columns of dict rows, with None for a missing key. None if a row is no dict."""
+    if not all(issubclass(kind, Mapping) for kind in set(map(type, rows))):
+        return None
+    names = dict.fromkeys(chain.from_iterable(rows))
+    if sum(map(len, rows)) == len(names) * len(rows):
+        return {name: list(map(itemgetter(name), rows)) for name in names}
+    return {name: [row.get(name) for row in rows] for name in names}
 
 
 def take(rows: Rows, indices: Ints) -> Rows:

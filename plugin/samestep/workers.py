@@ -25,6 +25,8 @@ from samestep.wire import split
 
 _WATCH_SECONDS = 0.5
 _ALIGNMENT = 64
+_ATOMIC_BYTES = 3072
+"""A pipe takes this in one write. After half a message from a killed worker, torch would wait for ever."""
 
 
 def process_context() -> BaseContext:
@@ -124,24 +126,25 @@ class _Sealed:
     """
 
     def __init__(self, result: Any) -> None:
-        self._pickle, *buffers = split(result)
-        self._sizes = [len(buffer) for buffer in buffers]
+        parts = split(result)
+        self._sizes = [len(part) for part in parts]
         self._starts = [0, *accumulate(size + -size % _ALIGNMENT for size in self._sizes)]
-        self._memory = None
-        if buffers:
+        self._memory: Any = parts[0]
+        if self._starts[-1] > _ATOMIC_BYTES:
             self._memory = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(self._starts[-1]))
-            for place, buffer in zip(self._buffers(), buffers, strict=True):
-                place[:] = buffer
+            for place, part in zip(self._parts(), parts, strict=True):
+                place[:] = part
 
     def open(self) -> Any:
-        return pickle.loads(self._pickle, buffers=self._buffers())
+        head, *buffers = self._parts()
+        return pickle.loads(head, buffers=buffers)
 
     def pin_memory(self) -> Any:
         """torch calls this in its pinning thread."""
         return pin(self.open())
 
-    def _buffers(self) -> list[memoryview]:
-        memory = memoryview(b"") if self._memory is None else self._memory.numpy().data
+    def _parts(self) -> list[memoryview]:
+        memory = memoryview(self._memory if isinstance(self._memory, bytes) else self._memory.numpy())
         return [memory[start : start + size] for start, size in zip(self._starts, self._sizes, strict=False)]
 
 

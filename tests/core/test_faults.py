@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -73,6 +74,14 @@ def test_a_lasting_error_names_its_place_and_the_last_state_still_resumes(tmp_pa
     (tmp_path / "flag").unlink()
     trained += Job(2, 1).run(data, 20 - len(trained) // 2, loader.state_dict(), **options)[0]
     assert trained == Job().run(data, 40, **options)[0]
+
+
+@pytest.mark.parametrize("kind", ["indexed", "stream"])
+def test_credentials_in_the_url_of_an_error_are_left_out(tmp_path, kind):
+    error = ValueError("cannot get https://me:s3cret@example.org/a.png?signature=s3cret")
+    with pytest.raises(DataError, match=r"https://example\.org/a\.png") as caught:
+        list(Loader(KINDS[kind](failing(tmp_path / "flag", error)), 2))
+    assert "s3cret" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_a_corrupt_parquet_file_is_named_on_every_rank(tmp_path):

@@ -32,6 +32,14 @@ def text():
     return SourceConfig(path="text", data_files=str(GOLDEN / "part*.txt"))
 
 
+def images():
+    return datasets.load_dataset("imagefolder", data_dir=str(GOLDEN / "images"), split="train", streaming=True)
+
+
+def count_up(tens):
+    yield from ({"id": 10 * ten + one} for ten in tens for one in range(9))
+
+
 def draw(row):
     return {"id": int(random.random() * 10**6)}
 
@@ -68,6 +76,10 @@ CASES = {
     "parquet, shuffle and take": lambda: (parquet().shuffle(seed=1, buffer_size=6).take(40), SMALL),
     "json": lambda: (stream("json", "jsonl"), SMALL),
     "csv": lambda: (stream("csv", "csv"), SMALL),
+    "arrow": lambda: (stream("arrow", "arrow"), SMALL),
+    "webdataset": lambda: (stream("webdataset", "tar").map(lambda row: row["json"], remove_columns="__url__"), SMALL),
+    "image folder": lambda: (images().map(lambda row: {"id": row["image"].width}), SMALL),
+    "generator": lambda: (datasets.IterableDataset.from_generator(count_up, gen_kwargs={"tens": [0, 1, 2]}), SMALL),
     "interleaved": lambda: (datasets.interleave_datasets([stream("json", "jsonl")] * 2, [0.5, 0.5], seed=0), SMALL),
     "text, tokenized": lambda: (tokenize(text(), "openai-community/gpt2"), SMALL | {"pack": Pack(3)}),
     "concat": lambda: (parquet(), SMALL | {"pack": Pack(4)}),

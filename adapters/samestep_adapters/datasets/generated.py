@@ -7,10 +7,11 @@ from typing import Any
 import datasets
 
 from samestep.errors import DataError
+from samestep.faults import public
 from samestep.keys import key
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.parts import Part, Replayed
-from samestep_adapters.datasets.storage import Storage, public
+from samestep_adapters.datasets.storage import Storage
 
 
 def open_generated(leaf: internals.Node, format_name: str, columns: list[str] | None) -> Part:

@@ -13,9 +13,10 @@ from datasets.data_files import resolve_pattern
 from samestep.checks import suggest
 from samestep.config import SourceConfig
 from samestep.errors import ConfigError, DataError, SamestepError
+from samestep.faults import public
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.leaves import find_features
-from samestep_adapters.datasets.storage import public, redacted
+from samestep_adapters.datasets.storage import redacted
 from samestep_adapters.datasets.stream import DatasetStream, open_stream
 
 _FORMATS = ("arrow", "csv", "json", "parquet", "text", "webdataset")

@@ -6,7 +6,6 @@ import gzip
 import io
 import lzma
 import os
-import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
@@ -17,7 +16,7 @@ import pyarrow as pa
 from datasets.utils.file_utils import FilesIterable, xopen
 
 from samestep.errors import DataError
-from samestep.faults import is_passing
+from samestep.faults import is_passing, public
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.remote_file import RemoteFile
 
@@ -30,12 +29,6 @@ _DECOMPRESSORS: dict[str, Any] = {
     "lz4": partial(pa.CompressedInputStream, compression="lz4"),
     "zstd": partial(pa.CompressedInputStream, compression="zstd"),
 }
-
-
-def public(text: str) -> str:
-    """Text whose URLs have lost their passwords and query strings."""
-    text = re.sub(r"(?<=://)[^/\s'\"]*@", "", text)
-    return re.sub(r"(\b(?:https?|ftp)://[^\s'\"?]*)\?(?:(?!::)[^\s'\"])*", r"\1", text)
 
 
 def redacted(text: str, secrets: Any) -> str:

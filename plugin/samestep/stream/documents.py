@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from samestep.errors import DataError
+from samestep.rows import columns_of
 from samestep.sources import Ints, Rows
 from samestep.spans import is_list, is_number, list_array, spans_of
 
@@ -39,8 +40,8 @@ def _from_dicts(rows: list[Any], column: str) -> pa.Table:
         if not isinstance(row, Mapping):
             raise DataError(f"Packing needs rows such as {{{column!r}: [1, 2, 3]}}, but one is a {type(row).__name__}.")
         _require(column, row)
-    names = {name: None for row in rows for name in row}
-    return pa.table({name: _lists([row.get(name) for row in rows]) for name in names if isinstance(name, str)})
+    columns = columns_of(rows) or {}
+    return pa.table({name: _lists(values) for name, values in columns.items() if isinstance(name, str)})
 
 
 def _lists(values: list[Any]) -> pa.Array:

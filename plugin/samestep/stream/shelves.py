@@ -44,6 +44,8 @@ class RowShelf(Shelf):
             first, last = slots.searchsorted((start, stop)).tolist()
             if first < last:
                 part = rows[first:last] if isinstance(rows, list) else stream.to_rows(rows[first:last])
+                if len(part) == len(found):
+                    return part
                 for slot, row in zip(slots[first:last].tolist(), part, strict=True):
                     found[slot - start] = row
         return found
