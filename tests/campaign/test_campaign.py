@@ -27,3 +27,15 @@ def test_the_campaign_notices_a_repeated_or_a_missing_batch(tmp_path):
         check_samples(order, data, [*batches[:2], batches[1] | {"first": 8}])
     with pytest.raises(AssertionError, match="never delivered"):
         check_samples(order, data, batches[::2])
+
+
+def test_the_campaign_notices_an_orphan(pytestconfig):
+    script = """
+import os, time, tests.conftest
+from tests.campaign import launcher
+launcher.ORPHAN_SECONDS = 0.2
+with launcher.Launch([launcher.Loopback], lambda report: os.fork() or time.sleep(60)) as job:
+    job.finish()
+"""
+    result = subprocess.run([sys.executable, "-c", script], cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert "Processes have outlived their rank: a worker of rank 0" in result.stderr
