@@ -1,7 +1,7 @@
 """The batch that rows give when there is no `collate_fn`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,15 @@ def collate(rows: Rows) -> Any:
         columns = [_column(list(column)) for column in zip(*rows, strict=True)]
         return first._make(columns) if hasattr(first, "_make") else tuple(columns)
     return _column(rows)
+
+
+class AfterCollate(NamedTuple):
+    """A `collate_fn` that only finishes the default batch, which a loader can make without Python rows."""
+
+    finish: Callable[[Any], Any]
+
+    def __call__(self, rows: list[Any]) -> Any:
+        return self.finish(collate(rows))
 
 
 class Columns:

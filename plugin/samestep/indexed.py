@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from samestep.collate import collate
+from samestep.collate import AfterCollate, collate
 from samestep.dealing import Dealer, LastStep
 from samestep.errors import SamestepError
 from samestep.faults import back_off, is_passing, read_error
@@ -104,11 +104,10 @@ class _Fetcher:
 
     def batch(self, task: tuple[Ints, Ints]) -> Any:
         (indices, rows), collate_fn = task, self._settings.collate_fn
-        if collate_fn is None and self._source.pure:
-            return self._read(self._source.batch, rows, None)
+        if collate_fn is None or isinstance(collate_fn, AfterCollate):
+            batch = self._read(self._source.batch, rows, None) if self._source.pure else collate(self.fetch(*task))
+            return batch if collate_fn is None else collate_fn.finish(batch)
         fetched = self.fetch(indices, rows)
-        if collate_fn is None:
-            return collate(fetched)
         seed = key(self._settings.seed, "collate", int(indices[0]))
         return self._collating.call(seed, collate_fn, _as_list(self._source, fetched))
 

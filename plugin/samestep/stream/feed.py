@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from samestep.collate import AfterCollate
 from samestep.dealing import Dealer, LastStep
 from samestep.errors import SamestepError, StateError, TopologyError
 from samestep.exchange import Exchange, LocalExchange
@@ -164,6 +165,8 @@ class StreamFeed(Feed):
         for number, index in enumerate(first_indices.tolist()):
             if settings.collate_fn is None:
                 batch = shelf.batch(number * size, (number + 1) * size)
+            elif isinstance(settings.collate_fn, AfterCollate):
+                batch = settings.collate_fn.finish(shelf.batch(number * size, (number + 1) * size))
             else:
                 rows = shelf.rows(number * size, (number + 1) * size)
                 batch = guard.call(key(settings.seed, "collate", index), settings.collate_fn, rows)

@@ -16,11 +16,13 @@ from transformers.trainer_utils import has_length
 from samestep.accelerate import follow_mesh, topology_of
 from samestep.base import BaseLoader
 from samestep.build import build_loader
+from samestep.collate import AfterCollate
 from samestep.config import SECTION, Config, parse_config, read_config
 from samestep.errors import ConfigError
 from samestep.loader import Loader
 from samestep.mixing import Mix
 from samestep.transformers.evaluation import Evaluation, for_evaluation
+from samestep.transformers.integers import integer_columns, only_columns
 from samestep.transformers.packed import PackedCollator
 from samestep.transformers.progress import Progress
 from samestep.transformers.saved import KEY
@@ -99,7 +101,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         order = {"shuffle": False, "lanes": 1} if in_order else {}
         loader = self._build(config, dataset, batch_size, {**workers, **order, "repeat": mixed})
         if isinstance(loader, Loader) and loader.collate_fn is None:
-            loader.collate_fn = self._packed_collator() if loader.pack else collator
+            if loader.pack:
+                loader.collate_fn = self._packed_collator()
+            elif not (config.data or config.tokenizer) and (names := self._integer_columns(dataset)):
+                loader.collate_fn = AfterCollate(partial(only_columns, names))
+            else:
+                loader.collate_fn = collator
         return loader if is_training else Evaluation(self.accelerator, loader, dataset)
 
     def _build(self, config: Config, data: Any, batch_size: int | None, defaults: dict[str, Any]) -> Any:
@@ -119,13 +126,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             defaults={"seed": seed, **defaults},
         )
 
-    def _packed_collator(self) -> PackedCollator:
+    def _integer_columns(self, dataset: Any) -> list[str]:
+        if self.data_collator is not transformers.default_data_collator:
+            return []
+        return integer_columns(dataset, self._used_columns())
+
+    def _used_columns(self) -> list[str] | None:
         self._set_signature_columns_if_needed()
+        return self._signature_columns if self.args.remove_unused_columns else None
+
+    def _packed_collator(self) -> PackedCollator:
         config = getattr(self.model, "config", None)
         config = config.get_text_config() if isinstance(config, transformers.PreTrainedConfig) else None
         return PackedCollator(
             self.data_collator,
-            self._signature_columns if self.args.remove_unused_columns else None,
+            self._used_columns(),
             caches=bool(getattr(config, "use_cache", False)),
             flash="flash" in (getattr(config, "_attn_implementation", None) or ""),
         )
