@@ -1,7 +1,8 @@
 """The batch that rows give when there is no `collate_fn`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -31,7 +32,8 @@ def collate(rows: Rows) -> Any:
     return _column(rows)
 
 
-class AfterCollate(NamedTuple):
+@dataclass(frozen=True)
+class AfterCollate:
     """A `collate_fn` that only finishes the default batch, which a loader can make without Python rows."""
 
     finish: Callable[[Any], Any]
