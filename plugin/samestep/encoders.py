@@ -65,7 +65,7 @@ def _load(name: str) -> Any:
     try:
         from transformers import AutoTokenizer
     except ImportError as error:
-        raise ConfigError(f'Tokenizing needs transformers: pip install "samestep[tokenizers]". {error}') from error
+        raise ConfigError(f"Tokenizing needs samestep's `tokenizers` extra. Install it. {error}") from error
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:

@@ -38,7 +38,7 @@ def in_workers(
     function: Callable[[Any], Any], tasks: Iterable[Any], num_workers: int, *, pin_memory: bool, timeout: float
 ) -> Generator[Any, None, None]:
     """`map(function, tasks)`, computed ahead. The workers end with the generator."""
-    with _quiet():
+    with starting_quietly():
         loader = DataLoader(
             _Calls(function),
             batch_size=None,
@@ -58,7 +58,7 @@ def in_workers(
 
 def results_of(loader: DataLoader[Any]) -> Generator[Any, None, None]:
     """Iterates a DataLoader that has workers, explains their failures, and ends them unless they are persistent."""
-    with _quiet():
+    with starting_quietly():
         results: Any = iter(loader)
     keep_workers = loader.persistent_workers
     try:
@@ -78,9 +78,9 @@ def results_of(loader: DataLoader[Any]) -> Generator[Any, None, None]:
             results._shutdown_workers()
 
 
-def _quiet() -> "warnings.catch_warnings[None]":
-    """Hides torch's advice on the number of workers."""
-    return warnings.catch_warnings(action="ignore", category=UserWarning)
+def starting_quietly() -> "warnings.catch_warnings[None]":
+    """Hides torch's advice on the number of workers, and Python's on forking a process that has threads."""
+    return warnings.catch_warnings(action="ignore")
 
 
 def tie_to_parent(parent: int, worker_id: int = 0) -> None:

@@ -1,5 +1,6 @@
 """Adapters for Hugging Face `datasets`. The library itself is imported when one of them is first used."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from samestep.errors import ConfigError, DataError
@@ -28,6 +29,8 @@ class SourceConfigAdapter(DataAdapter):
     classes = ("samestep.config.SourceConfig",)
 
     def open(self, data: Any) -> Stream:
+        if find_spec("datasets") is None:
+            raise ConfigError("The config's \"data\" needs samestep's `datasets` extra. Install it.")
         from samestep_adapters.datasets.loading import open_source
 
         return open_source(data.path, data.model_extra)

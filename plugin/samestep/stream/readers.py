@@ -18,7 +18,7 @@ import torch
 from samestep.errors import DataError, SamestepError
 from samestep.stream.lanes import Block, Lanes, Reading, Request
 from samestep.wire import dumps
-from samestep.workers import process_context, tie_to_parent
+from samestep.workers import process_context, starting_quietly, tie_to_parent
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.1, 5.0
 
@@ -130,7 +130,8 @@ class _Process:
         self.progress = multiprocessing.RawValue(ctypes.c_int64)
         arguments = readings, self.progress, os.getpid()
         self._executor = cast(Any, ProcessPoolExecutor(1, process_context(), _start_process, arguments))
-        self._executor.submit(int)  # Starts the process.
+        with starting_quietly():
+            self._executor.submit(int)  # Starts the process.
         (self._process,) = self._executor._processes.values()
         results = self._executor._result_queue._writer
         if sys.platform == "linux":
