@@ -5,7 +5,7 @@ import deepspeed
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig
+from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig, PartialState
 from torch.utils.data import DataLoader, DistributedSampler
 
 import samestep
@@ -23,7 +23,10 @@ LOADERS = {
 
 def fresh(**options):
     forget_accelerate()
-    return Accelerator(cpu="deepspeed_plugin" not in options, **options)
+    PartialState(cpu=True)  # Without a GPU, Accelerate would otherwise take each DeepSpeed rank for rank 0.
+    accelerator = Accelerator(cpu="deepspeed_plugin" not in options, **options)
+    assert accelerator.process_index == samestep.Topology.of().rank
+    return accelerator
 
 
 def train(folder, kind, *, size=2, accumulation=3, resume=None, zero=None, until=6):
