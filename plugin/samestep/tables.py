@@ -41,7 +41,7 @@ class TableRows(Indexed):
     def batch(self, indices: Ints) -> dict[str, Any]:
         places = self._places(indices)
         chunks = [(self._arrays.get(chunk) or self._view(chunk), row) for chunk, row in places]
-        batch = {name: _stack([(arrays[name], row) for arrays, row in chunks]) for name in chunks[0][0]}
+        batch = {name: _stack(chunks, name) for name in chunks[0][0]}
         if others := [name for name, column in batch.items() if column is None]:
             batch |= collate(self._gather(places).select(others))
         return map_tensors(batch, _narrow) if self._narrow_floats else batch
@@ -77,11 +77,14 @@ class TableRows(Indexed):
         return arrays
 
 
-def _stack(rows: list[tuple[Any, int]]) -> torch.Tensor | None:
-    first = rows[0][0]
-    if first is None or any(array is None or array.shape[1:] != first.shape[1:] for array, _ in rows):
+def _stack(rows: list[tuple[dict[str, Any], int]], name: str) -> torch.Tensor | None:
+    """None unless all the rows' chunks have a view of this column, of one width."""
+    if (first := rows[0][0][name]) is None:
         return None
-    return torch.from_numpy(np.array([array[row] for array, row in rows], batch_dtype(first.dtype)))
+    try:
+        return torch.from_numpy(np.array([arrays[name][row] for arrays, row in rows], batch_dtype(first.dtype)))
+    except (TypeError, ValueError):
+        return None
 
 
 def _narrow(tensor: torch.Tensor) -> torch.Tensor:
