@@ -1,9 +1,11 @@
 """What `save_checkpoint` and `load_checkpoint` carry, and what `read_state` finds."""
 
+import json
 import pickle
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import deepspeed
 import pytest
@@ -79,7 +81,7 @@ def other_data(folder):
     assert (engine.global_steps, loader.position) == (2, 24)
 
     engine, loader = initialize(config({"seed": 8}))
-    with pytest.raises(StateError, match="seed was 7 and is now 8"):
+    with pytest.raises(StateError, match=r"seed was 7 and is now 8.*load_module_only=True"):
         engine.load_checkpoint(folder)
     assert loader.position == 0
 
@@ -137,6 +139,22 @@ TEXT = '{"samestep_deepspeed":1,"global_steps":2,"first_batch_size":12,"batch_si
 def test_the_saved_format_stays_as_it_is():
     saved = Saved(global_steps=2, first_batch_size=12, batch_size=12, loader={"position": 24})
     assert (KEY, encode(saved)) == ("samestep_state", TEXT)
+
+
+def golden(folder):
+    """Stand-ins for checkpoints of the first release: its text in place of today's."""
+    for name, text in json.loads(Path(__file__).with_name("golden.json").read_text()).items():
+        data = {"indexed": jobs.NUMBERS, "stream": jobs.Numbers()}[name]
+        engine, loader = initialize(data=data)
+        engine.save_checkpoint(folder, name)
+        file = folder / name / "mp_rank_00_model_states.pt"
+        torch.save(torch.load(file, weights_only=False) | {"global_steps": 5, "samestep_state": text}, file)
+        engine.load_checkpoint(folder)
+        assert next_step(engine, loader) == order([8], data, start=60)[0]
+
+
+def test_a_checkpoint_of_the_first_release_resumes_with_its_batch_size(tmp_path):
+    run_processes(1, golden, tmp_path)
 
 
 @pytest.mark.parametrize("zipped", [True, False])

@@ -7,7 +7,7 @@ import gc
 import json
 import weakref
 from argparse import Namespace
-from itertools import chain
+from itertools import chain, islice
 
 import pytest
 import torch
@@ -126,17 +126,16 @@ def wrong_loops():
         train(engine, foreign, 1)
 
     engine, loader = initialize()
-    next(iter(loader))
-    with pytest.raises(ConfigError, match="took 14 samples from the loader for its first step, which trained on 12"):
-        train(engine, loader, 1)
+    with pytest.raises(ConfigError, match="took 14 samples from the loader for step 1, which trained on 12"):
+        train(engine, islice(loader, 1, None), 1)
 
     engine, loader = initialize()
     state = loader.state_dict()
     next(iter(loader))
     loader.load_state_dict(state)
     assert samples([train(engine, loader, 1)]) == order([12])
-    next(iter(loader))  # A batch that is dropped later on, say for its length.
-    assert samples([train(engine, loader, 2)]) == order([12], start=14)
+    # A batch that is dropped later on, say for its length.
+    assert samples([train(engine, islice(loader, 1, None), 2)]) == order([12], start=14)
 
 
 def test_a_loop_that_could_not_be_resumed_is_stopped_at_its_first_step():

@@ -37,6 +37,7 @@ def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
         path, client_state = method(*args, **kwargs)
         steps.started = True
         if path is not None:
+            steps.note_load()
             text = client_state.pop(KEY, None)
             if inspect.signature(method).bind(*args, **kwargs).arguments.get("load_module_only"):
                 loader.load_state_dict(initial)
@@ -46,7 +47,10 @@ def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
 
     def resume(path: str, saved: Saved | None) -> None:
         if saved is not None and saved.global_steps == engine.global_steps:
-            loader.load_state_dict(saved.loader)
+            try:
+                loader.load_state_dict(saved.loader)
+            except StateError as error:
+                raise StateError(f"{path}: {error} To take the weights alone, pass load_module_only=True.") from None
             # DeepSpeed forgets set_train_batch_size(). A job that is started with another size means that size.
             if not steps.schedule and saved.first_batch_size == steps.first_batch_size:
                 steps.set_batch_size(saved.batch_size, "the checkpoint")

@@ -1,6 +1,7 @@
 """Who reads what under each of DeepSpeed's kinds of parallelism."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -38,13 +39,18 @@ class Mode:
         return box[0]
 
 
+def refuse_curriculum(document: Mapping[str, Any]) -> None:
+    """It needs only the config, so that `samestep check` can tell too."""
+    match document:
+        case {"data_efficiency": {"data_sampling": {"curriculum_learning": {"enabled": enabled}}}} if enabled:
+            raise ConfigError(
+                "DeepSpeed's curriculum learning (data_efficiency.data_sampling.curriculum_learning) picks the samples "
+                'itself, so it cannot be combined with the "samestep" section. Remove one of them.'
+            )
+
+
 def mode_of(engine: Any, config: Config) -> Mode:
     """The mode of an initialized engine, unless it is one that samestep cannot keep exact."""
-    if engine.curriculum_learning_enabled():
-        raise ConfigError(
-            "DeepSpeed's curriculum learning (data_efficiency.data_sampling.curriculum_learning) picks the samples "
-            'itself, so it cannot be combined with the "samestep" section. Remove one of them.'
-        )
     ulysses = hasattr(engine.mpu, "initialize_sequence_parallel")  # The engine's own test.
     if config.batch_size_schedule and (ulysses or engine.zenflow):
         raise ConfigError(

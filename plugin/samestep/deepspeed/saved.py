@@ -12,10 +12,8 @@ from os import PathLike
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from pydantic import ValidationError
-
 from samestep.errors import StateError
-from samestep.state import Count, Record, parse
+from samestep.state import Count, Record, parse, validated
 
 KEY = "samestep_state"
 _OPENING = '{"samestep_deepspeed":'
@@ -41,14 +39,7 @@ def encode(saved: Saved) -> str:
 
 def decode(text: Any) -> Saved:
     """The inverse of `encode`."""
-    try:
-        return Saved.model_validate(parse(text) if isinstance(text, str) else None)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise StateError(
-            f"The checkpoint's data state is damaged or from a newer release: {first['loc']}: {first['msg']}. "
-            "Upgrade samestep, or use another checkpoint."
-        ) from None
+    return validated(Saved, parse(text) if isinstance(text, str) else None, "The checkpoint's data state")
 
 
 def read_state(directory: str | PathLike[str]) -> dict[str, Any] | None:

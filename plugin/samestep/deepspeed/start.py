@@ -16,7 +16,7 @@ from samestep.base import BaseLoader
 from samestep.build import build_loader
 from samestep.config import SECTION, Config, parse_config
 from samestep.deepspeed.checkpoints import carry_state
-from samestep.deepspeed.modes import mode_of
+from samestep.deepspeed.modes import mode_of, refuse_curriculum
 from samestep.deepspeed.steps import Steps
 from samestep.errors import ConfigError
 
@@ -45,6 +45,7 @@ def start(
             return initialize(**call)  # type: ignore[no-any-return]
         config = parse_config(document.get(SECTION, {}))
         if not (idle := data is None and may_idle(config)):
+            refuse_curriculum(document)
             _check_data(config, data, call.get("collate_fn"))
         engine, optimizer, _, scheduler = initialize(**{**call, "training_data": None})
     if idle:
@@ -70,10 +71,9 @@ def start(
     else:
         # The engine leaves its throughput timer to whatever its `training_dataloader` is.
         engine.register_forward_pre_hook(lambda *_: engine.tput_timer.start())
-    # What scripts use of DeepSpeed's own loader. This one reshuffles without being told the epoch.
-    vars(loader).update(
-        batch_size=engine.train_micro_batch_size_per_gpu(), data_sampler=SimpleNamespace(set_epoch=lambda epoch: None)
-    )
+    # What scripts use of DeepSpeed's loader or of a DataLoader. This one reshuffles without being told the epoch.
+    sampler = SimpleNamespace(set_epoch=lambda epoch: None)
+    vars(loader).update(batch_size=engine.train_micro_batch_size_per_gpu(), data_sampler=sampler, sampler=sampler)
     if config.data is None and data is not loader:
         vars(loader)["dataset"] = data.dataset if isinstance(data, DataLoader) else data
     engine.training_dataloader = loader

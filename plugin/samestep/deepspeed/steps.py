@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from samestep.base import BaseLoader
+from samestep.deepspeed.looks import Looks
 from samestep.deepspeed.modes import Mode
 from samestep.deepspeed.schedule import batch_size_at
-from samestep.errors import BatchSizeNotFoundError, ConfigError
+from samestep.errors import BatchSizeNotFoundError, ConfigError, StateError
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -32,7 +33,8 @@ class Steps:
         self.first_batch_size = self.batch_size
         self._sizes = self._engine_sizes()
         self._set_train_batch_size = engine.set_train_batch_size
-        self._calls = 0
+        self._calls, self._stale_gradients = 0, False
+        self._looks = loader.around = Looks()
         self._restart()
         wrap(engine, "train_batch" if mode.pipeline else "step", self._step)
         wrap(engine, "set_train_batch_size", self._resize)
@@ -54,14 +56,24 @@ class Steps:
             self._set_train_batch_size(size)
             self._follow_sizes()
 
+    def note_load(self) -> None:
+        """DeepSpeed keeps an unfinished step's gradients when it loads a checkpoint."""
+        self._stale_gradients = self._calls > 0
+
     def _step(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         engine = self.engine
+        if self._stale_gradients:
+            raise StateError(
+                "load_checkpoint() was called in the middle of a step. DeepSpeed keeps that step's gradients, so this "
+                "one would mix samples from before and after the load. Finish the step first, or build a new engine."
+            )
         if self._fresh and not self._calls:
             self._check_schedule()
         self.started = True
         steps, samples = engine.global_steps, engine.global_samples
         result = method(*args, **kwargs)
         self._calls += 1
+        self._looks.stepped(self.loader)
         if engine.global_steps != steps:
             # Not every loop calls step() once per micro-batch, but the engine's sample count covers those that don't.
             counted = (engine.global_samples - samples) * self._sizes[1] // engine.train_batch_size()
@@ -91,23 +103,30 @@ class Steps:
                 "could resume its data. Iterate the loader that initialize() returns (pass your own DataLoader as "
                 'training_data), or remove the "samestep" section.'
             )
+        batches = self._micro_steps // self.mode.micro_steps_per_batch
+        if self._looks.put_back and self._looks.batches < batches:
+            raise ConfigError(
+                f"Step {self.engine.global_steps} trained on {batches} batches, of which {self._looks.batches} were "
+                "new: an iterator starts with the batches that no engine.step() has followed. Call iter(loader) once."
+            )
         try:
-            trained = self.loader.total_batch_size * self._micro_steps // self.mode.micro_steps_per_batch
+            trained = self.loader.total_batch_size * batches
         except BatchSizeNotFoundError:
             return
         # Later steps may drop a batch, as a resumed run will too. What a script takes at its start, it takes again
         # at every restart.
-        if self._fresh and taken > trained:
+        if taken > trained and (self._fresh or self._looks.lost_epoch):
             raise ConfigError(
-                f"The script took {taken} samples from the loader for its first step, which trained on {trained}. "
-                "Each restart would lose the others. Do not skip batches after load_checkpoint(), which has moved "
-                "the loader already, and leave reading ahead to num_workers. To look at a batch first, call "
-                "loader.load_state_dict() afterwards with the state from before."
+                f"The script took {taken} samples from the loader for step {self.engine.global_steps}, which trained "
+                f"on {trained}, so a restart would change the data. Do not skip batches after load_checkpoint(), "
+                "which has moved the loader already, and leave reading ahead to num_workers. To go through the data "
+                "without training, do so under torch.no_grad()."
             )
 
     def _mark(self, *, fresh: bool) -> None:
         self.state, self._position = self.loader.state_dict(), self.loader.position
         self._micro_steps, self._fresh = 0, fresh
+        self._looks.reset()
 
     def _restart(self) -> None:
         # A job that is about to load a checkpoint need not be able to run the schedule's first sizes.
