@@ -13,7 +13,7 @@ from samestep.errors import ConfigError
 
 def run(script: str, arguments: list[str]) -> None:
     """Run `script` as `python script *arguments` would. The changes to DeepSpeed and Trainer last for the process."""
-    if not Path(script).exists():
+    if not Path(script).is_file():
         raise ConfigError(f"There is no script at {script!r}. Usage: samestep run SCRIPT [ARGUMENTS...]")
     plugin = _Plugin()
     _after_import("deepspeed", plugin.patch_deepspeed)
@@ -21,7 +21,8 @@ def run(script: str, arguments: list[str]) -> None:
     sys.argv = [script, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = str(Path(script).resolve().parent)
-    runpy.run_path(script, run_name="__main__")
+    # Python makes `__file__` absolute, and scripts build paths on its folder.
+    runpy.run_path(str(Path(script).absolute()), run_name="__main__")
 
 
 class _Plugin:

@@ -156,3 +156,8 @@ def test_changed_rows_are_found_also_in_a_source_that_the_first_step_does_not_us
     assert "rare.jsonl are not those that the state was saved with" in cli.error(*words)
     status, out, _ = cli(*words, "--json")
     assert status == 1 and "digest" in json.loads(out)["error"]
+
+
+def test_check_refuses_curriculum_learning_as_the_hook_does(cli):
+    curriculum = {"enabled": True, "data_sampling": {"enabled": True, "curriculum_learning": {"enabled": True}}}
+    assert "curriculum learning" in cli.error("check", deepspeed_config({}, data_efficiency=curriculum), "--ranks", 1)

@@ -43,6 +43,7 @@ def test_a_step_that_is_no_step_is_a_usage_error(cli, capsys, step):
 def test_missing_files_are_named(cli, tmp_path):
     assert "nowhere.json" in cli.error("check", "nowhere.json", "--ranks", 1)
     assert "no script at 'nowhere.py'" in cli.error("run", "nowhere.py")
+    assert "no script at" in cli.error("run", tmp_path)
     assert "does not exist" in cli.error("state", tmp_path / "nowhere")
     assert "is not a checkpoint" in cli.error("state", tmp_path)
     status, _, err = cli("state", tmp_path, "--debug")
@@ -111,6 +112,19 @@ def test_the_state_of_a_prepared_loader_can_be_read_but_not_replayed(cli):
     assert "script's own sampler" in cli.error("show", {}, "--step", 1, "--checkpoint", state)
     assert "damaged" in cli.error("state", state | {"position": 4})
     assert "no format number" in cli.error("state", {"position": 4})
+
+
+def test_state_shows_every_loader_in_a_folder_from_accelerate(cli, tmp_path):
+    (folder := tmp_path / "saved").mkdir()
+    for number in (0, 2, 10):
+        with samestep.Loader(range(50), 1) if number else samestep.prepare(DataLoader(range(50))) as loader:
+            loader.seek(number)
+            (folder / f"samestep_{number}.json").write_text(json.dumps(loader.state_dict()))
+    assert [each["position"] for each in cli.json("state", folder)["loaders"]] == [0, 2, 10]
+    assert cli.text("state", folder).count("\n\ncheckpoint") == 2
+    assert "Pass the file" in cli.error("show", {}, "--step", 1, "--checkpoint", folder)
+    (folder / "samestep_2.json").write_text("{}")
+    assert "samestep_2.json" in cli.error("state", folder)
 
 
 class MakesFolder:

@@ -72,7 +72,7 @@ def _fail(error: Exception, options: Namespace) -> int:
 def _run_script(options: Namespace, words: list[str]) -> int:
     from samestep.run import run
 
-    start, found = words.index("run"), Path(options.script).exists()
+    start, found = words.index("run"), Path(options.script).is_file()
     try:
         # Taken from the words themselves, because argparse drops a "--".
         run(options.script, words[:start] + words[words.index(options.script, start + 1) + 1 :])

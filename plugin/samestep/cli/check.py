@@ -12,6 +12,7 @@ from samestep.cli.job import Job
 from samestep.cli.memory import measure
 from samestep.cli.sizes import accumulation, batch_sizes
 from samestep.cli.terminal import counted, table
+from samestep.deepspeed.modes import refuse_curriculum
 from samestep.deepspeed.schedule import batch_size_at
 from samestep.errors import ConfigError
 from samestep.feed import SourcePlan
@@ -27,6 +28,8 @@ def report(options: Namespace) -> dict[str, Any]:
     job = Job(options)
     config, ranks = job.config, options.ranks
     Skips(config.skip)
+    if job.framework == "deepspeed":
+        refuse_curriculum(job.document)
     batches = _batches(job)
     result = {
         "framework": job.framework_name,

@@ -49,17 +49,35 @@ class Checkpoint:
 
 
 def find_checkpoint(name: str) -> Checkpoint:
-    """The checkpoint in a folder, the one that a framework would resume from below it, or a JSON state file."""
+    """The checkpoint of a job with one loader."""
+    found = find_checkpoints(name)
+    if len(found) > 1:
+        names = ", ".join(each.path.name for each in found)
+        raise StateError(
+            f"{found[0].path.parent} holds the states of several loaders: {names}. Pass the file of the one that "
+            "trains; `samestep state` shows them all."
+        )
+    return found[0]
+
+
+def find_checkpoints(name: str) -> list[Checkpoint]:
+    """The checkpoint in a folder, the one that a framework would resume from below it, or a JSON state file.
+
+    Accelerate's folder gives one for each loader.
+    """
     path = Path(name)
     if not path.exists():
         raise StateError(f"There is no checkpoint at {path}: it does not exist.")
     if not path.is_dir() and path.name not in (trainer.FILE, "samestep.json"):
-        return _file(path)
+        return [_file(path)]
     folder = path if path.is_dir() else path.parent
     # Trainer and Accelerate come first: under DeepSpeed their folders hold an engine's checkpoint too.
-    for find in (_trainer, _accelerate, _deepspeed, _megatron):
-        if found := find(folder):
-            return found
+    if found := _trainer(folder):
+        return [found]
+    if loaders := _accelerate(folder):
+        return loaders
+    if found := _deepspeed(folder) or _megatron(folder):
+        return [found]
     raise StateError(
         f"{folder} is not a checkpoint of DeepSpeed, Megatron, Trainer or Accelerate. Pass the folder that the job "
         "saves to, one checkpoint's folder, or a JSON file with loader.state_dict()."
@@ -83,12 +101,9 @@ def _trainer(folder: Path) -> Checkpoint | None:
     return Checkpoint(found, "trainer", saved.loader if saved else None, step)
 
 
-def _accelerate(folder: Path) -> Checkpoint | None:
-    files = sorted(each for each in folder.glob("samestep_*.json") if re.fullmatch(r"samestep_\d+\.json", each.name))
-    if len(files) > 1:
-        names = ", ".join(file.name for file in files)
-        raise StateError(f"{folder} holds the states of several loaders: {names}. Pass one of these files.")
-    return _file(files[0]) if files else None
+def _accelerate(folder: Path) -> list[Checkpoint]:
+    files = [each for each in folder.glob("samestep_*.json") if re.fullmatch(r"samestep_\d+\.json", each.name)]
+    return [_file(file) for file in sorted(files, key=lambda file: (len(file.name), file.name))]
 
 
 def _deepspeed(folder: Path) -> Checkpoint | None:

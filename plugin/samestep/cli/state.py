@@ -6,15 +6,24 @@ from collections.abc import Iterator
 from typing import Any
 
 from samestep.cli.arguments import FRAMEWORKS
-from samestep.cli.checkpoints import Checkpoint, find_checkpoint
+from samestep.cli.checkpoints import Checkpoint, find_checkpoints
 from samestep.cli.terminal import table
+from samestep.errors import StateError
 from samestep.saved import SourceState
 from samestep.state import verify
 
 
 def report(options: Namespace) -> dict[str, Any]:
-    checkpoint = find_checkpoint(options.checkpoint)
-    content = verify(checkpoint.required_state())
+    loaders = [_of_checkpoint(checkpoint) for checkpoint in find_checkpoints(options.checkpoint)]
+    return loaders[0] if len(loaders) == 1 else {"loaders": loaders}
+
+
+def _of_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+    state = checkpoint.required_state()
+    try:
+        content = verify(state)
+    except StateError as error:
+        raise StateError(f"{checkpoint.path}: {error}") from None
     result = {
         "path": str(checkpoint.path),
         "framework": FRAMEWORKS.get(checkpoint.framework or ""),
@@ -58,6 +67,13 @@ def _source(source: SourceState, total: int) -> dict[str, Any]:
 
 
 def lines(report: dict[str, Any], options: Namespace) -> Iterator[str]:
+    for number, loader in enumerate(report.get("loaders", [report])):
+        if number:
+            yield ""
+        yield from _lines_of_loader(loader)
+
+
+def _lines_of_loader(report: dict[str, Any]) -> Iterator[str]:
     rows = [
         ("checkpoint", report["path"]),
         ("framework", report["framework"]),
