@@ -30,10 +30,12 @@ FORMATS = {".jsonl": "json", ".json": "json", ".parquet": "parquet", ".csv": "cs
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
 
 # On a CPU, DeepSpeed would first spend a minute compiling a shared-memory extension that the demo can do without.
+# The engine keeps gloo's threads alive, which can abort a finished rank while the interpreter shuts down.
 RANK_MAIN = """
-import runpy, sys, deepspeed
+import os, runpy, sys, deepspeed
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 runpy.run_path(sys.argv.pop(1), run_name="__main__")
+os._exit(0)
 """
 
 

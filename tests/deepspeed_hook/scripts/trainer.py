@@ -1,6 +1,8 @@
 """A Trainer script that has never heard of samestep: `trainer.py CLASS CONFIG [CHECKPOINT]`."""
 
+import atexit
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -44,3 +46,5 @@ assert isinstance(trainer, kind)
 trainer.train(resume_from_checkpoint=checkpoint[0] if checkpoint else None)
 Path(f"rank{settings.process_index}.json").write_text(json.dumps({"seen": Toy.seen}))
 torch.distributed.destroy_process_group()
+# The engine keeps gloo's threads alive, and they can abort a process while the interpreter shuts down.
+atexit.register(os._exit, 0)
