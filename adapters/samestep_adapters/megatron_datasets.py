@@ -21,6 +21,9 @@ _BLEND = f"{_PACKAGE}.blended_dataset.BlendedDataset"
 class MegatronSamples(Indexed):
     """Any Megatron data set, through its own `__getitem__` and torch's collation, as Megatron's loader reads it."""
 
+    read_in_sequence = False
+    """Set by a caller that does not shuffle. A blend may then grow with the run, since it begins as it did."""
+
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
 
@@ -31,12 +34,16 @@ class MegatronSamples(Indexed):
         config, parts = self.dataset.config, _parts(self.dataset)
         return {
             "class": type(parts[0]).__name__,
+            "length": len(self),
             "seed": config.random_seed,
             "sequence_length": config.sequence_length,
             "documents": sum(len(part.indices) for part in parts),
             "shuffle": _digest([_shuffle_start(part) for part in parts]),
             "weights": _digest([round(float(weight), 9) for weight in getattr(self.dataset, "weights", ())]),
         }
+
+    def matches(self, identity: dict[str, Any]) -> bool:
+        return self.read_in_sequence and identity | {"length": len(self)} == self.identity()
 
     def fetch(self, indices: Ints) -> list[Any]:
         return [self.dataset[index] for index in indices.tolist()]

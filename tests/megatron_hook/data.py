@@ -6,6 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
+import samestep
 from tests.megatron_hook.launch import SEQ_LENGTH, VOCABULARY
 
 EOD = VOCABULARY - 1
@@ -41,9 +42,15 @@ def streams(sample_counts, vp_stage=None, train="train-*.parquet"):
     return parquet_stream(train), parquet_stream("valid-*.parquet"), parquet_stream("valid-*.parquet")
 
 
-def own_batches(sample_counts):
+def mixed(sample_counts):
+    """A provider with no test data."""
+    sources = {"train": (parquet_stream("train-*.parquet"), 0.75), "valid": (parquet_stream("valid-*.parquet"), 0.25)}
+    return samestep.mix(sources), samestep.mix(sources), []
+
+
+def own_batches(sample_counts, drop_last=True):
     """A provider that keeps its DataLoader, whose batches are in Megatron's form already."""
     texts = torch.randint(VOCABULARY, (20, SEQ_LENGTH + 1), generator=torch.Generator().manual_seed(0))
     constant = {"loss_mask": torch.ones(SEQ_LENGTH), "position_ids": torch.arange(SEQ_LENGTH)}
     samples = [{"tokens": text[:-1], "labels": text[1:], **constant} for text in texts]
-    return torch.utils.data.DataLoader(samples, batch_size=2, shuffle=True), None, None
+    return torch.utils.data.DataLoader(samples, batch_size=2, shuffle=True, drop_last=drop_last), None, None

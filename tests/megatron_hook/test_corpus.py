@@ -68,6 +68,7 @@ def test_the_example_config_trains_with_document_borders(megatron, unbroken, tmp
         ("", "needs --samestep-config"),
         (f"{CORPUS} --eval-iters 1", "Pass --eval-iters 0"),
         (f"{CORPUS} --seq-length 32", "packed to 64 tokens, but --seq-length is 32"),
+        (f"{CORPUS} --sft", "--sft is for Megatron's own"),
         (f"{CORPUS} --vocab-size 100", "the model's vocabulary has 128 entries"),
         (f"{CORPUS} --save msc://profile/run", "cannot save with a URL as --save"),
     ],

@@ -1,6 +1,8 @@
 """`pretrain()` on .bin and .idx files. The oracle is the same script without samestep."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +64,16 @@ def test_checkpoints_resume_with_and_without_samestep(megatron, ours, stock, sav
     assert resumed.losses(training=False) == stock.losses(3, training=False)
 
 
+def test_a_released_state_goes_on(megatron, stock, tmp_path):
+    """Every later release must go on from golden.json, so never change what it holds."""
+    shutil.copytree(megatron.cwd / "stock", tmp_path, dirs_exist_ok=True)
+    shutil.copy(Path(__file__).with_name("golden.json"), tmp_path / "iter_0000003/samestep.json")
+    (tmp_path / "skip.json").write_text('{"skip": [[8, 16]]}')
+    flags = f"{BLEND} {EVAL} --samestep-config {tmp_path}/skip.json --load {tmp_path} --ckpt-step 3 --exit-interval 5"
+    resumed = megatron.pretrain(flags)
+    assert resumed.samples() == stock.samples(4) and resumed.steps(training=False)[4] == stock.steps(training=False)[4]
+
+
 def test_the_state_can_be_read_without_megatron(megatron, ours, stock):
     assert read_state(megatron.cwd / "ours")["position"] == 6 * GLOBAL_BATCH
     assert read_state(megatron.cwd / "ours/iter_0000003")["position"] == 3 * GLOBAL_BATCH
@@ -74,13 +86,41 @@ def test_a_finished_run_can_be_made_longer_on_more_ranks(megatron, ours):
     assert list(longer.steps()) == [6, 7, 8] and longer.steps() == megatron.pretrain(flags, plugin=False).steps()
 
 
+def test_a_shuffled_blend_cannot_be_made_longer_since_its_order_would_change(megatron, tmp_path):
+    (tmp_path / "config.json").write_text('{"shuffle": true}')
+    flags = f"{BLEND} --samestep-config {tmp_path}/config.json --save {tmp_path} --load {tmp_path}"
+    megatron.pretrain(f"{flags} --exit-interval 1")
+    log = megatron.pretrain(f"{flags} --train-iters 9 --override-opt-param-scheduler", fails=True).log
+    assert "StateError" in log and "length was" in log
+
+
 def test_a_resume_on_another_blend_is_refused(megatron, ours):
     log = megatron.pretrain(f"{FILES} 0.5 web 0.5 code --load ours --ckpt-step 3", fails=True).log
     assert "StateError" in log and "weights was" in log and "delete ours/iter_0000003/samestep.json" in log
 
 
-def test_a_missing_flag_is_named(megatron):
-    assert "Pass --dataloader-type external" in megatron.pretrain(f"{ONE} --dataloader-type single", fails=True).log
+@pytest.mark.parametrize(
+    ("flags", "section", "provider", "message"),
+    [
+        ("--dataloader-type single", {}, None, "Pass --dataloader-type external"),
+        (f"--split 1,0,0 {EVAL}", {}, None, "there is no validation data"),
+        ("", {"batch_size_schedule": {"0": 8}}, None, "by --step-batch-size-schedule"),
+        ("--save msc://profile/run", {"start_position": 0}, None, "cannot save with a URL as --save"),
+        ("", {}, Remote("data.own_batches", drop_last=False), "Build it with drop_last=True"),
+        ("", {}, str, "must return (training, validation, test)"),
+        ("--full-validation --micro-batch-size 1", {}, Remote("data.streams"), "needs one of Megatron's own data sets"),
+    ],
+)
+def test_what_cannot_work_is_named_before_training(megatron, tmp_path, flags, section, provider, message):
+    (tmp_path / "config.json").write_text(json.dumps(section))
+    refused = megatron.pretrain(
+        f"{ONE} --samestep-config {tmp_path}/config.json {flags}", provider=provider, fails=True
+    )
+    assert message in refused.log and not refused.events
+
+
+def test_virtual_stages_need_a_provider_that_takes_their_number(megatron):
+    assert "keyword argument vp_stage" in megatron.pretrain(f"{ONE} {VPP}", ranks=2, provider=len, fails=True).log
 
 
 def test_skipped_ranges_hold_across_restarts_and_megatron_counts_what_it_trained_on(megatron, stock):

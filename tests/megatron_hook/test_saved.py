@@ -6,7 +6,7 @@ from samestep.megatron.saved import FILE_NAME, Saved, read_state, written_around
 
 def save(root, name, position):
     with written_around(root / name, Saved(consumed_train_samples=position, train={"position": position})):
-        assert not list((root / name).iterdir()), "Megatron must find its folder empty"
+        assert not list(root.glob(f"{name}/*")), "Megatron must find no file of ours in its folder"
 
 
 def test_the_root_gives_the_state_of_the_iteration_that_megatron_calls_complete(tmp_path):
@@ -19,16 +19,24 @@ def test_the_root_gives_the_state_of_the_iteration_that_megatron_calls_complete(
         assert read_state(tmp_path) == {"position": position}
 
 
+def test_a_second_save_of_an_iteration_replaces_the_state(tmp_path):
+    save(tmp_path, "iter_0000003", 24)
+    save(tmp_path, "iter_0000003", 12)
+    assert read_state(tmp_path / "iter_0000003") == {"position": 12}
+
+
 def test_other_folders_hold_no_state(tmp_path):
     assert read_state(tmp_path) is None and read_state(tmp_path / "missing") is None
 
 
-def test_a_file_of_the_first_format_still_opens(tmp_path):
-    (tmp_path / FILE_NAME).write_text(
+@pytest.mark.parametrize("name", ["iter_0000003/samestep.json", "samestep-iter_0000003.json"])
+def test_a_file_of_the_first_format_still_opens(tmp_path, name):
+    (tmp_path / "iter_0000003").mkdir()
+    (tmp_path / name).write_text(
         '{"format": 1, "kind": "megatron", "consumed_train_samples": 24, "train": {"position": 24}, "valid": null, '
         '"checksum": "0aa808e688aad4ad"}'
     )
-    assert read_state(tmp_path) == {"position": 24}
+    assert read_state(tmp_path / "iter_0000003") == {"position": 24}
 
 
 @pytest.mark.parametrize("damage", [lambda text: text[:-9], lambda text: text.replace("24", "25"), lambda text: "[]"])

@@ -154,11 +154,12 @@ def test_a_kill_during_a_save_leaves_a_checkpoint_with_its_state(train, unbroken
     assert read_state(tmp_path)["position"] == 6 * GLOBAL_BATCH
 
 
-@wide
-def test_a_non_persistent_checkpoint_has_the_state(train, unbroken, tmp_path):
-    flags = f"--save {tmp_path} --load {tmp_path} --non-persistent-ckpt-type global --non-persistent-save-interval 2"
-    train(flags, meddle=Remote("job.die_in_the_save_of", 4, True), fails=True)
-    assert train(flags).steps() == unbroken.steps(4)
+@pytest.mark.parametrize("complete", [False, pytest.param(True, marks=wide)])
+def test_a_kill_during_a_non_persistent_save_leaves_a_checkpoint_with_its_state(train, unbroken, tmp_path, complete):
+    flags = f"--save {tmp_path} --load {tmp_path} --save-interval 9"
+    flags += " --non-persistent-ckpt-type global --non-persistent-save-interval 2"
+    train(flags, meddle=Remote("job.die_in_the_save_of", 4, complete), fails=True)
+    assert train(flags).steps() == unbroken.steps(4 if complete else 2)
 
 
 def test_a_missing_state_is_an_error_until_the_config_says_where_to_start(train, unbroken, checkpoint):
@@ -195,6 +196,13 @@ def test_readers_outlive_the_signal_that_asks_megatron_to_save_and_exit(train, u
     flags = f"--num-workers 2 --exit-signal-handler --save {tmp_path}"
     assert train(flags, meddle=Remote("job.signal_every_process_in", 4)).samples() == unbroken.samples()[:40]
     assert read_state(tmp_path)["position"] == 5 * GLOBAL_BATCH
+
+
+def test_a_provider_may_return_a_mix_and_an_empty_split(megatron, train):
+    rows = pq.read_table(list(megatron.cwd.glob("valid-*.parquet")))["input_ids"].to_pylist()
+    run = train("--eval-iters 1 --train-iters 2", provider=Remote("data.mixed"))
+    assert sum(sample["tokens"][1] in [row[:-1] for row in rows] for sample in run.samples()) == 4
+    assert run.losses(training=False)
 
 
 def test_a_provider_may_keep_its_data_loader(train, tmp_path):

@@ -30,11 +30,11 @@ class Resume:
         self._consumed: int = run.counters.consumed_train_samples
         self._folder: Path | None = None
         if self._consumed and run["load"]:
-            for non_persistent in (True, False) if run["non_persistent_ckpt_type"] == "global" else (False,):
-                root = run.checkpoint_root(run["load"], non_persistent)
-                self._folder = saved.iteration_folder(root, run.counters.iteration or None)
-                if self._folder.is_dir():
-                    break
+            self._folder = saved.iteration_folder(Path(run["load"]), run.counters.iteration or None)
+            if run["non_persistent_ckpt_type"] == "global":
+                latest = saved.find_folder(run.checkpoint_root(run["load"], non_persistent=True))
+                if latest.name == self._folder.name:
+                    self._folder = latest
         self._file = saved.find_file(self._folder) if self._folder else None
         self._saved = saved.read(self._file) if self._file else None
 

@@ -3,6 +3,7 @@
 import inspect
 from argparse import ArgumentParser
 from collections.abc import Callable
+from operator import length_hint
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from samestep.base import BaseLoader
 from samestep.build import build_loader
 from samestep.config import Config, read_config
 from samestep.errors import ConfigError
+from samestep.foreign.adapters import loader_adapter
 from samestep.loader import Loader
 from samestep.megatron.batches import TokenRows
 from samestep.megatron.checkpoints import Resume, save_with_checkpoints, why_no_state_fits
 from samestep.megatron.feeds import Feed, TrainFeed
 from samestep.megatron.run import Run, topology
+from samestep.mixing import Mix
 from samestep.opening import open_data
 from samestep.sources import Indexed
 
@@ -45,8 +48,14 @@ def datasets_provider(provider: Provider | None = None) -> Provider:
         run = Run()
         config = _config(run, has_provider=provider is not None)
         train, valid, test = _call(provider, sample_counts, vp_stage) if provider else (None, None, None)
+        is_first = torch.distributed.get_rank() == 0 and not vp_stage  # Other stages may rightly have no data.
+        if is_first and _is_absent(valid) and (run["eval_iters"] or run["full_validation"]):
+            raise ConfigError(
+                "Megatron is set to evaluate, but there is no validation data. Pass --eval-iters 0, or give "
+                'datasets_provider() a provider that returns some. The config\'s "data" is for training only.'
+            )
         resume = Resume(run)
-        saves = torch.distributed.get_rank() == 0 and not vp_stage and not why_no_state_fits(run)
+        saves = is_first and not why_no_state_fits(run)
         train_feed = _train_feed(run, config, train, resume, saves)
         if run["full_validation"]:
             valid_feed, valid = None, _full_validation(run, valid)
@@ -79,11 +88,6 @@ def _config(run: Run, *, has_provider: bool) -> Config:
             "There is no data: datasets_provider() was given no provider, so it needs --samestep-config with a file "
             'that has "data". The script adds that flag with extra_args_provider=samestep.megatron.add_arguments.'
         )
-    if not has_provider and (run["eval_iters"] or run["full_validation"]):
-        raise ConfigError(
-            'The config\'s "data" is for training only, but Megatron is set to evaluate. Pass --eval-iters 0, or give '
-            "datasets_provider() a provider that returns (None, validation data, test data)."
-        )
     return config
 
 
@@ -106,7 +110,7 @@ def _train_feed(run: Run, config: Config, data: Any, resume: Resume, saves: bool
     if run["skip_train"] or (config.data is None and data is None):
         return None
     loader, sequential = _loader(run, config, data, run["micro_batch_size"], run.micro_batches)
-    if (setting := why_no_state_fits(run)) and (config.skip or not sequential):
+    if (setting := why_no_state_fits(run)) and (config.skip or config.start_position is not None or not sequential):
         raise ConfigError(f"This data needs a saved state, which samestep cannot save with {setting}. Use a folder.")
     skipped_any = any(start < run.counters.consumed_train_samples for start, _ in config.skip)
     resume.place_train(loader, megatrons_order=sequential and not skipped_any, start_position=config.start_position)
@@ -114,9 +118,9 @@ def _train_feed(run: Run, config: Config, data: Any, resume: Resume, saves: bool
 
 
 def _eval_feed(run: Run, config: Config, data: Any) -> Feed | None:
-    if data is None or (_is_megatrons(data) and not len(data)):
+    if _is_absent(data):
         return None
-    if isinstance(data, BaseLoader | DataLoader):
+    if _is_loader(data):
         shared = set[str]()
     else:
         shared = config.model_fields_set & (_READING if _is_megatrons(data) else _READING | _SHAPING)
@@ -128,9 +132,12 @@ def _eval_feed(run: Run, config: Config, data: Any) -> Feed | None:
 def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_batches: int) -> tuple[BaseLoader, bool]:
     """The loader, and whether it takes indexed data from front to back as Megatron's own does."""
     indexed, collate_fn = False, None
-    if not (isinstance(data, BaseLoader | DataLoader) or config.data or config.tokenizer or config.pack):
+    shuffled = config.shuffle and "shuffle" in config.model_fields_set
+    if not (_is_loader(data) or isinstance(data, Mix) or config.data or config.tokenizer or config.pack):
         source = open_data(data)
-        collate_fn = default_collate if _is_megatrons(data) and not source.pure else None
+        if _is_megatrons(data):
+            source.read_in_sequence = not shuffled  # type: ignore[union-attr]
+            collate_fn = None if source.pure else default_collate
         data, indexed = source, isinstance(source, Indexed)
     reading = {"num_workers": run["num_workers"], "pin_memory": run["pin_memory"] is not False}
     loader = build_loader(
@@ -142,9 +149,14 @@ def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_ba
         collate_fn=list if run.wants_lists else collate_fn,
         defaults={"seed": run["seed"], "shuffle": not indexed, "repeat": True, **reading},
     )
+    if not (isinstance(loader, Loader) or loader.drop_last):
+        raise ConfigError(
+            "This DataLoader may end an epoch with a short or padded batch, but Megatron needs whole micro-batches. "
+            "Build it with drop_last=True, or return its data set, of which no row is then left out."
+        )
     if loader is data:
         loader.repeat = True  # Megatron knows no epochs.
-    return loader, indexed and not (config.shuffle and "shuffle" in config.model_fields_set)
+    return loader, indexed and not shuffled
 
 
 def _converter(run: Run, loader: BaseLoader, data: Any, config: Config) -> TokenRows | None:
@@ -178,6 +190,15 @@ def _full_validation(run: Run, data: Any) -> Any:
     sampler = data_samplers.MegatronFullValidationSampler(len(data), ranks.rank, ranks.size)
     collate_fn = list if run.wants_lists else None
     return DataLoader(data, batch_sampler=sampler, collate_fn=collate_fn, generator=torch.Generator())
+
+
+def _is_loader(data: Any) -> bool:
+    return isinstance(data, BaseLoader | DataLoader) or loader_adapter(data) is not None
+
+
+def _is_absent(data: Any) -> bool:
+    """As in Megatron, an empty data set stands for none."""
+    return data is None or (not _is_loader(data) and length_hint(data, 1) == 0)
 
 
 def _is_megatrons(data: Any) -> bool:

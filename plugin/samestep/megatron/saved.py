@@ -62,17 +62,20 @@ def read(file: Path) -> Saved:
 def written_around(folder: Path, saved: Saved) -> Iterator[None]:
     """Have the state on disk before Megatron writes its checkpoint, and so before it can call that complete.
 
-    Meanwhile the file waits beside the folder: Megatron takes a folder that is not empty for a damaged checkpoint.
+    Meanwhile the file waits beside the folder, which is left to Megatron to make: it takes one that is not empty for
+    a damaged checkpoint, and of non-persistent ones it would keep the new folder and delete the last complete one.
     """
     waiting = _waiting(folder)
     partial = waiting.with_suffix(".partial")
-    folder.mkdir(parents=True, exist_ok=True)
+    waiting.parent.mkdir(parents=True, exist_ok=True)
     with partial.open("w", encoding="utf-8") as file:
         json.dump(seal(_KIND, saved), file)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(waiting)
+    (folder / FILE_NAME).unlink(missing_ok=True)  # --verify-integrity would record an earlier save's file.
     yield
+    folder.mkdir(exist_ok=True)
     waiting.replace(folder / FILE_NAME)
 
 
