@@ -27,7 +27,7 @@ _iterated: "WeakSet[BaseLoader]" = WeakSet()
 
 def _stop_all() -> None:
     for loader in list(_iterated):
-        loader._interrupt()
+        loader.close()
 
 
 # An ordinary atexit handler would run only after the executors had finished all their reading ahead.
