@@ -87,6 +87,20 @@ def test_listing_moves_the_loader_and_cannot_be_mixed_with_training():
     run_processes(1, listing)
 
 
+def never_stepping(folder):
+    engine, loader = initialize()
+    taken = list(islice(loader, 3))
+    engine.save_checkpoint(folder)
+    engine, resumed = initialize()
+    engine.load_checkpoint(folder)
+    return resumed.position, sum(len(batch[0]) for batch in taken)
+
+
+def test_a_script_that_never_steps_the_engine_saves_the_loaders_own_place(tmp_path):
+    ((position, taken),) = run_processes(1, never_stepping, tmp_path)
+    assert position == taken > 0
+
+
 def overflowing(folder):
     settings = config(bf16={"enabled": True, "check_grad_overflow": True}, zero_optimization={"stage": 2})
     engine, loader = initialize(settings)

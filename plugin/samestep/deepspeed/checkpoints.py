@@ -28,7 +28,7 @@ def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
             first_batch_size=steps.first_batch_size,
             batch_size=steps.batch_size,
             # Which rank's copy comes back depends on the ZeRO stage and the pipeline, so all save the same.
-            loader=steps.mode.from_first_rank(steps.state),
+            loader=steps.mode.from_first_rank(steps.state_to_save()),
         )
         call.arguments["client_state"] = {**own, KEY: encode(saved)}
         return method(*call.args, **call.kwargs)

@@ -51,6 +51,11 @@ class Looks:
             self.lost_epoch |= self._peek is not None and self.batches > self._peek.batches
             self.keep()
 
+    @property
+    def listing(self) -> bool:
+        """Whether more batches are out than one in hand, and not for an evaluation."""
+        return self.batches > 1 and not self._evaluation
+
     def stepped(self, loader: BaseLoader) -> None:
         """The engine has trained: on the batch that was in hand before an evaluation, or else on that loop's own."""
         if self._evaluation and self._evaluation.batches > self._settled:

@@ -56,6 +56,11 @@ class Steps:
             self._set_train_batch_size(size)
             self._follow_sizes()
 
+    def state_to_save(self) -> dict[str, Any] | None:
+        """`state`, unless the script goes through the data without ever calling the engine's step."""
+        untrained = self._fresh and not self._calls and self._looks.listing
+        return self.loader.state_dict() if untrained else self.state
+
     def note_load(self) -> None:
         """DeepSpeed keeps an unfinished step's gradients when it loads a checkpoint."""
         self._stale_gradients = self._calls > 0
