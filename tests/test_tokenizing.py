@@ -20,8 +20,8 @@ from transformers import AutoTokenizer, ByT5Tokenizer, GPT2Config, PreTrainedTok
 
 import samestep
 from samestep import ConfigError, DataError, StateError, tokenize
-from samestep.encoders import FAST_PATTERNS, FastEncoder, PythonEncoder, RustEncoder, open_encoder
-from samestep.opening import open_stream
+from samestep.data.encoders import FAST_PATTERNS, FastEncoder, PythonEncoder, RustEncoder, open_encoder
+from samestep.data.opening import open_stream
 from samestep.sources import Piece, Stream
 
 GPT2 = "openai-community/gpt2"

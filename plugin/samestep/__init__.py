@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from samestep.data.tokenizing import tokenize as tokenize
     from samestep.errors import AdapterError as AdapterError
     from samestep.errors import BatchSizeNotFoundError as BatchSizeNotFoundError
     from samestep.errors import ConfigError as ConfigError
@@ -14,11 +15,10 @@ if TYPE_CHECKING:
     from samestep.foreign import batch_layout as batch_layout
     from samestep.foreign import prepare as prepare
     from samestep.loader import Loader as Loader
-    from samestep.mixing import mix as mix
-    from samestep.packing import Pack as Pack
+    from samestep.order.mixing import mix as mix
+    from samestep.order.packing import Pack as Pack
     from samestep.protocols import BatchLayout as BatchLayout
     from samestep.protocols import BatchSizeProvider as BatchSizeProvider
-    from samestep.tokenizing import tokenize as tokenize
     from samestep.topology import Topology as Topology
 
 # Names are imported at first use, so that `import samestep` costs nothing and loads no framework.
@@ -30,15 +30,15 @@ _HOMES = {
     "ConfigError": "errors",
     "DataError": "errors",
     "Loader": "loader",
-    "Pack": "packing",
+    "Pack": "order.packing",
     "SamestepError": "errors",
     "StateError": "errors",
     "Topology": "topology",
     "TopologyError": "errors",
     "batch_layout": "foreign",
-    "mix": "mixing",
+    "mix": "order.mixing",
     "prepare": "foreign",
-    "tokenize": "tokenizing",
+    "tokenize": "data.tokenizing",
 }
 _SUBMODULES = ("accelerate", "deepspeed", "megatron", "testing", "transformers")
 __all__ = list(_HOMES)

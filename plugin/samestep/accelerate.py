@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from accelerate.utils import recursively_apply
 
 from samestep.base import BaseLoader
+from samestep.batching.nested import join
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, StateError
-from samestep.nested import join
 from samestep.state import MAX_STATE_BYTES, parse
 from samestep.topology import Topology
 

@@ -12,10 +12,10 @@ from weakref import WeakSet
 import torch
 from torch.utils.data import get_worker_info
 
+from samestep.batching.nested import join, move
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, SamestepError, TopologyError
 from samestep.exchange import Exchange
-from samestep.nested import join, move
 from samestep.protocols import BatchLayout
 from samestep.topology import Topology, checked_topology
 

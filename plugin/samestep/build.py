@@ -8,13 +8,13 @@ from torch.utils.data import DataLoader
 
 from samestep.base import BaseLoader
 from samestep.config import Config
+from samestep.data.tokenizing import tokenize
 from samestep.errors import ConfigError
 from samestep.foreign import prepare
 from samestep.foreign.adapters import loader_adapter
 from samestep.loader import Loader
-from samestep.mixing import mix
-from samestep.packing import Pack
-from samestep.tokenizing import tokenize
+from samestep.order.mixing import mix
+from samestep.order.packing import Pack
 from samestep.topology import Topology
 
 _FOR_HOOKS = {"start_position", "batch_size_schedule"}

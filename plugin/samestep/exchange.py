@@ -11,9 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from samestep.batching.wire import dumps, split
 from samestep.errors import SamestepError, TopologyError
-from samestep.keys import key
-from samestep.wire import dumps, split
+from samestep.order.keys import key
 
 _BUSY, _FAILED, _READY = b"b", b"f", b"r"
 

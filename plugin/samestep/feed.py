@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from samestep.dealing import Dealer, LastStep
+from samestep.order.dealing import Dealer, LastStep
 from samestep.saved import SourceState
 from samestep.sources import Stream
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from samestep.digest import digest
+from samestep.batching.digest import digest
 from samestep.errors import StateError
 from samestep.saved import Fingerprint
 from samestep.seeding import borrowed_generators, seed_generators

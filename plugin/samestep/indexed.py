@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from samestep.collate import AfterCollate, collate
-from samestep.dealing import Dealer, LastStep
+from samestep.batching.collate import AfterCollate, collate
+from samestep.batching.nested import pin
 from samestep.errors import SamestepError
 from samestep.faults import back_off, is_passing, read_error
 from samestep.feed import ONLY_SOURCE, Feed, Origin, Sample
 from samestep.fingerprint import Recogniser
 from samestep.guard import Guard
-from samestep.keys import indexed_order, key
-from samestep.nested import pin
+from samestep.order.dealing import Dealer, LastStep
+from samestep.order.keys import indexed_order, key
 from samestep.saved import SourceState
 from samestep.settings import Settings
 from samestep.sources import Indexed, Ints, Rows

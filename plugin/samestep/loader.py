@@ -7,19 +7,19 @@ from weakref import proxy
 import torch
 
 from samestep.base import DEFAULT_TIMEOUT, BaseLoader
+from samestep.batching.nested import require_entries
 from samestep.checks import whole_number
-from samestep.dealing import Dealer, LastStep, StepLog
+from samestep.data.opening import open_data
 from samestep.errors import ConfigError, DataError, StateError
 from samestep.feed import ONLY_SOURCE, Feed, Sample, SourcePlan
 from samestep.indexed import IndexedFeed
-from samestep.mixing import Mix, mix
-from samestep.nested import require_entries
-from samestep.opening import open_data
-from samestep.packing import Pack
+from samestep.order.dealing import Dealer, LastStep, StepLog
+from samestep.order.mixing import Mix, mix
+from samestep.order.packing import Pack
+from samestep.order.skips import Skips
 from samestep.protocols import BatchLayout
 from samestep.saved import LoaderState
 from samestep.settings import Settings
-from samestep.skips import Skips
 from samestep.sources import Indexed, Stream
 from samestep.state import require_same, seal, unseal
 from samestep.stream.feed import StreamFeed

@@ -6,8 +6,8 @@ from typing import Any
 
 from samestep.checks import whole_number
 from samestep.errors import ConfigError
-from samestep.packing import Pack
-from samestep.skips import Skips
+from samestep.order.packing import Pack
+from samestep.order.skips import Skips
 
 
 @dataclass

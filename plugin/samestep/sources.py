@@ -54,7 +54,7 @@ class Indexed(Source):
 
     def batch(self, indices: Ints) -> Any:
         """The batch of these rows when there is no `collate_fn`. Override it where there is a faster way."""
-        from samestep.collate import collate
+        from samestep.batching.collate import collate
 
         return collate(self.fetch(indices))
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset
 from samestep.base import BaseLoader
 from samestep.errors import StateError
 from samestep.foreign import describe, prepare
-from samestep.keys import key
+from samestep.order.keys import key
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.topology import Topology
 

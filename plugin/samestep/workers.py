@@ -19,9 +19,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from samestep.batching.nested import pin
+from samestep.batching.wire import split
 from samestep.errors import DataError
-from samestep.nested import pin
-from samestep.wire import split
 
 _WATCH_SECONDS = 0.5
 _ALIGNMENT = 64

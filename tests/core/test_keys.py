@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from samestep.keys import key, permute
+from samestep.order.keys import key, permute
 
 seeds = st.integers(0, 2**64 - 1)
 

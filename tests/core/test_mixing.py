@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samestep import ConfigError, DataError, Loader, StateError, mix
-from samestep.mixing import Turns
+from samestep.order.mixing import Turns
 from tests.support.data import Files, Job
 
 weights = st.sampled_from([0, 0.001, 0.02, 0.3, 1, 7, 500])

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samestep import ConfigError, DataError, Loader, Pack, mix
-from samestep.packing import plan
+from samestep.order.packing import plan
 from tests.support.data import Files, Job
 
 DOCS = [{"input_ids": [1, 2, 3]}, {"input_ids": []}, {"input_ids": [4, 5, 6, 7, 8, 9]}, {"input_ids": [10]}]

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from samestep.config import SourceConfig
-from samestep.keys import key
-from samestep.opening import open_data
+from samestep.data.opening import open_data
+from samestep.order.keys import key
 from samestep.seeding import seed_generators
 
 FORMATS = {"parquet": "parquet", "jsonl": "json", "csv": "csv", "txt": "text"}

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from samestep.config import SourceConfig
+from samestep.data.opening import open_data
 from samestep.errors import ConfigError, DataError
-from samestep.opening import open_data
 from tests.datasets_adapter.support import FORMATS, configured, load, read_all, write
 
 

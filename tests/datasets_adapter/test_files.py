@@ -17,9 +17,9 @@ from datasets import ClassLabel, Features, Value
 from PIL import Image
 
 from samestep.config import SourceConfig
+from samestep.data.opening import open_data
 from samestep.errors import DataError
 from samestep.faults import is_passing
-from samestep.opening import open_data
 from tests.datasets_adapter.support import FORMATS, bag, check_marks, configured, load, pieces, read_all, write
 
 TEXTS = ["plain", "naïve 日本語 עברית 🙂", 'a "quoted", word', "line\u2028separator\x0c", "007"]

@@ -17,8 +17,8 @@ from werkzeug.serving import make_server
 
 from samestep import Loader
 from samestep.config import SourceConfig
+from samestep.data.opening import open_data
 from samestep.errors import DataError, SamestepError
-from samestep.opening import open_data
 from tests.datasets_adapter.support import FORMATS, bag, check_marks, load, read_all, write, write_tar
 from tests.support.ranks import run_threads
 

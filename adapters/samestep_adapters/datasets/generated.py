@@ -8,7 +8,7 @@ import datasets
 
 from samestep.errors import DataError
 from samestep.faults import public
-from samestep.keys import key
+from samestep.order.keys import key
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.parts import Part, Replayed
 from samestep_adapters.datasets.storage import Storage

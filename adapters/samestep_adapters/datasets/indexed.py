@@ -4,9 +4,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from samestep.plain import MapStyle, sampled_identity
+from samestep.data.plain import MapStyle, sampled_identity
+from samestep.data.tables import TableRows
 from samestep.sources import DataAdapter, Indexed, Ints
-from samestep.tables import TableRows
 
 
 class DatasetAdapter(DataAdapter):

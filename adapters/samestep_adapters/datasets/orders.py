@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from samestep.keys import key
-from samestep.rows import concat, take
+from samestep.batching.rows import concat, take
+from samestep.order.keys import key
 from samestep.sources import Ints, Piece, Rows
 from samestep_adapters.datasets.parts import Cursor, Part, compact, cursor_over, cut
 

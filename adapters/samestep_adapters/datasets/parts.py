@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from samestep.keys import key
-from samestep.rows import concat
+from samestep.batching.rows import concat
+from samestep.order.keys import key
 from samestep.seeding import seed_generators
 from samestep.sources import Piece, Rows
 

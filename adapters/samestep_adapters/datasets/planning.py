@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from samestep.errors import ConfigError
-from samestep.keys import key
+from samestep.order.keys import key
 from samestep.sources import Rows
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.internals import Node, children, kind, walk

@@ -10,7 +10,7 @@ from datasets.features.features import cast_to_python_objects, require_decoding
 from datasets.formatting import get_formatter
 
 from samestep.faults import back_off, is_passing
-from samestep.keys import key
+from samestep.order.keys import key
 from samestep.seeding import borrowed_generators
 from samestep.sources import Piece, Rows, Stream
 from samestep_adapters.datasets import internals

@@ -17,8 +17,8 @@ from samestep.deepspeed.schedule import batch_size_at
 from samestep.errors import ConfigError
 from samestep.feed import SourcePlan
 from samestep.loader import Loader
-from samestep.mixing import mix
-from samestep.skips import Skips
+from samestep.order.mixing import mix
+from samestep.order.skips import Skips
 
 _MOST_SAMPLES = 16384
 _LISTED_RANKS, _LISTED_LANES, _LISTED_UNITS = 16, 8, 3

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from samestep.cli.job import Job
 from samestep.cli.sizes import batch_sizes
-from samestep.dealing import StepLog
 from samestep.deepspeed.schedule import step_range
 from samestep.errors import ConfigError
-from samestep.skips import Skips
+from samestep.order.dealing import StepLog
+from samestep.order.skips import Skips
 
 
 class Step(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from samestep.digest import digest
+from samestep.batching.digest import digest
+from samestep.batching.nested import pin
 from samestep.foreign.adapters import LoaderParts
 from samestep.guard import Guard
-from samestep.keys import key
-from samestep.nested import pin
+from samestep.order.keys import key
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.workers import results_of, tie_to_parent, unchanged
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from samestep.digest import digest
+from samestep.batching.digest import digest
 from samestep.errors import ConfigError, DataError, StateError, TopologyError
 from samestep.exchange import Exchange
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, describe
@@ -15,7 +15,7 @@ from samestep.foreign.dealing import Grid, Share, deal, holds_indices, rank_batc
 from samestep.foreign.feed import Cursor, Feed, Turn, require_agreement
 from samestep.foreign.fetching import Fetcher
 from samestep.foreign.sampling import SamplerRun
-from samestep.keys import key
+from samestep.order.keys import key
 from samestep.topology import Topology
 
 _COMPARED_YIELDS = 8

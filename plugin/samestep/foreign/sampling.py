@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import Sampler
 
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, resume
-from samestep.keys import key
+from samestep.order.keys import key
 from samestep.seeding import seed_generators
 
 _FIRST_CHUNK, _LARGEST_CHUNK = 16, 1024

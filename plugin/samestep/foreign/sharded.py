@@ -9,14 +9,14 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
-from samestep.digest import digest
+from samestep.batching.digest import digest
+from samestep.batching.nested import pin
 from samestep.errors import ConfigError, DataError, SamestepError, StateError
 from samestep.exchange import Exchange
 from samestep.foreign.adapters import LoaderParts, SamplerInfo
 from samestep.foreign.feed import Cursor, Feed, Turn, require_agreement
 from samestep.foreign.fetching import from_one_worker, pins
-from samestep.keys import key
-from samestep.nested import pin
+from samestep.order.keys import key
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.state import MAX_STATE_BYTES
 from samestep.topology import Topology

@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any, cast
 
 from samestep.base import BaseLoader
+from samestep.batching.nested import join
 from samestep.checks import whole_number
+from samestep.data.opening import open_data
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, check_micro_batch_size, size_not_found
 from samestep.foreign.dealing import rank_batch_size
 from samestep.loader import Loader
-from samestep.nested import join
-from samestep.opening import open_data
 from samestep.protocols import BatchLayout
 from samestep.sources import Stream
 from samestep.topology import Topology

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 from samestep.base import BaseLoader
 from samestep.build import build_loader
 from samestep.config import Config, read_config
+from samestep.data.opening import open_data
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import loader_adapter
 from samestep.loader import Loader
@@ -19,8 +20,7 @@ from samestep.megatron.batches import TokenRows
 from samestep.megatron.checkpoints import Resume, save_with_checkpoints, why_no_state_fits
 from samestep.megatron.feeds import Feed, TrainFeed
 from samestep.megatron.run import Run, topology
-from samestep.mixing import Mix
-from samestep.opening import open_data
+from samestep.order.mixing import Mix
 from samestep.sources import Indexed
 
 Provider = Callable[..., tuple[Any, Any, Any]]

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import pyarrow as pa
 
+from samestep.batching.spans import is_list
 from samestep.errors import DataError
 from samestep.sources import Rows
-from samestep.spans import is_list
 
 Kinds: TypeAlias = dict[Any, Any]
 """Each column's kind of values: a word, a list of one kind, a dict of kinds, or None for any."""

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from samestep.batching.rows import take
+from samestep.batching.spans import Spans, ranges
 from samestep.exchange import Exchange
-from samestep.rows import take
 from samestep.sources import Ints, Rows
-from samestep.spans import Spans, ranges
 from samestep.stream.rounds import Content, Rounds
 
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from samestep.batching.rows import columns_of
+from samestep.batching.spans import is_list, is_number, list_array, spans_of
 from samestep.errors import DataError
-from samestep.rows import columns_of
 from samestep.sources import Ints, Rows
-from samestep.spans import is_list, is_number, list_array, spans_of
 
 _REMADE = ("attention_mask", "position_ids")
 

@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from samestep.collate import AfterCollate
-from samestep.dealing import Dealer, LastStep
+from samestep.batching.collate import AfterCollate
+from samestep.batching.nested import pin
+from samestep.data.opening import open_stream
 from samestep.errors import SamestepError, StateError, TopologyError
 from samestep.exchange import Exchange, LocalExchange
 from samestep.feed import Feed, Sample, SourcePlan
 from samestep.fingerprint import Recogniser
 from samestep.guard import Guard
-from samestep.keys import key
-from samestep.mixing import Mix
-from samestep.nested import pin
-from samestep.opening import open_stream
+from samestep.order.dealing import Dealer, LastStep
+from samestep.order.keys import key
+from samestep.order.mixing import Mix
 from samestep.saved import SourceState, Weights
 from samestep.settings import Settings
 from samestep.sources import Ints

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from samestep.digest import digest
+from samestep.batching.digest import digest
+from samestep.batching.rows import concat
 from samestep.errors import DataError, SamestepError, StateError
 from samestep.faults import back_off, is_passing, read_error
-from samestep.keys import key, permute
-from samestep.rows import concat
+from samestep.order.keys import key, permute
 from samestep.saved import BadUnit, Cursor
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.sources import Ints, Piece, Rows, Stream

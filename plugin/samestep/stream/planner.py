@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from itertools import accumulate
 
+from samestep.batching.rows import concat
 from samestep.errors import DataError, SamestepError
 from samestep.exchange import Exchange
-from samestep.mixing import Phase, Turns
-from samestep.rows import concat
+from samestep.order.mixing import Phase, Turns
 from samestep.saved import SourceState
 from samestep.settings import Settings
 from samestep.sources import Ints, Rows

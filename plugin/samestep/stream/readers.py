@@ -15,9 +15,9 @@ from typing import Any, Protocol, cast
 
 import torch
 
+from samestep.batching.wire import dumps
 from samestep.errors import DataError, SamestepError
 from samestep.stream.lanes import Block, Lanes, Reading, Request
-from samestep.wire import dumps
 from samestep.workers import process_context, starting_quietly, tie_to_parent
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.1, 5.0

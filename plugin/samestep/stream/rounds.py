@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from samestep.batching.rows import take
+from samestep.batching.spans import Spans, offsets_of, ranges, spans_of
 from samestep.errors import DataError
 from samestep.feed import Origin
-from samestep.keys import key, permutation
-from samestep.packing import Segments, plan
-from samestep.rows import take
+from samestep.order.keys import key, permutation
+from samestep.order.packing import Segments, plan
 from samestep.saved import Cursor, RoundStart, SourceState
 from samestep.settings import Settings
 from samestep.sources import Ints, Rows
-from samestep.spans import Spans, offsets_of, ranges, spans_of
 from samestep.stream.columns import Kinds, agreed
 from samestep.stream.lanes import Reading, Report, Request, changed_error
 

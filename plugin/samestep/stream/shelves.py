@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from samestep.collate import Columns, batch_dtype, collate
-from samestep.packing import Pack
-from samestep.rows import concat, take
+from samestep.batching.collate import Columns, batch_dtype, collate
+from samestep.batching.rows import concat, take
+from samestep.batching.spans import Spans, offsets_of
+from samestep.order.packing import Pack
 from samestep.sources import Ints, Rows, Stream
-from samestep.spans import Spans, offsets_of
 from samestep.stream.delivery import RowParcel, TokenParcel
 
 IGNORED_LABEL = -100

@@ -5,15 +5,15 @@ from typing import Any
 
 from samestep.accelerate import announce, mend_gathering
 from samestep.base import BaseLoader
-from samestep.collate import collate
+from samestep.batching.collate import collate
 from samestep.config import Config
+from samestep.data.tokenizing import IDS, tokenize
 from samestep.errors import ConfigError
-from samestep.keys import key
 from samestep.loader import Loader
-from samestep.mixing import Mix
+from samestep.order.keys import key
+from samestep.order.mixing import Mix
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.sources import Stream
-from samestep.tokenizing import IDS, tokenize
 
 
 def for_evaluation(config: Config, data: Any) -> tuple[Config, Any]:

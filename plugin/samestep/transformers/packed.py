@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from samestep.collate import collate
+from samestep.batching.collate import collate
 from samestep.errors import ConfigError
 
 

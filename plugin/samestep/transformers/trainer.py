@@ -15,12 +15,12 @@ from transformers.trainer_utils import has_length
 
 from samestep.accelerate import follow_mesh, topology_of
 from samestep.base import BaseLoader
+from samestep.batching.collate import AfterCollate
 from samestep.build import build_loader
-from samestep.collate import AfterCollate
 from samestep.config import SECTION, Config, parse_config, read_config
 from samestep.errors import ConfigError
 from samestep.loader import Loader
-from samestep.mixing import Mix
+from samestep.order.mixing import Mix
 from samestep.transformers.evaluation import Evaluation, for_evaluation
 from samestep.transformers.integers import integer_columns, only_columns
 from samestep.transformers.packed import PackedCollator

@@ -9,10 +9,10 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from samestep.nested import map_tensors
-from samestep.rows import columns_of, whole
+from samestep.batching.nested import map_tensors
+from samestep.batching.rows import columns_of, whole
+from samestep.batching.spans import is_list, is_number, spans_of
 from samestep.sources import Ints, Rows
-from samestep.spans import is_list, is_number, spans_of
 
 _NUMBERS = (int, float, np.number, np.bool_)
 

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from samestep.digest import digest
+from samestep.batching.digest import digest
 from samestep.errors import DataError
-from samestep.keys import indexed_order
+from samestep.order.keys import indexed_order
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.sources import Indexed, Ints, Piece, Rows, Stream
 from samestep.stream.lanes import first_rows_digest

@@ -8,9 +8,9 @@ import pyarrow as pa
 import torch
 import xxhash
 
-from samestep.rows import columns_of, whole
+from samestep.batching.rows import columns_of, whole
+from samestep.batching.spans import is_list, is_number, list_parts
 from samestep.sources import Rows
-from samestep.spans import is_list, is_number, list_parts
 
 _MAX_DEPTH = 8
 

@@ -8,12 +8,12 @@ import pyarrow as pa
 from torch.utils.data import DataLoader, IterableDataset
 
 from samestep.base import BaseLoader
+from samestep.data.plain import IndexedAsStream, MapStyle, Reiterable
+from samestep.data.tables import TableRows
 from samestep.errors import ConfigError, DataError
-from samestep.mixing import Mix
-from samestep.plain import IndexedAsStream, MapStyle, Reiterable
+from samestep.order.mixing import Mix
 from samestep.registry import find_adapter
 from samestep.sources import DataAdapter, Indexed, Stream
-from samestep.tables import TableRows
 
 _REMEDIES: list[tuple[Any, str]] = [
     (type, "It is a class. Pass an instance of it."),

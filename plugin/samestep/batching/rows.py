@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from samestep.batching.spans import list_array, spans_of
 from samestep.errors import DataError
 from samestep.sources import Ints, Rows
-from samestep.spans import list_array, spans_of
 
 _MAX_BYTES = 2**31 - 1
 """What one array of Arrow's ordinary types can hold."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from samestep.encoders import Encoder, open_encoder
+from samestep.data.encoders import Encoder, open_encoder
+from samestep.data.opening import open_stream
 from samestep.errors import DataError
-from samestep.opening import open_stream
 from samestep.sources import Piece, Rows, Stream
 
 IDS = "input_ids"

@@ -8,12 +8,12 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from samestep.collate import batch_dtype, collate
-from samestep.nested import map_tensors
-from samestep.plain import sampled_identity
-from samestep.rows import retyped
+from samestep.batching.collate import batch_dtype, collate
+from samestep.batching.nested import map_tensors
+from samestep.batching.rows import retyped
+from samestep.batching.spans import is_number, offsets_of, spans_of
+from samestep.data.plain import sampled_identity
 from samestep.sources import Indexed, Ints
-from samestep.spans import is_number, offsets_of, spans_of
 
 
 class TableRows(Indexed):

@@ -1,0 +1,1 @@
+"""Rows and batches in memory: picking, joining, collating, digesting and pickling them."""

@@ -1,0 +1,1 @@
+"""Turns what users hand in into sources, and text into tokens."""
