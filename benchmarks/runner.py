@@ -1,6 +1,7 @@
 """Runs groups of cases, each run in a process of its own."""
 
 import gc
+import mmap
 import multiprocessing
 import os
 import signal
@@ -13,6 +14,7 @@ from importlib import import_module
 from benchmarks.setting import FOLDER, SMALL
 
 LIMIT_SECONDS = 300
+WARM_BYTES = 1 << 30
 FORK = multiprocessing.get_context("fork")
 
 
@@ -58,8 +60,16 @@ def _run_group(group, names):
     return {f"{group}.{name}": [] if name in failed else each for name, each in runs.items()}
 
 
+def _warm_memory():
+    """A virtual machine's host takes idle memory back. Its first touch can then cost more than the work itself."""
+    with mmap.mmap(-1, WARM_BYTES, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(WARM_BYTES // mmap.PAGESIZE)
+
+
 def _run(group, name):
     gc.freeze()  # Otherwise the run's first full collection would copy all of this process's memory.
+    _warm_memory()
     figures, modules = forked(_measure, group, name)
     # What a library imports at first use is then outside the timed part of the later runs.
     for module in modules:

@@ -1,5 +1,6 @@
 """How the ranks of one data-parallel group talk to each other."""
 
+import ctypes
 import pickle
 import time
 from abc import ABC, abstractmethod
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch
 import torch.distributed as dist
 
@@ -87,7 +90,8 @@ class GlooExchange(Exchange):
         return results
 
     def _swap(self, outgoing: Sequence[Sequence[Any]], incoming: list[list[int]]) -> list[list[Any]]:
-        received = [[torch.empty(size, dtype=torch.uint8) for size in sizes] for sizes in incoming]
+        # Arrow's pool hands out the same memory round after round, where torch would fault in new pages.
+        received = [[_view(pa.allocate_buffer(size)) for size in sizes] for sizes in incoming]
         pending = [
             move([tensor], peer, tag)
             for move, tensors in ((self._group.recv, received), (self._group.send, [map(_view, o) for o in outgoing]))
@@ -151,5 +155,9 @@ class GlooExchange(Exchange):
 
 
 def _view(buffer: Any) -> torch.Tensor:
-    """Bytes as a tensor. torch warns about read-only memory, so that is copied."""
-    return torch.frombuffer(bytearray(buffer) if memoryview(buffer).readonly else buffer, dtype=torch.uint8)
+    """Bytes as a tensor, without a copy."""
+    # torch warns about read-only memory, which is only ever sent. So it is shown the address alone.
+    owner = np.frombuffer(buffer, np.uint8)
+    memory: Any = (ctypes.c_char * len(owner)).from_address(owner.ctypes.data)
+    memory.owner = owner
+    return torch.frombuffer(memory, dtype=torch.uint8)

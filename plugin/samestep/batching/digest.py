@@ -9,7 +9,7 @@ import torch
 import xxhash
 
 from samestep.batching.rows import columns_of, whole
-from samestep.batching.spans import is_list, is_number, list_parts
+from samestep.batching.spans import is_list, is_number, list_parts, spans_of
 from samestep.sources import Rows
 
 _MAX_DEPTH = 8
@@ -23,13 +23,21 @@ def digest(rows: Rows) -> str:
     elif len(rows):
         for name, column in sorted(zip(rows.column_names, rows.columns, strict=True), key=lambda pair: pair[0]):
             hasher.update(name.encode())
-            _add_array(hasher, whole(column))
+            _add_column(hasher, column)
     return hasher.hexdigest()[:8]
 
 
 def _add_numbers(hasher: xxhash.xxh3_64, values: Any) -> None:
     with np.errstate(all="ignore"):
         hasher.update(np.ascontiguousarray(values, {"f": "<f4", "c": "<c8"}.get(values.dtype.kind, "<i4")).data)
+
+
+def _add_column(hasher: xxhash.xxh3_64, column: pa.ChunkedArray) -> None:
+    if (spans := spans_of(column)) is None:
+        _add_array(hasher, whole(column))
+    else:  # The same, without copying the chunks together.
+        for values in (spans.lengths, *spans.arrays):
+            _add_numbers(hasher, values)
 
 
 def _add_array(hasher: xxhash.xxh3_64, array: pa.Array) -> None:

@@ -14,7 +14,7 @@ def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
     loader, initial = steps.loader, steps.loader.state_dict()
 
     def save(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if steps.state is None:
+        if (state := steps.state_to_save()) is None:
             raise StateError(
                 f"Under Ulysses sequence parallelism one batch lasts {steps.mode.micro_steps_per_batch} micro-steps, "
                 f"and step {engine.global_steps} ended inside one, so a resume would lose its rest. Save after a "
@@ -28,7 +28,7 @@ def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
             first_batch_size=steps.first_batch_size,
             batch_size=steps.batch_size,
             # Which rank's copy comes back depends on the ZeRO stage and the pipeline, so all save the same.
-            loader=steps.mode.from_first_rank(steps.state_to_save()),
+            loader=steps.mode.from_first_rank(state),
         )
         call.arguments["client_state"] = {**own, KEY: encode(saved)}
         return method(*call.args, **call.kwargs)

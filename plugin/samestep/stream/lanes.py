@@ -156,7 +156,6 @@ class _Lane:
             for found in tables[1:]:
                 tables[0] = agreed(tables[0], "its start", found, "a later part")
             rows = concat(parts)
-            rows = rows if isinstance(rows, list) else rows.combine_chunks()
             if self._reading.token_column and runs:
                 rows, lengths = documents(rows, self._reading.token_column)
             columns = kinds_of(rows) if lengths is None or lengths.any() else None

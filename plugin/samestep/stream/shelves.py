@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from copy import deepcopy
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -81,7 +81,7 @@ class PackedShelf(Shelf):
         order = np.argsort(cells)
         self._cells, self._filled = cells[order], filled.tolist()
         self._borders = np.searchsorted(self._cells, np.arange(slot_count + 1) * size).tolist()
-        columns = {"position_ids": Spans.prefixes(np.arange(size), np.concatenate([lengths, padding]))}
+        self._lengths, columns = np.concatenate([lengths, padding])[order], {}
         for name in {name: None for parcel in parcels for name in parcel.columns}:
             # In a mix, a source without labels of its own is labelled by its tokens.
             parts = [parcel.columns.get(name, parcel.columns[pack.column]) for parcel in parcels]
@@ -91,8 +91,11 @@ class PackedShelf(Shelf):
     def batch(self, start: int, stop: int) -> dict[str, torch.Tensor]:
         size, segments = self._pack.seq_length, slice(self._borders[start], self._borders[stop])
         batch = {name: spans[segments].joined(dtype) for name, spans, dtype in self._columns}
+        starts = self._cells[segments] - start * size
+        batch["position_ids"] = positions = starts.repeat(self._lengths[segments])
+        np.subtract(_count_to(len(positions)), positions, out=positions)
         labels = batch["labels"] = batch["labels"] if "labels" in batch else batch[self._pack.column].copy()
-        labels[self._cells[segments] - start * size] = IGNORED_LABEL
+        labels[starts] = IGNORED_LABEL
         for sample, filled in enumerate(self._filled[start:stop]):
             if filled < size:
                 labels[sample * size + filled : (sample + 1) * size] = IGNORED_LABEL
@@ -101,6 +104,11 @@ class PackedShelf(Shelf):
     def rows(self, start: int, stop: int) -> list[Any]:
         batch = self.batch(start, stop)
         return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+@lru_cache(4)
+def _count_to(stop: int) -> Ints:
+    return np.arange(stop)
 
 
 def _unshared(rows: Rows) -> Rows:
