@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from samestep.batching.nested import map_tensors
 from samestep.batching.rows import columns_of, whole
-from samestep.batching.spans import is_list, is_number, spans_of
+from samestep.batching.spans import Spans, is_list, is_number, spans_of
 from samestep.sources import Ints, Rows
 
 _NUMBERS = (int, float, np.number, np.bool_)
@@ -68,6 +68,8 @@ def _picker(column: pa.ChunkedArray) -> Callable[[Ints], Any]:
     if (matrix := spans.matrix()) is not None:
         return _array_picker(matrix)
     dtype = batch_dtype(spans.dtype)
+    if (spans.lengths == spans.lengths[0]).all():
+        return _rows_picker(spans, dtype)
 
     def pick(indices: Ints) -> Any:
         chosen = spans[indices]
@@ -77,6 +79,12 @@ def _picker(column: pa.ChunkedArray) -> Callable[[Ints], Any]:
         return list(torch.from_numpy(values).split(lengths))
 
     return pick
+
+
+def _rows_picker(spans: Spans, dtype: np.dtype[Any]) -> Callable[[Ints], torch.Tensor]:
+    """For long rows of one length that lie in several arrays."""
+    rows = [row for array in spans.arrays for row in array.reshape(-1, spans.lengths[0])]
+    return lambda indices: torch.from_numpy(np.array([rows[index] for index in indices.tolist()], dtype))
 
 
 def _array_picker(values: NDArray[Any]) -> Callable[[Ints], torch.Tensor]:

@@ -24,7 +24,7 @@ class Spans:
     @classmethod
     def of(cls, values: NDArray[Any], lengths: Ints) -> Self:
         """Spans that lie one after another."""
-        return cls([values], np.zeros_like(lengths), offsets_of(lengths)[:-1], lengths)
+        return cls([values], np.zeros(len(lengths), np.int64), offsets_of(lengths)[:-1], lengths)
 
     @classmethod
     def prefixes(cls, values: NDArray[Any], lengths: Ints) -> Self:
@@ -80,13 +80,16 @@ def spans_of(column: pa.Array | pa.ChunkedArray) -> Spans | None:
     """The rows of a column that holds lists of numbers and no nulls. None for any other column."""
     if not is_list(column.type) or not is_number(column.type.value_type) or column.null_count or not len(column):
         return None
-    parts = []
-    for chunk in column.chunks if isinstance(column, pa.ChunkedArray) else [column]:
-        values, lengths = list_parts(chunk)
-        if values.null_count:
-            return None
-        parts.append(Spans.of(values.to_numpy(zero_copy_only=False), lengths))
-    return Spans.concat(parts)
+    parts = [list_parts(chunk) for chunk in (column.chunks if isinstance(column, pa.ChunkedArray) else [column])]
+    if any(values.null_count for values, _ in parts):
+        return None
+    arrays = [values.to_numpy(zero_copy_only=False) for values, _ in parts]
+    lengths = np.concatenate([lengths for _, lengths in parts])
+    firsts = offsets_of([len(array) for array in arrays])
+    if len(arrays) == 1 or firsts[-1] <= _LONG * len(lengths):
+        return Spans.of(arrays[0] if len(arrays) == 1 else np.concatenate(arrays), lengths)
+    chunks = np.arange(len(parts)).repeat([len(lengths) for _, lengths in parts])
+    return Spans(arrays, chunks, offsets_of(lengths)[:-1] - firsts[chunks], lengths)
 
 
 def list_parts(array: pa.Array) -> tuple[pa.Array, Ints]:
@@ -94,7 +97,7 @@ def list_parts(array: pa.Array) -> tuple[pa.Array, Ints]:
     if isinstance(array.type, pa.FixedSizeListType) or not len(array):
         return array.flatten(), np.full(len(array), getattr(array.type, "list_size", 0))
     offsets = array.offsets.to_numpy()
-    return array.values[int(offsets[0]) : int(offsets[-1])], np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
+    return array.flatten(), np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
 
 
 def list_array(values: NDArray[Any], lengths: Ints, kind: pa.DataType | None = None) -> pa.Array:

@@ -152,7 +152,7 @@ class _Lane:
     ) -> Block:
         lengths = None
         try:
-            tables = [kinds_of(part) or {} for part in parts if not isinstance(part, list)]
+            tables = [kinds_of(part) or {} for part in parts if len(parts) > 1 and not isinstance(part, list)]
             for found in tables[1:]:
                 tables[0] = agreed(tables[0], "its start", found, "a later part")
             rows = concat(parts)
