@@ -4,12 +4,31 @@ import re
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from samestep.errors import DataError
 
 _LASTING = (FileNotFoundError, IsADirectoryError, NotADirectoryError, PermissionError)
 _NETWORK_LIBRARIES = ("aiohttp", "botocore", "http", "httpcore", "httpx", "urllib3")
 _FIRST_PAUSE, _LONGEST_PAUSE, _NAP = 0.2, 30.0, 0.1
+
+T = TypeVar("T")
+
+
+class Damaged(DataError):
+    """The content of a file is damaged. This is the only kind of error that `skip_bad_units` may skip."""
+
+
+def retrying(function: Callable[[], T], retries: int, tick: Callable[[], None] = lambda: None) -> T:
+    """Call `function`, and again up to `retries` times after a transient error. `tick` is called during the pauses."""
+    for attempt in range(retries):
+        try:
+            return function()
+        except Exception as error:
+            if not is_passing(error):
+                raise
+        back_off(attempt, tick)
+    return function()
 
 
 def is_passing(error: BaseException) -> bool:
