@@ -12,10 +12,10 @@ from samestep.errors import SamestepError
 from samestep.faults import back_off, is_passing, read_error
 from samestep.feed import ONLY_SOURCE, Feed, Origin, Sample
 from samestep.fingerprint import Recogniser
-from samestep.guard import Guard
 from samestep.order.dealing import Dealer, LastStep
 from samestep.order.keys import indexed_order, key
 from samestep.saved import SourceState
+from samestep.seeding import borrowed_generators, seed_generators, seeded_call
 from samestep.settings import Settings
 from samestep.sources import Indexed, Ints, Rows
 from samestep.state import require_same
@@ -100,7 +100,6 @@ class _Fetcher:
 
     def __init__(self, source: Indexed, settings: Settings) -> None:
         self._source, self._settings = source, settings
-        self._fetching, self._collating = Guard(), Guard(repeatable=False)
 
     def batch(self, task: tuple[Ints, Ints]) -> Any:
         (indices, rows), collate_fn = task, self._settings.collate_fn
@@ -109,23 +108,26 @@ class _Fetcher:
             return batch if collate_fn is None else collate_fn.finish(batch)
         fetched = self.fetch(indices, rows)
         seed = key(self._settings.seed, "collate", int(indices[0]))
-        return self._collating.call(seed, collate_fn, _as_list(self._source, fetched))
+        return seeded_call(seed, collate_fn, _as_list(self._source, fetched))
 
     def fetch(self, indices: Ints, rows: Ints) -> Rows:
         source = self._source
-        if source.pure or source.fetch_one is None:
-            return self._read(source.fetch, rows, None if source.pure else int(indices[0]))
-        pairs = zip(rows.tolist(), indices.tolist(), strict=True)
-        return [self._read(source.fetch_one, row, index) for row, index in pairs]
+        if source.pure:
+            return self._read(source.fetch, rows, None)
+        with borrowed_generators():
+            if source.fetch_one is None:
+                return self._read(source.fetch, rows, int(indices[0]))
+            pairs = zip(rows.tolist(), indices.tolist(), strict=True)
+            return [self._read(source.fetch_one, row, index) for row, index in pairs]
 
     def _read(self, read: Callable[[Any], Any], rows: Any, index: int | None) -> Any:
         """`read(rows)`, seeded for an index of the order if one is given."""
         attempt = 0
         while True:
             try:
-                if index is None:
-                    return read(rows)
-                return self._fetching.call(key(self._settings.seed, "sample", index), read, rows)
+                if index is not None:
+                    seed_generators(key(self._settings.seed, "sample", index))
+                return read(rows)
             except SamestepError:
                 raise
             except Exception as error:

@@ -1,11 +1,15 @@
 """Lets user code draw from the global random generators without disturbing training."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+
+A = TypeVar("A")
+R = TypeVar("R")
 
 
 def seed_generators(seed: int) -> None:
@@ -18,10 +22,20 @@ def seed_generators(seed: int) -> None:
 @contextmanager
 def borrowed_generators() -> Iterator[None]:
     """Put the three generators back as they were on leaving."""
-    states = random.getstate(), np.random.get_state(legacy=False), torch.get_rng_state()
+    numpy: Any = np.random.get_state(legacy=False)
+    if numpy["bit_generator"] == "MT19937":
+        numpy["state"]["key"] = numpy["state"]["key"].tolist()  # NumPy reads a list much faster than an array.
+    states = random.getstate(), numpy, torch.get_rng_state()
     try:
         yield
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
         torch.set_rng_state(states[2])
+
+
+def seeded_call(seed: int, function: Callable[[A], R], argument: A) -> R:
+    """`function(argument)` under freshly seeded generators, which are put back afterwards."""
+    with borrowed_generators():
+        seed_generators(seed)
+        return function(argument)

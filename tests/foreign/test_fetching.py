@@ -8,9 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from samestep import DataError, prepare
-from samestep.guard import Guard, Watch
-from samestep.seeding import borrowed_generators, seed_generators
+from samestep import DataError, Loader, prepare
 from tests.foreign.helpers import Rows, flat, generator_states, megatron_samplers, on_ranks, over, plain, saved, take
 from tests.support.ranks import run_threads
 
@@ -67,30 +65,25 @@ def test_trainings_generators_are_never_touched(workers):
     loader.close()
 
 
-@pytest.mark.parametrize("name", sorted(DRAWS.keys() - {"torch"}))
-def test_the_watch_sees_every_draw(name):
-    """It reads the generators' memory, so this fails if Python or NumPy keep a state elsewhere."""
-    watch = Watch()
-    for _ in range(1300):
-        before = watch.look()
-        assert watch.look() == before
-        DRAWS[name]()
-        assert watch.look() != before
+@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("through_prepare", [False, True])
+def test_user_code_runs_once_however_late_it_first_draws(name, through_prepare):
+    fetched, collated = [], []
 
+    class Late(Rows):
+        def __getitem__(self, index):
+            fetched.append(index)
+            return index, index == 3 and DRAWS[name]()
 
-def test_rare_draws_equal_those_under_plain_seeding():
-    script = random.Random(0)
-    for _ in range(20):
-        guard = Guard()
-        for seed in range(2**40, 2**40 + 12):
-            script.choice(list(DRAWS.values()))()
-            draws = script.sample(list(DRAWS.values()), script.choice([0, 0, 0, 0, 1, 3]))
-            with borrowed_generators():
-                seed_generators(seed)
-                expected = [draw() for draw in draws]
-            before = generator_states()
-            assert guard.call(seed, lambda draws: [draw() for draw in draws], draws) == expected
-            assert generator_states() == before
+    def collate(rows):
+        collated.append(rows[0][0])
+        return rows[0][0] == 2 and DRAWS[name]()
+
+    if through_prepare:
+        list(prepare(DataLoader(Late(5), collate_fn=collate)))
+    else:
+        list(Loader(Late(5), 1, shuffle=False, collate_fn=collate))
+    assert fetched == collated == [0, 1, 2, 3, 4]
 
 
 def test_a_sampler_that_counts_ahead_under_prefetch_resumes_exactly():

@@ -11,9 +11,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 from samestep.batching.digest import digest
 from samestep.batching.nested import pin
 from samestep.foreign.adapters import LoaderParts
-from samestep.guard import Guard
 from samestep.order.keys import key
-from samestep.seeding import borrowed_generators, seed_generators
+from samestep.seeding import borrowed_generators, seed_generators, seeded_call
 from samestep.workers import results_of, tie_to_parent, unchanged
 
 Task: TypeAlias = tuple[Any, int, int]
@@ -26,7 +25,6 @@ class Fetcher:
     def __init__(self, parts: LoaderParts, seed: int) -> None:
         self._parts, self._seed = parts, seed
         self._reader = _Reader(parts, seed)
-        self._guard = Guard()
         self._tasks = _Tasks()
         self._loader: DataLoader[Any] | None = None
         self.set_epoch = self._reader.set_epoch
@@ -52,11 +50,11 @@ class Fetcher:
         self._loader, self._tasks.current = None, ()
 
     def _fetch_here(self, tasks: Iterable[Task]) -> Iterator[Any]:
-        reader, call, read, pinned = self._reader, self._guard.call, self._reader.read, pins(self._parts)
+        reader, pinned = self._reader, pins(self._parts)
         for indices, seed, pass_index in tasks:
             if pass_index != reader.epoch:
                 reader.set_epoch(pass_index)
-            batch = call(seed, read, indices)
+            batch = seeded_call(seed, reader.read, indices)
             yield pin(batch) if pinned else batch
 
     def _fetch_in_workers(self, tasks: Iterable[Task]) -> Iterator[Any]:

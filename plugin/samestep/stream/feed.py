@@ -13,11 +13,11 @@ from samestep.errors import SamestepError, StateError, TopologyError
 from samestep.exchange import Exchange, LocalExchange
 from samestep.feed import Feed, Sample, SourcePlan
 from samestep.fingerprint import Recogniser
-from samestep.guard import Guard
 from samestep.order.dealing import Dealer, LastStep
 from samestep.order.keys import key
 from samestep.order.mixing import Mix
 from samestep.saved import SourceState, Weights
+from samestep.seeding import seeded_call
 from samestep.settings import Settings
 from samestep.sources import Ints
 from samestep.state import require_same
@@ -161,7 +161,7 @@ class StreamFeed(Feed):
             batches.close()
 
     def _cut(self, shelf: Shelf, first_indices: Ints, size: int) -> Generator[Any, None, None]:
-        settings, guard = self._settings, Guard(repeatable=False)
+        settings = self._settings
         for number, index in enumerate(first_indices.tolist()):
             if settings.collate_fn is None:
                 batch = shelf.batch(number * size, (number + 1) * size)
@@ -169,7 +169,7 @@ class StreamFeed(Feed):
                 batch = settings.collate_fn.finish(shelf.batch(number * size, (number + 1) * size))
             else:
                 rows = shelf.rows(number * size, (number + 1) * size)
-                batch = guard.call(key(settings.seed, "collate", index), settings.collate_fn, rows)
+                batch = seeded_call(key(settings.seed, "collate", index), settings.collate_fn, rows)
             yield pin(batch) if settings.pin_memory else batch
 
     def _weights(self, source: int, index: int) -> Weights:
