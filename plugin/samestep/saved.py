@@ -1,8 +1,13 @@
 """What a `Loader`'s state holds. A change here needs a new format number and a migration."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import Field
 
 from samestep.state import Count, Record
+
+RowSet = Literal["all", "format 1", "dropped"]
+"""Which of a stream's rows are read. Only a pass that began under format 1 has the last two: `Stream.format_1_rows`."""
 
 
 class Cursor(NamedTuple):
@@ -28,6 +33,7 @@ class RoundStart(Record):
     previous_pass_samples: Count = 0
     cursors: list[Cursor | None]
     """None for a lane that has finished the pass."""
+    row_set: RowSet = "all"
 
 
 class BadUnit(NamedTuple):
@@ -62,6 +68,7 @@ class SourceState(Record):
     """For a stream: the oldest round that is not used up, and a digest of each of its blocks if it was read."""
     digests: list[str] = []
     bad_units: list[BadUnit] = []
+    is_format_1: bool = Field(False, exclude=True)
 
 
 class LoaderState(Record):
@@ -76,3 +83,7 @@ class LoaderState(Record):
     order: dict[str, Any]
     skipped: list[list[Count]]
     sources: list[SourceState]
+
+    def from_format_1(self) -> Self:
+        sources = [source.model_copy(update={"is_format_1": True}) for source in self.sources]
+        return self.model_copy(update={"sources": sources})

@@ -75,6 +75,8 @@ class Stream(Source):
     """True if the user had shuffled the stream, and that shuffle was left to samestep."""
     endless: bool = False
     """True if the user had made the stream repeat for ever, and the repeating was left to samestep."""
+    values_changed_since_format_1: bool = False
+    """True if the release that saved states of format 1 read other values. Its digests are then not compared."""
 
     @abstractmethod
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
@@ -92,6 +94,13 @@ class Stream(Source):
     def shuffled_by(self, seed: int) -> "Stream":
         """This stream with its rows moved among its units, if it can do that for free."""
         return self
+
+    def format_1_rows(self, dropped: bool) -> "Stream | None":
+        """The same units with only the rows that format 1's release gave, or only those that it `dropped`.
+
+        None if that release dropped no rows. A state of format 1 finishes its pass on the first, then reads the second.
+        """
+        return None
 
     def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
         """Where people find the `row`-th row that a unit yields: a name, and a row number there."""

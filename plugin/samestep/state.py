@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from samestep.checks import check_size
 from samestep.errors import StateError
 
-FORMAT = 1
+FORMAT = 2
 MAX_STATE_BYTES = 16 << 20
 
 Count = Annotated[int, Field(ge=0, lt=2**62, strict=True)]
@@ -20,6 +20,10 @@ class Record(BaseModel):
     """Base of the models that describe a state's content."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    def from_format_1(self) -> Self:
+        """This content as format 2 has it. Format 2 only adds fields, so format 1 is read by the same models."""
+        return self
 
 
 R = TypeVar("R", bound=Record)
@@ -38,9 +42,9 @@ def verify(state: Any) -> dict[str, Any]:
         raise StateError(
             f"Expected a state from loader.state_dict(), but this {type(state).__name__} has no format number."
         )
-    if state["format"] != FORMAT:
+    if not 1 <= state["format"] <= FORMAT:
         remedy = "Upgrade samestep." if state["format"] > FORMAT else "The state is damaged; use another checkpoint."
-        raise StateError(f"The state has format {state['format']}, and this release reads format {FORMAT}. {remedy}")
+        raise StateError(f"The state has format {state['format']}, and this release reads 1 to {FORMAT}. {remedy}")
     content = {name: value for name, value in state.items() if name != "checksum"}
     try:
         checksum = _checksum(content)
@@ -60,7 +64,8 @@ def unseal(state: Any, kind: str, model: type[R]) -> R:
     content = verify(state)
     if (saved := content.pop("kind", None)) != kind:
         raise StateError(f"The state was saved by {saved!r}, but this loader comes from {kind!r}. Build it as before.")
-    return validated(model, content, "The state")
+    record = validated(model, content, "The state")
+    return record.from_format_1() if state["format"] == 1 else record
 
 
 def validated(model: type[R], content: Any, where: str) -> R:

@@ -125,7 +125,7 @@ def test_skip_ranges_ahead_may_change_and_those_behind_hold():
 
 
 def test_a_newer_format_is_refused_with_both_numbers():
-    assert_refused(Loader(Rows(0), 4), saved(Rows(0)) | {"format": 2}, "format 2, and this release reads format 1")
+    assert_refused(Loader(Rows(0), 4), saved(Rows(0)) | {"format": 3}, "format 3, and this release reads 1 to 2")
 
 
 @pytest.mark.parametrize(

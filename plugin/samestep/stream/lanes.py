@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from samestep.batching.rows import concat
 from samestep.errors import DataError, SamestepError, StateError
 from samestep.faults import back_off, is_passing, read_error
 from samestep.order.keys import key, permute
-from samestep.saved import BadUnit, Cursor
+from samestep.saved import BadUnit, Cursor, RowSet
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.sources import Ints, Piece, Rows, Stream
 from samestep.stream.columns import Kinds, agreed, kinds_of
@@ -41,6 +41,10 @@ class Reading:
             units = permute(units, self.stream.units, key(self.seed, self.name, "units", pass_index))
         return list(units.tolist())
 
+    def of(self, row_set: RowSet) -> "Reading":
+        stream = None if row_set == "all" else self.stream.format_1_rows(dropped=row_set == "dropped")
+        return self if stream is None else replace(self, stream=stream)
+
 
 class Request(NamedTuple):
     """A block to read. It says all that is needed, so any process can answer it at any time."""
@@ -51,6 +55,7 @@ class Request(NamedTuple):
     cursor: Cursor
     rows: int
     bad_units: tuple[BadUnit, ...]
+    row_set: RowSet = "all"
 
 
 class Report(NamedTuple):
@@ -83,7 +88,7 @@ class Lanes:
         reading, name = self._readings[request.source], (request.source, request.lane)
         lane = self._open.get(name)
         if lane is None or (lane.pass_index, lane.cursor) != (request.pass_index, request.cursor):
-            lane = self._open[name] = _Lane(reading, request, self._tick)
+            lane = self._open[name] = _Lane(reading.of(request.row_set), request, self._tick)
         try:
             with nullcontext() if reading.stream.pure else borrowed_generators():
                 return lane.read(request.rows, request.bad_units)

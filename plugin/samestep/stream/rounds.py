@@ -73,6 +73,11 @@ class Rounds:
         self.planned: deque[Round] = deque()
         self.next = saved.round if saved and saved.round else RoundStart(cursors=[Cursor()] * reading.lanes)
         self.expected_digests = saved.digests if saved else []
+        if saved and saved.is_format_1:
+            if reading.stream.values_changed_since_format_1:
+                self.expected_digests = []
+            if reading.stream.format_1_rows(dropped=False) is not None:
+                self.next = self.next.model_copy(update={"row_set": "format 1"})
         self.bad_units = [*saved.bad_units] if saved else []
         self.columns: Kinds | None = None
         self.finished_passes: dict[int, tuple[int, int]] = {}
@@ -86,9 +91,12 @@ class Rounds:
 
     def requests(self, source: int) -> list[Request]:
         """The blocks of the next round. Where few lanes are left, each gives more rows."""
-        lanes = [(lane, cursor) for lane, cursor in enumerate(self.next.cursors) if cursor is not None]
+        start = self.next
+        lanes = [(lane, cursor) for lane, cursor in enumerate(start.cursors) if cursor is not None]
         rows, bad_units = self.reading.round_rows // len(lanes), tuple(self.bad_units)
-        return [Request(source, lane, self.next.pass_index, cursor, rows, bad_units) for lane, cursor in lanes]
+        return [
+            Request(source, lane, start.pass_index, cursor, rows, bad_units, start.row_set) for lane, cursor in lanes
+        ]
 
     def add(self, reports: dict[int, Report], held_lanes: list[int], rows: Rows, wanted: list[tuple[int, int]]) -> None:
         """Plan the next round from each open lane's report. Its rows are kept if it has `wanted` samples."""
@@ -98,8 +106,13 @@ class Rounds:
         counts = np.array([sum(run[2] for run in reports[lane].runs) for lane in lanes])
         segments, end_cells = self._plan([reports[lane] for lane in lanes], int(counts.sum()))
         cursors = [reports[lane].cursor if lane in reports else None for lane in range(self.reading.lanes)]
+        following = {"number": start.number + 1, "cells": end_cells, "cursors": cursors}
         if any(cursor is not None for cursor in cursors):
-            self.next = start.model_copy(update={"number": start.number + 1, "cells": end_cells, "cursors": cursors})
+            self.next = start.model_copy(update=following)
+        elif start.row_set == "format 1":
+            self.next = start.model_copy(
+                update=following | {"cursors": [Cursor()] * len(cursors), "row_set": "dropped"}
+            )
         else:
             self.next = self._next_pass(end_cells)
         content = None
@@ -114,7 +127,8 @@ class Rounds:
             )
         self.planned.append(Round(start, [reports[lane].digest for lane in lanes], self.next.cells, content))
         self.expected_digests = []
-        self.bad_units += [bad for lane in lanes for bad in reports[lane].bad_units]
+        if start.row_set != "dropped":  # The dropped rows meet the same damage again.
+            self.bad_units += [bad for lane in lanes for bad in reports[lane].bad_units]
         self._tokens += int(segments.lengths.sum())
         self._cells += self.next.cells - start.cells
 
