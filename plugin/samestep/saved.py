@@ -42,6 +42,8 @@ class BadUnit(NamedTuple):
     pass_index: Count
     unit: Count
     row: Count
+    until_pass: Count | None = None
+    """The first pass that reads the unit whole again. Only format 1 recorded units that may be sound."""
 
 
 class Weights(NamedTuple):

@@ -75,6 +75,8 @@ class Stream(Source):
     """True if the user had shuffled the stream, and that shuffle was left to samestep."""
     endless: bool = False
     """True if the user had made the stream repeat for ever, and the repeating was left to samestep."""
+    marks_fit_any_size: bool = False
+    """True if `read` can go on from a mark with another `size`. The good rows just before damage are then kept too."""
     values_changed_since_format_1: bool = False
     """True if the release that saved states of format 1 read other values. Its digests are then not compared."""
 

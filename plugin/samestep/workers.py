@@ -8,8 +8,8 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate
 from multiprocessing.connection import wait
@@ -18,12 +18,14 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.data._utils import signal_handling
 
 from samestep.batching.nested import pin
 from samestep.batching.wire import split
 from samestep.errors import DataError
 
 _WATCH_SECONDS = 0.5
+_END = object()
 _ALIGNMENT = 64
 _ATOMIC_BYTES = 3072
 """A pipe takes this in one write. After half a message from a killed worker, torch would wait for ever."""
@@ -38,7 +40,7 @@ def in_workers(
     function: Callable[[Any], Any], tasks: Iterable[Any], num_workers: int, *, pin_memory: bool, timeout: float
 ) -> Generator[Any, None, None]:
     """`map(function, tasks)`, computed ahead. The workers end with the generator."""
-    with starting_quietly():
+    with starting_workers():
         loader = DataLoader(
             _Calls(function),
             batch_size=None,
@@ -58,29 +60,67 @@ def in_workers(
 
 def results_of(loader: DataLoader[Any]) -> Generator[Any, None, None]:
     """Iterates a DataLoader that has workers, explains their failures, and ends them unless they are persistent."""
-    with starting_quietly():
-        results: Any = iter(loader)
+    results: Any = loader._iterator  # Persistent workers may have died since the last epoch.
     keep_workers = loader.persistent_workers
     try:
-        yield from results
+        _require_alive(results)
+        with starting_workers():
+            results = iter(loader)
+        while True:
+            with _watching(results):
+                result = next(results, _END)
+            if result is _END:
+                return
+            yield result
     except Exception as error:
-        keep_workers = False
+        keep_workers, loader._iterator = False, None
         if str(error).startswith("DataLoader timed out"):
             remedy = "Check the storage and the transforms, or raise `timeout`."
             raise DataError(f"A worker has read nothing for {loader.timeout:g} s. {remedy}") from None
         # A dying worker breaks its connections a moment before it counts as dead.
-        if not wait([worker.sentinel for worker in results._workers], _WATCH_SECONDS):
+        has_died = str(error).startswith("DataLoader worker (pid")
+        if not (
+            has_died or (results is not None and wait([worker.sentinel for worker in results._workers], _WATCH_SECONDS))
+        ):
             raise
         raise DataError(f"A worker has died, perhaps for lack of memory. Resume from a checkpoint. {error}") from error
     finally:
         # Left to the garbage collector, the workers would live as long as any traceback that has seen them.
-        if not keep_workers:
+        if results is not None and not keep_workers:
             results._shutdown_workers()
 
 
-def starting_quietly() -> "warnings.catch_warnings[None]":
-    """Hides torch's advice on the number of workers, and Python's on forking a process that has threads."""
-    return warnings.catch_warnings(action="ignore")
+@contextmanager
+def _watching(results: Any) -> Iterator[None]:
+    """torch raises a worker's death from a signal handler, wherever the program is. This confines that to the block."""
+    if not results._worker_pids_set:
+        signal_handling._set_worker_pids(id(results), tuple(worker.pid for worker in results._workers))
+        results._worker_pids_set = True
+    try:
+        _require_alive(results)
+        yield
+    finally:
+        if results._worker_pids_set:
+            signal_handling._remove_worker_pids(id(results))
+            results._worker_pids_set = False
+
+
+def _require_alive(results: Any) -> None:
+    # The worker of a stream ends by itself, with the code 0, when it has no more rows.
+    for worker in () if results is None else results._workers:
+        if worker.exitcode:
+            raise RuntimeError(f"DataLoader worker (pid {worker.pid}) has ended with the code {worker.exitcode}.")
+
+
+@contextmanager
+def starting_workers() -> Iterator[None]:
+    """Hides torch's advice on the number of workers, and Python's on forking a process that has threads.
+
+    Forked workers cannot use a GPU, so they get the CPU as their default device.
+    """
+    on_cpu = torch.get_default_device().type == "cpu"
+    with warnings.catch_warnings(action="ignore"), nullcontext() if on_cpu else torch.device("cpu"):
+        yield
 
 
 def tie_to_parent(parent: int, worker_id: int = 0) -> None:

@@ -14,6 +14,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from samestep import DataError, Loader, prepare
+from samestep.faults import Damaged
 from tests.support.data import Files, Job, document, open_parquet, parquet_stream, samples_of
 
 ROOT = Path(__file__).parents[2]
@@ -96,13 +97,13 @@ def test_a_corrupt_parquet_file_is_named_on_every_rank(tmp_path):
 
 @pytest.mark.parametrize("stop", [2, 12, 13, 20])
 def test_a_skipped_unit_is_recorded_and_stays_skipped_once_it_is_readable(tmp_path, stop):
-    data = Files([20, 20], change=failing(tmp_path / "flag", ValueError()))
+    data = Files([20, 20], change=failing(tmp_path / "flag", Damaged()))
     options = {"skip_bad_units": True, "shuffle_buffer": 6, "repeat": True}
     unbroken, _ = Job(1, 2).run(data, 40, **options)
     assert sorted(unbroken[:32]) == [*range(12), *range(20, 40)]
     first, state = Job(2, 1).run(data, stop, **options)
     if stop > 12:
-        assert state["sources"][0]["bad_units"] == [[0, 0, 12]]
+        assert state["sources"][0]["bad_units"] == [[0, 0, 12, None]]
         (tmp_path / "flag").unlink()
     assert first + Job(1, 1, 1, 2).run(data, 80 - 2 * stop, state, **options)[0] == unbroken
 

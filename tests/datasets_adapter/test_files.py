@@ -5,6 +5,7 @@ import codecs
 import gzip
 import json
 import math
+import os
 import re
 import shutil
 import zipfile
@@ -218,8 +219,10 @@ def test_a_late_mark_reads_nothing_of_the_start_of_a_file(tmp_path):
         path = write(tmp_path / f"a.{suffix}", rows, row_group_size=100)
         stream = open_data(load(tmp_path, suffix).map(lambda row, index: {}, with_indices=True))
         *_, (_, mark), last = pieces(stream, 0, 100)
+        before = path.stat()
         with path.open("r+b") as file:
             file.write(b"\xff" * 2000)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert list(pieces(stream, 0, 100, mark)) == [last]
 
 

@@ -50,8 +50,7 @@ class Files(Part):
 
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         with self.storage.naming_errors(self.name(unit)):
-            self.storage.check_unchanged(self.file_of(unit))
-            yield from self.pieces(unit, mark, size)
+            yield from self.storage.unchanged(self.file_of(unit), self.pieces(unit, mark, size))
 
     def conformed(self, table: pa.Table) -> pa.Table:
         """A file's table in the stream's schema."""

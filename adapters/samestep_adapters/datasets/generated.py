@@ -39,8 +39,7 @@ def open_generated(leaf: internals.Node, format_name: str, columns: list[str] | 
 
     def start_file(unit: int, size: int, seed: int) -> Iterator[Any]:
         with storage.naming_errors(storage.name(unit)):
-            storage.check_unchanged(unit)
-            for item in start(unit, size, seed) if storage.sizes[unit] != 0 else ():
+            for item in storage.unchanged(unit, start(unit, size, seed) if storage.sizes[unit] != 0 else ()):
                 if not gives_tables:
                     _refuse_casts(item, features, "")
                 yield item

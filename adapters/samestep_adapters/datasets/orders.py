@@ -10,10 +10,12 @@ import numpy as np
 from samestep.batching.rows import concat, take
 from samestep.order.keys import key
 from samestep.sources import Ints, Piece, Rows
-from samestep_adapters.datasets.parts import Cursor, Part, compact, cursor_over, cut
+from samestep_adapters.datasets.parts import Cursor, Part, compact, cursor_over, cut, never_skipped
 
 EACH_ROW_ONCE = "all_exhausted_without_replacement"
 _READ_ROWS = 128
+_USUAL_DRAWS = 0xE5F5DD2768F988BD
+"""What `_probe` gives under NumPy 2.4."""
 
 
 class Interleaved(Part):
@@ -29,10 +31,14 @@ class Interleaved(Part):
     ) -> None:
         self.children, self._strategy, self._turn_rows = children, strategy, turn_rows
         self._probabilities, self._generator = probabilities, generator
-        draws = f", {list(map(float, probabilities))}, {_save(generator)[0][:8]}" if probabilities is not None else ""
+        draws = f", {list(map(float, probabilities))}, {_draws_of(generator)}" if probabilities is not None else ""
         self.label = f"interleave({strategy}{draws})"
 
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        with never_skipped("interleave_datasets() or shuffle()"):
+            yield from self._turns(mark, size, seed)
+
+    def _turns(self, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         turn, trips, marks = mark or (0, [0] * len(self.children), [None] * len(self.children))
         trips, once = list(trips), self._strategy == EACH_ROW_ONCE
         is_over = any if self._strategy == "first_exhausted" else all
@@ -74,10 +80,11 @@ class Buffered(Part):
     def __init__(self, child: Part, buffer_size: int, generator: Any, table_rows: int | None) -> None:
         self.children, self._buffer_size, self._generator = [child], buffer_size, generator
         self._table_rows = table_rows
-        self.label = f"shuffle({buffer_size}, {_save(generator)[0][:8]})"
+        self.label = f"shuffle({buffer_size}, {_draws_of(generator)})"
 
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
-        return cut(lambda inner: self._fillings(inner, seed), mark, size)
+        with never_skipped("shuffle()"):
+            yield from cut(lambda inner: self._fillings(inner, seed), mark, size)
 
     def _fillings(self, mark: Any, seed: int) -> Iterator[Piece]:
         first: list[Any] = [None, _save(self._generator), 0]
@@ -113,13 +120,28 @@ class Zipped(Part):
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         pairs = enumerate(zip(self.children, mark or [None] * len(self.children), strict=True))
         cursors = [cursor_over(child, 0, inner, size, key(seed, index)) for index, (child, inner) in pairs]
-        while any(map(len, runs := [cursor.take(size) for cursor in cursors])):
-            yield Piece(self._combine(runs), [cursor.mark for cursor in cursors])
+        with never_skipped("concatenate_datasets(axis=1)"):
+            while any(map(len, runs := [cursor.take(size) for cursor in cursors])):
+                yield Piece(self._combine(runs), [cursor.mark for cursor in cursors])
 
 
 def _pick(buffer: Rows, filled_at: Ints, places: Ints) -> Rows:
     real = filled_at >= 0
     return take(buffer, (np.cumsum(real) - 1)[places[real[places]]])
+
+
+def _draws_of(generator: Any) -> str:
+    """Names what a generator will draw. NumPy may change its methods in any release, and a resume must notice that."""
+    seed, probe = _save(generator)[0][:8], _probe()
+    return str(seed) if probe == _USUAL_DRAWS else f"{seed} with the draws of NumPy variant {probe:016x}"
+
+
+def _probe() -> int:
+    generator, shards = np.random.Generator(np.random.PCG64(0)), list(range(100))
+    generator.shuffle(shards)
+    draws = [shards, generator.choice(3, size=1000, p=[0.2, 0.3, 0.5]).tolist()]
+    draws += [generator.permutation(length)[:100].tolist() for length in (7, 1000, 70_000)]
+    return key(str(draws))
 
 
 def _save(generator: Any) -> list[Any]:

@@ -7,11 +7,15 @@ import bisect
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from samestep.batching.rows import concat
+from samestep.errors import DataError
+from samestep.faults import is_damage
 from samestep.order.keys import key
+from samestep.progress import catching_up
 from samestep.seeding import seed_generators
 from samestep.sources import Piece, Rows
 
@@ -60,10 +64,26 @@ def compact(runs: Sequence[Rows]) -> Rows:
 def counted(runs: Iterable[Rows], mark: int | None) -> Iterator[Piece]:
     """Pieces of what can only be read from its start. The mark is a count of rows."""
     count = 0
-    for rows in runs:
-        start, count = count, count + len(rows)
-        if count > (mark or 0):
-            yield Piece(rows[max((mark or 0) - start, 0) :], count)
+    with catching_up(mark or 0, " rows") as report:
+        for rows in runs:
+            start, count = count, count + len(rows)
+            report(count)
+            if count > (mark or 0):
+                yield Piece(rows[max((mark or 0) - start, 0) :], count)
+
+
+@contextmanager
+def never_skipped(step: str) -> Iterator[None]:
+    """Keeps `skip_bad_units` from ending a unit whose rest holds good rows from other places."""
+    try:
+        yield
+    except Exception as error:
+        if not is_damage(error):
+            raise
+        raise DataError(
+            f"{type(error).__name__}: {error}\nskip_bad_units cannot leave this out: {step} puts good rows from "
+            "elsewhere into the same unit, and they would be lost too. Repair the file, or do without that step."
+        ) from None
 
 
 class Cursor:
@@ -89,14 +109,16 @@ class Cursor:
 
     def take(self, count: int | None, *, whole_pieces: bool = False) -> Rows:
         """The next `count` rows, or all for None. With `whole_pieces` the last piece is not cut."""
-        runs = []
+        return concat(list(self.runs(count, whole_pieces=whole_pieces)))
+
+    def runs(self, count: int | None, *, whole_pieces: bool = False) -> Iterator[Rows]:
+        """What `take` gives, piece by piece."""
         while (count is None or count > 0) and self.has_rows():
             assert self._piece is not None
             rows = self._piece.rows[self._used : None if count is None or whole_pieces else self._used + count]
             self._advance(self._piece, len(rows))
-            runs.append(rows)
+            yield rows
             count = None if count is None else count - len(rows)
-        return concat(runs)
 
     def _advance(self, piece: Piece, count: int) -> None:
         self._used += count
@@ -111,8 +133,25 @@ def cursor_over(part: Part, unit: int, mark: Any, size: int, seed: int) -> Curso
 def cut(read: Callable[[Any], Iterator[Piece]], mark: Any, size: int) -> Iterator[Piece]:
     """A reader's rows in pieces of exactly `size`, but for the last."""
     cursor = Cursor(read, mark)
-    while len(rows := cursor.take(size)):
+    for runs in _gathered(lambda: cursor.runs(size)):
+        if not len(rows := concat(runs)):
+            return
         yield Piece(rows, cursor.mark)
+
+
+def _gathered(next_items: Callable[[], Iterable[Any]]) -> Iterator[list[Any]]:
+    """One list for each call of `next_items`, until one is empty. Damage is raised after the items before it."""
+    while True:
+        items: list[Any] = []
+        try:
+            items.extend(next_items())
+        except Exception as error:
+            if items and is_damage(error):
+                yield items
+            raise
+        if not items:
+            return
+        yield items
 
 
 class Concatenated(Part):
@@ -164,9 +203,11 @@ class Joined(Part):
         place, inner = mark or (0, None)
         last_with_rows = place
         while child.units and place <= (last_with_rows + child.units if self._endless else child.units - 1):
-            for rows, after in child.read(place % child.units, inner, size, key(seed, place)):
-                last_with_rows = place if len(rows) else last_with_rows
-                yield Piece(rows, [place, after])
+            is_last = place == child.units - 1 and not self._endless
+            with nullcontext() if is_last else never_skipped("a step that needs the rows in order, such as take(),"):
+                for rows, after in child.read(place % child.units, inner, size, key(seed, place)):
+                    last_with_rows = place if len(rows) else last_with_rows
+                    yield Piece(rows, [place, after])
             place, inner = place + 1, None
 
     def name(self, unit: int) -> str:
@@ -262,9 +303,12 @@ class Replayed(Part):
 
     def _runs(self, unit: int, size: int, seed: int) -> Iterator[Rows]:
         items = self.start(unit, size, key(seed, "input"))
-        for number in itertools.count():
+        numbers = itertools.count()
+
+        def next_run() -> Iterable[Any]:
             if self.runs_user_code:
-                seed_generators(key(seed, number))
-            if not (run := list(itertools.islice(items, 1 if self.gives_tables else size))):
-                return
+                seed_generators(key(seed, next(numbers)))
+            return itertools.islice(items, 1 if self.gives_tables else size)
+
+        for run in _gathered(next_run):
             yield run[0] if self.gives_tables else run

@@ -1,34 +1,31 @@
 """Names, measures and opens local and remote files. It fetches no byte that is not asked for."""
 
-import bz2
 import collections
-import gzip
 import io
-import lzma
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
-from typing import IO, Any
+from multiprocessing.pool import ThreadPool
+from typing import IO, Any, TypeVar
 
 import fsspec
-import pyarrow as pa
 from datasets.utils.file_utils import FilesIterable, xopen
 
 from samestep.errors import DataError
-from samestep.faults import is_passing, public
+from samestep.faults import Cause, Damaged, cause_of, is_refused_by_arrow, public
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.remote_file import RemoteFile
+from samestep_adapters.datasets.compressed import DECOMPRESSORS, Decompressed
+from samestep_adapters.datasets.remote_file import RemoteFile, current_version
+from samestep_adapters.datasets.versions import Version
+
+T = TypeVar("T")
 
 _LIST_FOLDER_FROM = 16
+_PARALLEL_REQUESTS = 32
 _REMOTE_BUFFER_BYTES = 2 << 20
-_DECOMPRESSORS: dict[str, Any] = {
-    "bz2": bz2.open,
-    "gzip": gzip.open,
-    "xz": lzma.open,
-    "lz4": partial(pa.CompressedInputStream, compression="lz4"),
-    "zstd": partial(pa.CompressedInputStream, compression="zstd"),
-}
+_DECOMPRESSED_BUFFER_BYTES = 64 << 10
+_ERROR_TYPES = {Cause.DAMAGE: Damaged, Cause.NO_FILE: DataError, Cause.UNKNOWN: DataError}
 
 
 def redacted(text: str, secrets: Any) -> str:
@@ -67,18 +64,22 @@ class Storage:
     @cached_property
     def sizes(self) -> list[int | None]:
         """Bytes as stored. None for a file that is gone, which fails when it is read."""
+        return [version.size for version in self._versions]
+
+    @cached_property
+    def _versions(self) -> list[Version]:
         stored = [self._stored(index) for index in range(len(self.paths))]
-        sizes: dict[str, int | None] = {}
+        versions: dict[str, Version] = {}
         folders = collections.defaultdict(list)
         for path in dict.fromkeys(stored):
             if "://" in path:
                 folders[path.partition("?")[0].rpartition("/")[0]].append(path)
             else:
-                sizes[path] = _local_size(path)
+                versions[path] = Version.of_local(path)
         for folder, paths in folders.items():
             with self.naming_errors(public(folder)):
-                sizes.update(zip(paths, self._remote_sizes(folder, paths), strict=True))
-        return [sizes[path] for path in stored]
+                versions.update(zip(paths, self._remote_versions(folder, paths), strict=True))
+        return [versions[path] for path in stored]
 
     def members(self, index: int) -> list[str]:
         """The files inside an archive."""
@@ -87,81 +88,90 @@ class Storage:
     @contextmanager
     def open(self, index: int, member: str | None = None, buffer_bytes: int | None = None) -> Iterator[IO[bytes]]:
         """A file's content, decompressed. A remote one is fetched `buffer_bytes` at a time; 0 gives a `RemoteFile`."""
-        with ExitStack() as stack:
-            file: Any
-            if self.is_archive(index):
-                file = xopen(member or self.paths[index], "rb", download_config=self._config)
-            elif self.is_local(index):
-                file = open(self._stored(index), "rb")  # noqa: PTH123, SIM115
-            else:
-                file = self._remote(index, _REMOTE_BUFFER_BYTES if buffer_bytes is None else buffer_bytes)
-            stack.enter_context(file)
-            if compression := self._compression(index):
-                file = stack.enter_context(_DECOMPRESSORS[compression](file))
+        file: Any
+        if self.is_archive(index):
+            file = xopen(member or self.paths[index], "rb", download_config=self._config)
+        elif compression := self._compression(index):
+            content = Decompressed(partial(self._open_stored, index, buffer_bytes or None), compression)
+            file = io.BufferedReader(content, _DECOMPRESSED_BUFFER_BYTES)
+        else:
+            file = self._open_stored(index, buffer_bytes)
+        with file:
             yield file if hasattr(file, "peek") or buffer_bytes == 0 else io.BufferedReader(file)
 
     @contextmanager
     def naming_errors(self, name: str) -> Iterator[None]:
-        """Name the file in any error. A fault in the content is a DataError; one that may pass stays an OSError."""
+        """Name the file in any error. A fault of the file is a DataError, and one of the storage or host an OSError."""
         try:
             yield
         except Exception as error:
-            cause = str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
-            safe = redacted(cause, [self._config.token, self._config.storage_options])
-            if _may_pass(error):
-                raise OSError(f"{name}: {safe}") from None
-            raise DataError(f"{name}: {safe}") from None
+            text = str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
+            message = f"{name}: {redacted(text, [self._config.token, self._config.storage_options])}"
+            kind = _ERROR_TYPES.get(cause_of(error), OSError)
+            kind = Damaged if kind is DataError and is_refused_by_arrow(error) else kind
+            # The original may show credentials. It stays the hidden context, where `cause_of` finds it.
+            raise kind(message) from None
 
-    def check_unchanged(self, index: int) -> None:
-        if self.is_local(index) and (now := _local_size(self._stored(index))) not in (then := self.sizes[index], None):
-            raise DataError(f"It had {then} bytes when the run started and now has {now}. Put it back as it was.")
+    def unchanged(self, index: int, items: Iterable[T]) -> Iterator[T]:
+        """What is read from a file, as long as that is the file that the run started with."""
+        check = partial(self._check_unchanged, index)
+        try:
+            for number, item in enumerate(items):
+                check(ask_server=number == 0)
+                yield item
+        except Exception:
+            check(ask_server=True)  # Parts of two versions can look like damage.
+            raise
+        check(ask_server=True)
+
+    def _check_unchanged(self, index: int, ask_server: bool) -> None:
+        version, stored = self._versions[index], self._stored(index)
+        if self.is_local(index):
+            version.require(Version.of_local(stored))
+        # A `RemoteFile` checks every answer itself. Archives are opened by `datasets`, which cannot know the version.
+        elif ask_server and version.tags and (self.is_archive(index) or ".tar" in stored.rpartition("/")[2]):
+            version.require(current_version(*self._file_system(stored)))
 
     def _stored(self, index: int) -> str:
         return self.paths[index].rpartition("::")[2]
 
     def _compression(self, index: int) -> str | None:
         path = self.paths[index]
-        return protocol if path.count("::") == 1 and (protocol := path.partition("://")[0]) in _DECOMPRESSORS else None
+        return protocol if path.count("::") == 1 and (protocol := path.partition("://")[0]) in DECOMPRESSORS else None
 
     def _file_system(self, url: str) -> tuple[Any, str]:
         url, options = internals.with_storage_options(url, self._config)
         found: tuple[Any, str] = fsspec.core.url_to_fs(url, **options)
         return found
 
-    def _remote(self, index: int, buffer_bytes: int) -> Any:
+    def _open_stored(self, index: int, buffer_bytes: int | None) -> Any:
+        if self.is_local(index):
+            return open(self._stored(index), "rb")  # noqa: PTH123
         system, path = self._file_system(self._stored(index))
-        if (size := self.sizes[index]) is None:
+        if self.sizes[index] is None:
             return system.open(path, "rb")
-        file = RemoteFile(system, path, size)
-        return io.BufferedReader(file, buffer_bytes) if buffer_bytes else file
+        file = RemoteFile(system, path, self._versions[index])
+        return file if buffer_bytes == 0 else io.BufferedReader(file, buffer_bytes or _REMOTE_BUFFER_BYTES)
 
-    def _remote_sizes(self, folder: str, urls: list[str]) -> list[int | None]:
+    def _remote_versions(self, folder: str, urls: list[str]) -> list[Version]:
         system, path = self._file_system(urls[0])
         if folder.startswith(("http://", "https://")):
-            return list(system.sizes(urls) if path == urls[0] else [_remote_size(*self._file_system(u)) for u in urls])
+            with ThreadPool(min(len(urls), _PARALLEL_REQUESTS)) as pool:
+                return pool.map(lambda url: _remote_version(*self._file_system(url)), urls)
         parent = path.rpartition("/")[0]
+        # A listing from earlier in this process may be out of date. On the Hub a path names its revision.
+        if system.protocol != "hf":
+            system.invalidate_cache(parent)
         listing = system.ls(parent, detail=True) if len(urls) >= _LIST_FOLDER_FROM else []
-        listed = {entry["name"].rpartition("/")[2]: entry["size"] for entry in listing}
+        listed = {entry["name"].rpartition("/")[2]: Version.of(entry) for entry in listing}
         names = [url.rpartition("/")[2] for url in urls]
-        return [listed[name] if name in listed else _remote_size(system, f"{parent}/{name}") for name in names]
+        return [listed.get(name) or _remote_version(system, f"{parent}/{name}") for name in names]
 
 
-def _local_size(path: str) -> int | None:
+def _remote_version(system: Any, path: str) -> Version:
     try:
-        return os.stat(path).st_size  # noqa: PTH116
-    except FileNotFoundError:
-        return None
-
-
-def _remote_size(system: Any, path: str) -> int | None:
-    try:
-        size: int | None = system.size(path)
-    except FileNotFoundError:
-        return None
-    return size
-
-
-def _may_pass(error: Exception) -> bool:
-    # Arrow and the decompressors report damaged content as an OSError without a number.
-    is_content = type(error) in (OSError, gzip.BadGzipFile) and getattr(error, "errno", None) is None
-    return is_passing(error) and not is_content
+        return Version.of(system.info(path))
+    except FileNotFoundError as error:
+        if cause_of(error) is not Cause.NO_FILE:
+            raise
+        return Version(None, {})

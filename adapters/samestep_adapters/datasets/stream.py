@@ -27,6 +27,8 @@ _RETRIES = 3
 class DatasetStream(Stream):
     """Gives the rows of plain iteration. They stay in tables unless the pipeline or a feature needs Python objects."""
 
+    marks_fit_any_size = True
+
     def __init__(self, dataset: Any) -> None:
         pipeline, features = internals.pipeline_of(dataset), dataset.features
         planner = Planner(pipeline.root)

@@ -1,8 +1,9 @@
 """Reads blocks of rows from a lane. Lane l of n goes through the units l, l + n, ... of the pass's shuffled queue."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,11 +11,13 @@ import numpy as np
 from samestep.batching.digest import digest
 from samestep.batching.rows import concat
 from samestep.errors import DataError, SamestepError, StateError
-from samestep.faults import back_off, is_passing, read_error
+from samestep.faults import is_damage, read_error, retrying
 from samestep.order.keys import key, permute
+from samestep.progress import catching_up, tick
 from samestep.saved import BadUnit, Cursor, RowSet
 from samestep.seeding import borrowed_generators, seed_generators
 from samestep.sources import Ints, Piece, Rows, Stream
+from samestep.stream.bad_units import last_rows
 from samestep.stream.columns import Kinds, agreed, kinds_of
 from samestep.stream.documents import documents
 
@@ -79,21 +82,27 @@ class Block(NamedTuple):
 class Lanes:
     """The lanes that one thread reads. A lane stays open between requests that follow each other."""
 
-    def __init__(self, readings: list[Reading], tick: Callable[[], None]) -> None:
-        self._readings, self._tick = readings, tick
+    def __init__(self, readings: list[Reading]) -> None:
+        self._readings = readings
         self._open: dict[tuple[int, int], _Lane] = {}
 
     def read(self, request: Request) -> Block | SamestepError:
-        """The block. A read error is returned, for the caller to share with all ranks; what `tick` raises is not."""
+        """The block. A read error is returned, for the caller to share with all ranks."""
         reading, name = self._readings[request.source], (request.source, request.lane)
-        lane = self._open.get(name)
+        # A lane is put back only after a whole read. An interrupted reader would look like one that has finished.
+        lane = self._open.pop(name, None)
         if lane is None or (lane.pass_index, lane.cursor) != (request.pass_index, request.cursor):
-            lane = self._open[name] = _Lane(reading.of(request.row_set), request, self._tick)
+            lane = _Lane(reading.of(request.row_set), request)
         try:
             with nullcontext() if reading.stream.pure else borrowed_generators():
-                return lane.read(request.rows, request.bad_units)
-        except _Failure as failure:
-            return failure.error
+                block = lane.read(request.rows, request.bad_units)
+        except BaseException as error:
+            lane.close()
+            if isinstance(error, _Failure):
+                return error.error
+            raise
+        self._open[name] = lane
+        return block
 
     def close(self) -> None:
         while self._open:
@@ -103,7 +112,7 @@ class Lanes:
 def first_rows_digest(stream: Stream) -> str:
     """A digest of a stream's first four rows."""
     reading = Reading(stream, "", seed=0, shuffle=False, lanes=1, round_rows=4, read_retries=5)
-    lanes = Lanes([reading], lambda: None)
+    lanes = Lanes([reading])
     block = lanes.read(Request(0, 0, 0, Cursor(), reading.round_rows, ()))
     lanes.close()
     if isinstance(block, SamestepError):
@@ -117,30 +126,32 @@ class _Failure(Exception):
 
 
 class _Lane:
-    def __init__(self, reading: Reading, request: Request, tick: Callable[[], None]) -> None:
-        self._reading, self._tick = reading, tick
+    def __init__(self, reading: Reading, request: Request) -> None:
+        self._reading = reading
         self.pass_index, self.cursor = request.pass_index, request.cursor
         self._units = reading.units_of(request.lane, request.pass_index)
         self._pieces: Iterator[Piece] | None = None
         self._piece = Piece([])
         self._next_piece = self._piece_end = 0  # The number of the next piece, and the row at which it begins.
+        self._row_by_row = False
 
     def read(self, count: int, known_bad: tuple[BadUnit, ...]) -> Block:
         parts, runs, bad_units = [], [], []
         while count and self.cursor.slot < len(self._units):
             unit, row = self._units[self.cursor.slot], self.cursor.row
-            cuts = [bad.row - row for bad in known_bad if bad.unit == unit and bad.pass_index <= self.pass_index]
-            wanted = min([count, *cuts])
+            wanted = min([count, *(end - row for end in last_rows(known_bad, unit, self.pass_index))])
             try:
                 rows = self._next_rows(unit, wanted) if wanted > 0 else None
-            except _Failure as failure:
-                if not self._reading.skip_bad_units or isinstance(failure.error, StateError):
-                    raise
+            except _Failure:
+                raise
+            except Exception as error:
+                if not (self._reading.skip_bad_units and is_damage(error)):
+                    raise _Failure(self._explain(unit, error)) from None
                 bad_units.append(BadUnit(self.pass_index, unit, row))
                 rows = None
             if rows is None:
                 self.close()
-                self.cursor = Cursor(self.cursor.slot + 1)
+                self.cursor, self._row_by_row = Cursor(self.cursor.slot + 1), False
                 continue
             parts.append(rows)
             runs.append((unit, row, len(rows)))
@@ -174,28 +185,46 @@ class _Lane:
 
     def _next_rows(self, unit: int, count: int) -> Rows | None:
         """Up to `count` rows from the cursor on, or None at the end of the unit."""
-        attempt = 0
-        while self._pieces is None or self._piece_end <= self.cursor.row:
-            self._tick()
-            try:
-                more = self._advance(unit)
-            except Exception as error:
-                self.close()
-                if attempt >= self._reading.read_retries or not is_passing(error):
-                    raise _Failure(self._explain(unit, error)) from None
-            else:
-                if more:
-                    continue
-                if self._piece_end < self.cursor.row:
-                    raise _Failure(changed_error(self._reading, [unit], f"{self.cursor.row} rows", self._piece_end))
-                return None
-            back_off(attempt, self._tick)
-            attempt += 1
+        if not self._reach_cursor(unit):
+            if self._piece_end < self.cursor.row:
+                raise _Failure(changed_error(self._reading, [unit], f"{self.cursor.row} rows", self._piece_end))
+            return None
         start = len(self._piece.rows) - (self._piece_end - self.cursor.row)
         rows = self._piece.rows[start : start + count]
         self.cursor = self.cursor._replace(row=self.cursor.row + len(rows))
         self._keep_mark()
         return rows
+
+    def _reach_cursor(self, unit: int) -> bool:
+        """Get the piece that holds the cursor's row, if there is one. Damage is raised only when it is certain."""
+        if self._pieces is not None and self.cursor.row < self._piece_end:
+            return True
+        reading = self._reading
+        attempt = partial(retrying, partial(self._read_to_cursor, unit), reading.read_retries)
+        if reading.skip_bad_units and not self._row_by_row:
+            # A connection that is cut can look like a file that is cut off, but not twice.
+            for _ in range(2):
+                try:
+                    return attempt()
+                except Exception as error:
+                    if not is_damage(error):
+                        raise
+            # The piece that fails may begin with good rows.
+            self._row_by_row = self.cursor.mark is None or reading.stream.marks_fit_any_size
+        return attempt()
+
+    def _read_to_cursor(self, unit: int) -> bool:
+        try:
+            tick()
+            with catching_up(self.cursor.row, " rows") as report:
+                while self._pieces is None or self._piece_end <= self.cursor.row:
+                    if not self._advance(unit):
+                        return False
+                    report(self._piece_end)
+        except Exception:
+            self.close()
+            raise
+        return True
 
     def _advance(self, unit: int) -> bool:
         reading = self._reading
@@ -204,7 +233,7 @@ class _Lane:
         if not reading.stream.pure:
             seed_generators(key(reading.seed, reading.name, "piece", self.pass_index, unit, self._next_piece))
         if self._pieces is None:
-            size = min(reading.round_rows // reading.lanes, _MAX_PIECE_ROWS)
+            size = 1 if self._row_by_row else min(reading.round_rows // reading.lanes, _MAX_PIECE_ROWS)
             self._pieces = iter(reading.stream.read(unit, self.cursor.mark, size=size, pass_index=self.pass_index))
         piece = next(self._pieces, None)
         if piece is None:
@@ -216,15 +245,19 @@ class _Lane:
         return True
 
     def _keep_mark(self) -> None:
-        if self._piece.mark is not None and self._piece_end <= self.cursor.row:
+        # A resume reads whole pieces again, so it needs a mark between two of those.
+        if self._piece.mark is not None and self._piece_end <= self.cursor.row and not self._row_by_row:
             self.cursor = Cursor(self.cursor.slot, self.cursor.row, self._next_piece, self._piece_end, self._piece.mark)
 
     def _explain(self, unit: int, error: Exception) -> DataError:
         name, row = self._reading.stream.locate(unit, self.cursor.row, self.pass_index)
         place = f"{name or 'the data set'} at or after row {row}"
-        remedy = (
-            "Repair the data and resume from the last checkpoint, or set skip_bad_units to leave out the rest of it."
-        )
+        remedy = "Remove the cause, and resume from the last checkpoint."
+        if is_damage(error):
+            remedy = (
+                "The data is damaged. Set skip_bad_units to resume without the rest of this unit, or repair it. If the "
+                "repair changes a file's size, the data has to start afresh."
+            )
         return read_error(place, error, remedy)
 
 

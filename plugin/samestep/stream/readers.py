@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from multiprocessing.pool import ThreadPool
 from typing import Any, Protocol, cast
 
@@ -17,8 +18,9 @@ import torch
 
 from samestep.batching.wire import dumps
 from samestep.errors import DataError, SamestepError
+from samestep.progress import Stalled, Watchdog, listening
 from samestep.stream.lanes import Block, Lanes, Reading, Request
-from samestep.workers import process_context, starting_quietly, tie_to_parent
+from samestep.workers import process_context, starting_workers, tie_to_parent
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.1, 5.0
 
@@ -28,7 +30,8 @@ class Readers:
 
     def __init__(self, readings: list[Reading], num_workers: int, timeout: float, tick: Callable[[], None]) -> None:
         self._readings, self._timeout, self._tick = readings, timeout, tick
-        self._lanes, self._owner = Lanes(readings, tick), os.getpid()
+        self._lanes, self._owner = Lanes(readings), os.getpid()
+        self._watchdog = Watchdog(timeout)
         self._workers: list[_Worker | None] = [None] * num_workers
         self._worker_of: dict[tuple[int, int], int] = {}
         self._pending: dict[tuple[int, int], tuple[_Worker, Future[Any]]] = {}
@@ -46,7 +49,10 @@ class Readers:
 
     def read(self, request: Request) -> Block | SamestepError:
         if not self._workers:
-            return self._lanes.read(request)
+            try:
+                return listening(self._tick, partial(self._watchdog.call, partial(self._lanes.read, request)))
+            except Stalled:
+                return self._stalled("The loader", request)
         self.read_ahead(request)
         worker, future = self._pending.pop((request.source, request.lane))
         progress, since = worker.progress.value, time.monotonic()
@@ -54,10 +60,7 @@ class Readers:
             if worker.progress.value != progress:
                 progress, since = worker.progress.value, time.monotonic()
             elif time.monotonic() - since > self._timeout:
-                return DataError(
-                    f"A worker has read nothing for {self._timeout:g} s, near {self._place(request)}. "
-                    "Check the storage and the transforms, or raise `timeout`."
-                )
+                return self._stalled("A worker", request)
             self._tick()
         try:
             result: Block | SamestepError | bytes = future.result()
@@ -71,7 +74,8 @@ class Readers:
 
     def close(self) -> None:
         if os.getpid() != self._owner:
-            return  # A forked process is collecting its copy of the garbage.
+            return  # Only the process that made the workers may stop them; forked children run this too.
+        self._watchdog.close()
         self._lanes.close()
         workers = list(filter(None, self._workers))
         for worker in workers:
@@ -79,6 +83,12 @@ class Readers:
         deadline = time.monotonic() + _GRACE_SECONDS
         for worker in workers:
             worker.join(deadline)
+
+    def _stalled(self, who: str, request: Request) -> DataError:
+        return DataError(
+            f"{who} has read nothing for {self._timeout:g} s, near {self._place(request)}. "
+            "Check the storage and the transforms, or raise `timeout`."
+        )
 
     def _place(self, request: Request) -> str:
         reading = self._readings[request.source]
@@ -99,13 +109,14 @@ class _Worker(Protocol):
 class _Thread:
     def __init__(self, readings: list[Reading]) -> None:
         self.progress, self._interrupted = ctypes.c_int64(), False
-        self._lanes = Lanes(readings, self._tick)
+        self._lanes = Lanes(readings)
         # Not a ThreadPoolExecutor: a thread of that which hangs on storage would keep the process from ever ending.
         self._pool = ThreadPool(1)
 
     def submit(self, request: Request) -> Future[Any]:
         future: Future[Any] = Future()
-        self._pool.apply_async(self._lanes.read, (request,), {}, future.set_result, future.set_exception)
+        read = partial(self._lanes.read, request)
+        self._pool.apply_async(listening, (self._tick, read), {}, future.set_result, future.set_exception)
         return future
 
     def interrupt(self) -> None:
@@ -130,7 +141,7 @@ class _Process:
         self.progress = multiprocessing.RawValue(ctypes.c_int64)
         arguments = readings, self.progress, os.getpid()
         self._executor = cast(Any, ProcessPoolExecutor(1, process_context(), _start_process, arguments))
-        with starting_quietly():
+        with starting_workers():
             self._executor.submit(int)  # Starts the process.
         (self._process,) = self._executor._processes.values()
         results = self._executor._result_queue._writer
@@ -158,15 +169,18 @@ class _Process:
         self._process.close()
 
 
-_process_lanes: Lanes
+_read: Callable[[Request], Block | SamestepError]
 
 
 def _start_process(readings: list[Reading], progress: Any, parent: int) -> None:
     def tick() -> None:
         progress.value += 1
 
-    global _process_lanes
-    _process_lanes = Lanes(readings, tick)
+    def read(request: Request) -> Block | SamestepError:
+        return listening(tick, partial(lanes.read, request))
+
+    global _read
+    lanes, _read = Lanes(readings), read
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends its workers.
     torch.set_num_threads(1)
     tie_to_parent(parent)
@@ -174,4 +188,4 @@ def _start_process(readings: list[Reading], progress: Any, parent: int) -> None:
 
 def _read_in_process(request: Request) -> bytes:
     # The executor's own pickler would spend a shared-memory file on every tensor.
-    return dumps(_process_lanes.read(request))
+    return dumps(_read(request))

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from samestep.order.packing import Segments, plan
 from samestep.saved import Cursor, RoundStart, SourceState
 from samestep.settings import Settings
 from samestep.sources import Ints, Rows
+from samestep.stream.bad_units import refuse_many_bad_units, saved_bad_units
 from samestep.stream.columns import Kinds, agreed
 from samestep.stream.lanes import Reading, Report, Request, changed_error
 
@@ -78,7 +80,7 @@ class Rounds:
                 self.expected_digests = []
             if reading.stream.format_1_rows(dropped=False) is not None:
                 self.next = self.next.model_copy(update={"row_set": "format 1"})
-        self.bad_units = [*saved.bad_units] if saved else []
+        self.bad_units = saved_bad_units(saved) if saved else []
         self.columns: Kinds | None = None
         self.finished_passes: dict[int, tuple[int, int]] = {}
         """For recent passes, how many samples each has and how many there are up to its end."""
@@ -102,6 +104,7 @@ class Rounds:
         """Plan the next round from each open lane's report. Its rows are kept if it has `wanted` samples."""
         start, lanes = self.next, sorted(reports)
         self._check_digests(reports)
+        refuse_many_bad_units(self.reading.stream, chain(self.bad_units, *(reports[n].bad_units for n in lanes)))
         self._check_columns([reports[lane] for lane in lanes])
         counts = np.array([sum(run[2] for run in reports[lane].runs) for lane in lanes])
         segments, end_cells = self._plan([reports[lane] for lane in lanes], int(counts.sum()))
@@ -165,7 +168,7 @@ class Rounds:
         if self._settings.pack and self._cells:
             figures["fill"] = self._tokens / self._cells
         if self.bad_units:
-            figures["bad_units"] = len(self.bad_units)
+            figures["bad_units"] = len({bad.unit for bad in self.bad_units})
         return figures
 
     def origins(self, sample: int) -> list[Origin]:
