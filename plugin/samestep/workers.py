@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
-from torch.utils.data._utils import signal_handling
 
 from samestep.batching.nested import pin
 from samestep.batching.wire import split
@@ -94,14 +93,14 @@ def results_of(loader: DataLoader[Any]) -> Generator[Any, None, None]:
 def _watching(results: Any) -> Iterator[None]:
     """torch raises a worker's death from a signal handler, wherever the program is. This confines that to the block."""
     if not results._worker_pids_set:
-        signal_handling._set_worker_pids(id(results), tuple(worker.pid for worker in results._workers))
+        torch._C._set_worker_pids(id(results), tuple(worker.pid for worker in results._workers))
         results._worker_pids_set = True
     try:
         _require_alive(results)
         yield
     finally:
         if results._worker_pids_set:
-            signal_handling._remove_worker_pids(id(results))
+            torch._C._remove_worker_pids(id(results))
             results._worker_pids_set = False
 
 

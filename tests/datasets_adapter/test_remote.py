@@ -8,6 +8,8 @@ from pathlib import Path
 
 import boto3
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from fsspec import AbstractFileSystem, register_implementation
 from fsspec.implementations.local import LocalFileSystem
@@ -15,7 +17,7 @@ from fsspec.spec import AbstractBufferedFile
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
-from samestep import Loader
+from samestep import Loader, faults
 from samestep.config import SourceConfig
 from samestep.data.opening import open_data
 from samestep.errors import DataError, SamestepError
@@ -30,13 +32,15 @@ class Server:
 
     def __init__(self):
         self._app = DomainDispatcherApplication(create_backend_app)
-        self.sent, self.failures = [], 0
+        self.sent, self.failures, self.answer = [], 0, None
         self.http = make_server("127.0.0.1", 0, self, threaded=True)
         self.url = f"http://127.0.0.1:{self.http.server_port}"
         self.options = {"key": "testing", "secret": SECRET, "endpoint_url": self.url}
 
     def __call__(self, environ, start_response):
         is_download = environ["REQUEST_METHOD"] == "GET" and "." in environ["PATH_INFO"]
+        if is_download and self.answer and (body := self.answer(start_response)) is not None:
+            return body
         if is_download and self.failures:
             self.failures -= 1
             start_response("409 Conflict", [])
@@ -182,3 +186,83 @@ def test_credentials_stay_out_of_webdataset_errors(server, tmp_path):
     with pytest.raises(DataError, match=r"0\.tar") as caught:
         list(Loader(stream, 1, read_retries=0))
     assert SECRET not in repr(traceback.format_exception(caught.value))
+
+
+def publish(server, folder, protocol, suffix, seed=0):
+    """A config entry for an object that takes several requests. Its size does not depend on the seed."""
+    rng, path = np.random.default_rng(seed), folder / f"a.{suffix}"
+    rows = [{"id": number, "text": "t" + rng.bytes(2000).hex()} for number in range(1500)]
+    if suffix == "parquet":
+        table = pa.Table.from_pylist(rows)
+        pq.write_table(table, path, compression="none", use_dictionary=False, write_statistics=False)
+    elif suffix == "tar":
+        write_tar(path, rows[:100])
+    else:
+        content = write(folder / "a.jsonl", rows).read_bytes()
+        path.write_bytes(gzip.compress(content, 0) if suffix.endswith(".gz") else content)
+    key = f"{folder.name}/{path.name}"
+    server.client.put_object(Bucket="bucket", Key=key, Body=path.read_bytes(), ACL="public-read")
+    kind = {"parquet": "parquet", "tar": "webdataset"}.get(suffix, "json")
+    if protocol == "http":
+        return SourceConfig(path=kind, data_files=f"{server.url}/bucket/{key}")
+    return SourceConfig(path=kind, data_files=f"s3://bucket/{key}", storage_options=server.options)
+
+
+@pytest.mark.parametrize("protocol", ["s3", "http"])
+@pytest.mark.parametrize(("suffix", "reopened"), [("jsonl", False), ("jsonl.gz", True), ("parquet", False), ("tar", True)])
+def test_an_object_that_is_overwritten_at_the_same_size_is_refused(server, tmp_path, protocol, suffix, reopened):
+    source, options = publish(server, tmp_path, protocol, suffix), {"collate_fn": list, "shuffle_buffer": 8}
+    with Loader(source, 4, skip_bad_units=True, **options) as loader:
+        next(batches := iter(loader))
+        if reopened:
+            loader.load_state_dict(loader.state_dict())
+        publish(server, tmp_path, protocol, suffix, seed=1)
+        with pytest.raises(DataError, match="has changed since the run started"):
+            list(loader if reopened else batches)
+    assert len(next(iter(Loader(source, 4, **options)))) == 4
+
+
+def refusal(status, code):
+    def answer(start_response):
+        start_response(status, [])
+        return [f"<Error><Code>{code}</Code><Message>No</Message></Error>".encode()]
+
+    return answer
+
+
+def cut_body(start_response):
+    start_response("206 Partial Content", [("Content-Length", "99999"), ("Connection", "close")])
+    return [b"\x1f\x8b"]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "answer", "remedy"),
+    [
+        ("http", refusal("503 Service Unavailable", "SlowDown"), "read_retries"),
+        ("http", refusal("403 Forbidden", "AccessDenied"), "Renew the credentials"),
+        ("http", cut_body, "read_retries"),
+        ("s3", refusal("409 Conflict", "OperationAborted"), "read_retries"),
+        ("s3", refusal("400 Bad Request", "ExpiredToken"), "Renew the credentials"),
+    ],
+)
+@pytest.mark.parametrize("suffix", ["jsonl.gz", "parquet"])
+def test_an_outage_is_bridged_or_raised_and_never_skipped(server, tmp_path, monkeypatch, protocol, answer, remedy, suffix):
+    stream = open_data(publish(server, tmp_path, protocol, suffix))
+    monkeypatch.setattr(faults, "_FIRST_PAUSE", 0)
+    monkeypatch.setattr(server, "answer", answer)
+    with pytest.raises(DataError, match=remedy):
+        list(Loader(stream, 100, skip_bad_units=True))
+    answers = [answer, answer, None, answer]
+    server.answer = lambda start_response: next_answer(start_response) if answers and (next_answer := answers.pop()) else None
+    batches = Loader(stream, 100, skip_bad_units=True)
+    assert sorted(number for batch in batches for number in batch["id"].tolist()) == list(range(1500))
+    assert not answers
+
+
+@pytest.mark.parametrize("protocol", ["s3", "http"])
+def test_a_server_that_stalls_gives_an_error_without_workers(server, tmp_path, monkeypatch, protocol):
+    loader, released = Loader(publish(server, tmp_path, protocol, "jsonl"), 1, timeout=1), threading.Event()
+    monkeypatch.setattr(server, "answer", lambda start_response: released.wait(60) and None)
+    with pytest.raises(DataError, match=r"read nothing for 1 s, near row 0 of .*a\.jsonl"):
+        next(iter(loader))
+    released.set()
