@@ -7,6 +7,7 @@ import json
 import lzma
 import os
 import random
+import tarfile
 import zlib
 
 import datasets
@@ -143,12 +144,28 @@ def test_a_damaged_webdataset_shard_is_an_error(tmp_path, damage):
     assert [each["id"] for each in kept(data, "json")][:9] == list(range(9))
 
 
+@pytest.mark.parametrize("suffix", ["tar", "tar.gz"])
+def test_a_webdataset_shard_gives_the_rows_of_plain_iteration(tmp_path, suffix):
+    with tarfile.open(tmp_path / f"a.{suffix}", "w:gz" if "gz" in suffix else "w") as archive:
+        archive.add(tmp_path, "folder", recursive=False)
+        for name in ["folder/.hidden.txt", "folder/__meta.txt", *(f"folder/{'é' * n}.txt" for n in (1, 60, 300))]:
+            member = tarfile.TarInfo(name)
+            member.size = 2
+            archive.addfile(member, io.BytesIO(b"hi"))
+    data = datasets.load_dataset("webdataset", data_files=f"{tmp_path}/a.{suffix}", split="train", streaming=True)
+    assert read_all(data) == list(data)
+    assert len(list(data)) == 3
+
+
 @pytest.mark.parametrize("method", ["permutation", "choice"])
 def test_a_resume_is_refused_if_numpy_draws_otherwise(tmp_path, monkeypatch, method):
     write(tmp_path / "a.parquet", rows_of(40))
     files = load(tmp_path, "parquet")
     mixed = datasets.interleave_datasets([files, files], [0.3, 0.7], seed=0)
-    data, usual = files.shuffle(seed=0, buffer_size=8).skip(1) if method == "permutation" else mixed, np.random.Generator
+    data, usual = (
+        files.shuffle(seed=0, buffer_size=8).skip(1) if method == "permutation" else mixed,
+        np.random.Generator,
+    )
     _, state = Job().run(data, 0)
     other = {method: lambda *args, **options: getattr(usual, method)(*args, **options)[::-1]}
     monkeypatch.setattr(orders.np.random, "Generator", type("Generator", (usual,), other))

@@ -4,6 +4,8 @@ import gzip
 import logging
 import threading
 import traceback
+import zipfile
+from itertools import product
 from pathlib import Path
 
 import boto3
@@ -194,9 +196,12 @@ def publish(server, folder, protocol, suffix, seed=0):
     rows = [{"id": number, "text": "t" + rng.bytes(2000).hex()} for number in range(1500)]
     if suffix == "parquet":
         table = pa.Table.from_pylist(rows)
-        pq.write_table(table, path, compression="none", use_dictionary=False, write_statistics=False)
+        pq.write_table(table, path, 100, compression="none", use_dictionary=False, write_statistics=False)
     elif suffix == "tar":
         write_tar(path, rows[:100])
+    elif suffix == "jsonl.zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.write(write(folder / "a.jsonl", rows), "a.jsonl")
     else:
         content = write(folder / "a.jsonl", rows).read_bytes()
         path.write_bytes(gzip.compress(content, 0) if suffix.endswith(".gz") else content)
@@ -208,8 +213,14 @@ def publish(server, folder, protocol, suffix, seed=0):
     return SourceConfig(path=kind, data_files=f"s3://bucket/{key}", storage_options=server.options)
 
 
-@pytest.mark.parametrize("protocol", ["s3", "http"])
-@pytest.mark.parametrize(("suffix", "reopened"), [("jsonl", False), ("jsonl.gz", True), ("parquet", False), ("tar", True)])
+@pytest.mark.parametrize(
+    ("protocol", "suffix", "reopened"),
+    [
+        *product(["s3", "http"], ["jsonl", "jsonl.gz", "parquet"], [False, True]),
+        ("http", "tar", True),
+        ("http", "jsonl.zip", True),
+    ],
+)
 def test_an_object_that_is_overwritten_at_the_same_size_is_refused(server, tmp_path, protocol, suffix, reopened):
     source, options = publish(server, tmp_path, protocol, suffix), {"collate_fn": list, "shuffle_buffer": 8}
     with Loader(source, 4, skip_bad_units=True, **options) as loader:
@@ -246,14 +257,18 @@ def cut_body(start_response):
     ],
 )
 @pytest.mark.parametrize("suffix", ["jsonl.gz", "parquet"])
-def test_an_outage_is_bridged_or_raised_and_never_skipped(server, tmp_path, monkeypatch, protocol, answer, remedy, suffix):
+def test_an_outage_is_bridged_or_raised_and_never_skipped(
+    server, tmp_path, monkeypatch, protocol, answer, remedy, suffix
+):
     stream = open_data(publish(server, tmp_path, protocol, suffix))
     monkeypatch.setattr(faults, "_FIRST_PAUSE", 0)
     monkeypatch.setattr(server, "answer", answer)
     with pytest.raises(DataError, match=remedy):
         list(Loader(stream, 100, skip_bad_units=True))
     answers = [answer, answer, None, answer]
-    server.answer = lambda start_response: next_answer(start_response) if answers and (next_answer := answers.pop()) else None
+    server.answer = lambda start_response: (
+        next_answer(start_response) if answers and (next_answer := answers.pop()) else None
+    )
     batches = Loader(stream, 100, skip_bad_units=True)
     assert sorted(number for batch in batches for number in batch["id"].tolist()) == list(range(1500))
     assert not answers

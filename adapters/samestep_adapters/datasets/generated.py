@@ -12,6 +12,7 @@ from samestep.order.keys import key
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.parts import Part, Replayed
 from samestep_adapters.datasets.storage import Storage
+from samestep_adapters.datasets.tar_members import tar_members
 
 
 def open_generated(leaf: internals.Node, format_name: str, columns: list[str] | None) -> Part:
@@ -20,8 +21,8 @@ def open_generated(leaf: internals.Node, format_name: str, columns: list[str] | 
     lists = internals.shard_lists(leaf)
     first: list[Any] = next(iter(lists.values()), [None])
 
-    def start(unit: int, size: int, seed: int) -> Iterator[Any]:
-        items = generate(**leaf.kwargs | {name: [value[unit]] for name, value in lists.items()})
+    def start(unit: int, size: int, seed: int, **others: Any) -> Iterator[Any]:
+        items = generate(**leaf.kwargs | {name: [value[unit]] for name, value in lists.items()} | others)
         # A generator may fill the same dict again for its next row.
         return (item.copy() if type(item) is dict else item for _, item in items)
 
@@ -39,7 +40,8 @@ def open_generated(leaf: internals.Node, format_name: str, columns: list[str] | 
 
     def start_file(unit: int, size: int, seed: int) -> Iterator[Any]:
         with storage.naming_errors(storage.name(unit)):
-            for item in storage.unchanged(unit, start(unit, size, seed) if storage.sizes[unit] != 0 else ()):
+            others = {"tar_iterators": [tar_members(storage, unit)]} if format_name == "webdataset" else {}
+            for item in storage.unchanged(unit, start(unit, size, seed, **others) if storage.sizes[unit] != 0 else ()):
                 if not gives_tables:
                     _refuse_casts(item, features, "")
                 yield item

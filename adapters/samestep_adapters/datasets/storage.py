@@ -128,8 +128,8 @@ class Storage:
         version, stored = self._versions[index], self._stored(index)
         if self.is_local(index):
             version.require(Version.of_local(stored))
-        # A `RemoteFile` checks every answer itself. Archives are opened by `datasets`, which cannot know the version.
-        elif ask_server and version.tags and (self.is_archive(index) or ".tar" in stored.rpartition("/")[2]):
+        # A `RemoteFile` checks every answer itself. Zip files are opened by `datasets`, which cannot know the version.
+        elif ask_server and version.tags and self.is_archive(index):
             version.require(current_version(*self._file_system(stored)))
 
     def _stored(self, index: int) -> str:
