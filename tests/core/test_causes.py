@@ -111,7 +111,7 @@ def ids_of(data, **options):
 def test_damage_is_skipped_only_when_asked(name):
     data = failing_at({13}, DAMAGE[name])
     assert ids_of(data) == [*range(13), *range(20, 40)]
-    with pytest.raises(DataError, match="is damaged. Set skip_bad_units"):
+    with pytest.raises(DataError, match=r"is damaged\. Set skip_bad_units"):
         list(Loader(data, 1))
 
 

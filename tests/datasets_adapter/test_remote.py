@@ -223,7 +223,7 @@ def publish(server, folder, protocol, suffix, seed=0):
 )
 def test_an_object_that_is_overwritten_at_the_same_size_is_refused(server, tmp_path, protocol, suffix, reopened):
     source, options = publish(server, tmp_path, protocol, suffix), {"collate_fn": list, "shuffle_buffer": 8}
-    with Loader(source, 4, skip_bad_units=True, **options) as loader:
+    with Loader(source, 4, lanes=1, skip_bad_units=True, **options) as loader:
         next(batches := iter(loader))
         if reopened:
             loader.load_state_dict(loader.state_dict())
