@@ -129,7 +129,7 @@ class IndexedAsStream(Stream):
 
     def __init__(self, source: Indexed, seed: int | None = None) -> None:
         self._source, self._seed = source, seed
-        self.pure = source.pure
+        self.pure, self.marks_fit_any_size = source.pure, True
         self.units = min(-(-len(source) // 256), 1024)
 
     def shuffled_by(self, seed: int) -> Stream:

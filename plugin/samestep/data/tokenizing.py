@@ -31,6 +31,7 @@ class Tokenized(Stream):
     def __init__(self, texts: Stream, encoder: Encoder, column: str) -> None:
         self._texts, self._encoder, self._column = texts, encoder, column
         self.units, self.shuffled, self.endless, self.pure = texts.units, texts.shuffled, texts.endless, texts.pure
+        self.marks_fit_any_size = texts.marks_fit_any_size
 
     def decode(self, ids: Any) -> str:
         """The text of a list, array or tensor of ids, with its special tokens."""
