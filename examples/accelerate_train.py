@@ -45,7 +45,7 @@ def main(argv=None):
     while loader.step < options.steps:
         batch = next(batches)
         with accelerator.accumulate(model):
-            loss = model(**batch, use_cache=False).loss
+            loss = model(**batch).loss
             accelerator.backward(loss)
             optimizer.step()
             optimizer.zero_grad()

@@ -22,6 +22,7 @@ import samestep
 from samestep import ConfigError, DataError, StateError, tokenize
 from samestep.data.encoders import FAST_PATTERNS, FastEncoder, PythonEncoder, RustEncoder, open_encoder
 from samestep.data.opening import open_stream
+from samestep.faults import Damaged
 from samestep.sources import Piece, Stream
 
 GPT2 = "openai-community/gpt2"
@@ -258,11 +259,53 @@ def test_packed_text_resumes_and_refuses_another_tokenizer():
 
 @pytest.mark.parametrize("form", [list, pa.Table.from_pylist])
 @pytest.mark.parametrize(
-    ("row", "cause"), [({"body": "a"}, "no column 'text'.*body"), ({"text": None}, "no value"), ({"text": 1}, "a int")]
+    ("row", "cause"),
+    [({"body": "a"}, "no column 'text'.*body"), ({"text": None}, "no value"), ({"text": 1}, "a value of the type int")],
 )
 def test_a_row_without_text_names_its_unit_and_the_cause(form, row, cause):
     with pytest.raises(DataError, match=f"part-0 has {cause}"):
         rows_of(tokenize(Pieces(form([row])), words()))
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ([{"text": "a"}, {"text": "cut \ud83d off"}], "surrogate pair.*character 4"),
+        ([{"text": "a"}, {"text": 7}], "type int"),
+        ([{"text": "a"}, {}], "no value"),
+        (pa.table({"text": ["a", None, "b"]}), "no value"),
+        (pa.table({"text": pa.array([b"a", b"\xff"]).view(pa.string())}), "not UTF-8"),
+    ],
+    ids=range(5),
+)
+def test_a_damaged_text_is_named_after_the_good_rows_before_it(rows, cause):
+    pieces = tokenize(Pieces(rows), words()).read(0, None, size=8, pass_index=0)
+    good, mark = next(pieces)
+    assert (len(good), mark) == (1, None)
+    with pytest.raises(Damaged, match=cause):
+        next(pieces)
+
+
+@pytest.mark.parametrize("form", [list, pa.Table.from_pylist])
+@pytest.mark.parametrize(
+    "row",
+    [{"body": "a"}, {"text": 1}, *({"text": "a", name: [0, 1]} for name in ("labels", "loss_mask", "completion_mask"))],
+)
+def test_a_wrong_column_and_a_mask_that_would_be_lost_are_errors_that_cannot_be_skipped(form, row):
+    with pytest.raises(DataError) as caught:
+        rows_of(tokenize(Pieces(form([row])), words()))
+    assert not isinstance(caught.value, Damaged)
+
+
+def test_tokenized_data_accepts_the_states_that_its_texts_accept():
+    class Grown(Pieces):
+        def matches(self, identity):
+            return identity.keys() == {"pieces"} and identity["pieces"] <= len(self.pieces)
+
+    saved = tokenize(Grown(["a"]), words()).identity()
+    assert tokenize(Grown(["a"], ["b"]), words()).matches(saved)
+    assert not tokenize(Grown(), words()).matches(saved)
+    assert not tokenize(Grown(["a"], ["b"]), words("cba")).matches(saved)
 
 
 def test_unusable_tokenizers_are_refused(tmp_path):

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
-from accelerate.utils import recursively_apply
+from accelerate.utils import DeepSpeedSchedulerWrapper, recursively_apply
 
 from samestep.base import BaseLoader
 from samestep.batching.nested import join
@@ -17,6 +18,7 @@ from samestep.checks import whole_number
 from samestep.errors import ConfigError, StateError
 from samestep.state import MAX_STATE_BYTES, parse
 from samestep.topology import Topology
+from samestep.transformers.borders import check_parallelism, keep_borders, requires_borders
 
 L = TypeVar("L", bound=BaseLoader)
 
@@ -135,11 +137,17 @@ class _Tie:
 
     def __init__(self, accelerator: Any, loader: BaseLoader) -> None:
         self.accelerator, self.loader, self._own_steps = accelerator, loader, loader.grad_accum_steps
+        self._measured = loader.length_was_asked
+        if requires_borders(loader):
+            check_parallelism(accelerator)
         follow_mesh(accelerator, loader)
         self._follow_accumulation()
         if accelerator.device_placement:
             loader.device = accelerator.device
         plugin = accelerator.state.deepspeed_plugin
+        total = plugin and plugin.get_value("scheduler.params.total_num_steps")
+        # Once the scheduler is prepared, a total that was "auto" looks like any other.
+        self._auto_total = total == "auto" or bool(total and accelerator._schedulers)
         if plugin is not None and plugin.is_auto("train_micro_batch_size_per_gpu"):
             # Accelerate fills this in only from a DataLoader.
             plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = loader.batch_layout().batch_size
@@ -147,12 +155,13 @@ class _Tie:
             accelerator.samestep_states = _States(accelerator)
             mend_gathering(accelerator)
         self.states: _States = accelerator.samestep_states
-        self.late = not self.states.ties and _has_trained(accelerator)
+        missed = len(self.states.ties) in self.states.unclaimed
+        self.late = missed or (not self.states.ties and _has_trained(accelerator))
         """Whether `load_state` seems to have come first, and so has missed this loader."""
         loader.around = self
 
     def __call__(self, loader: BaseLoader, batches: Iterator[Any]) -> Iterator[Any]:
-        if self.late and self in self.states.ties and not loader.position:
+        if self.late and self in self.states.ties and not (loader.position or self.states.claim(self)):
             raise StateError(
                 "The loader was prepared when training was already under way, so a resume would train on the same "
                 "samples again. Prepare it before load_state(), or say where the data starts with start_position= of "
@@ -160,8 +169,11 @@ class _Tie:
             )
         self.late, accelerator = False, self.accelerator
         self._follow_accumulation()
+        if requires_borders(loader):
+            for model in accelerator._models:
+                keep_borders(model)
         with announce(accelerator, loader) as latest:
-            for batch in batches:
+            for batch in self._watch_schedules(batches):
                 if self.states.just_loaded:
                     # The saved count of micro-steps may not fit this accumulation, and a new rank has none.
                     accelerator.step -= accelerator.step % accelerator.gradient_accumulation_steps
@@ -172,6 +184,30 @@ class _Tie:
     @property
     def pads(self) -> bool:
         return not (self.loader.repeat or self.loader.drop_last)
+
+    def _watch_schedules(self, batches: Iterator[Any]) -> Iterator[Any]:
+        """Accelerate divides a schedule's length by the rank count, as it expects that of an unsplit loader."""
+        accelerator = self.accelerator
+        if not self._measured or self.loader.topology.size == 1 or accelerator.split_batches:
+            yield from batches
+            return
+        schedules = [each.scheduler for each in accelerator._schedulers if self._is_divided(each)]
+        steps = list(map(_steps_done, schedules))
+        for batch in batches:
+            # A schedule that moves only between epochs does not depend on the length.
+            if steps != list(map(_steps_done, schedules)):
+                raise ConfigError(
+                    "len(loader) was taken before accelerator.prepare(), and a samestep loader's length is already "
+                    f"this rank's. Accelerate runs a schedule {accelerator.num_processes} times as fast, so one that "
+                    "is sized from that length would end too soon. Prepare the loader first, and multiply the "
+                    "schedule's steps by accelerator.num_processes. Or, for a torch scheduler, pass "
+                    "step_scheduler_with_optimizer=False to Accelerator(), and step it when sync_gradients is true."
+                )
+            yield batch
+
+    def _is_divided(self, scheduler: Any) -> bool:
+        # DeepSpeed steps its own schedule once per step, but Accelerate divides the total that it fills in for "auto".
+        return self._auto_total if isinstance(scheduler, DeepSpeedSchedulerWrapper) else scheduler.step_with_optimizer
 
     def _follow_accumulation(self) -> None:
         # Otherwise an evaluation would be padded to a whole step. In training, Accelerate closes a short step itself.
@@ -192,6 +228,8 @@ class _States:
     def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
         self.ties: list[_Tie] = []
+        self.unclaimed: dict[int, tuple[Path, bytes]] = {}
+        """The states in the loaded checkpoint whose loaders had not been prepared."""
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
 
@@ -199,8 +237,16 @@ class _States:
         if wanted != (tie in self.ties):
             (self.ties.append if wanted else self.ties.remove)(tie)
 
+    def claim(self, tie: _Tie) -> bool:
+        """Give a loader that was prepared after `load_state` its state, if the checkpoint had one."""
+        found = self.unclaimed.get(number := self.ties.index(tie))
+        if found:
+            self._restore(tie, *found)
+            del self.unclaimed[number]
+        return bool(found)
+
     def _files(self, folder: str) -> list[tuple[_Tie, Path]]:
-        return [(tie, Path(folder, f"samestep_{number}.json")) for number, tie in enumerate(self.ties)]
+        return [(tie, _file(folder, number)) for number, tie in enumerate(self.ties)]
 
     def _save(self, models: Any, weights: Any, folder: str) -> None:
         accelerator = self._accelerator
@@ -209,19 +255,24 @@ class _States:
                 "save_state() was called in the middle of a step. A resume would lose the samples whose gradients "
                 "are still being accumulated. Save only if accelerator.sync_gradients is true."
             )
+        if not accelerator.step and any(tie.loader.position for tie in self.ties):
+            # load_state() restores this count, which tells a loader that is prepared later that it has missed its
+            # state. Accelerate itself uses only its remainder.
+            accelerator.step = accelerator.gradient_accumulation_steps
         on_each_node = accelerator.project_configuration.save_on_each_node
         if accelerator.is_local_main_process if on_each_node else accelerator.is_main_process:
             for tie, path in self._files(folder):
                 path.write_text(json.dumps(tie.loader.state_dict()))
 
     def _load(self, models: Any, folder: str) -> None:
+        self.unclaimed = {}
+        for number in count(len(self.ties)):
+            if not (path := _file(folder, number)).exists():
+                break
+            self.unclaimed[number] = path, _read(path)
         for tie, path in self._files(folder):
             if path.exists():
-                try:
-                    with path.open("rb") as file:
-                        tie.loader.load_state_dict(parse(file.read(MAX_STATE_BYTES + 1)))
-                except StateError as error:
-                    raise StateError(f"{path}: {error} {_FOR_EVALUATION if tie.pads else ''}".strip()) from None
+                self._restore(tie, path, _read(path))
             elif tie.start_position is not None:
                 tie.loader.seek(tie.start_position)
             elif tie is self.ties[0] or not tie.pads:  # Test data is often prepared only after the last save.
@@ -232,13 +283,36 @@ class _States:
                 )
             tie.late, self.just_loaded = False, True
 
+    def _restore(self, tie: _Tie, path: Path, text: bytes) -> None:
+        try:
+            tie.loader.load_state_dict(parse(text))
+        except StateError as error:
+            raise StateError(f"{path}: {error} {_FOR_EVALUATION if tie.pads else ''}".strip()) from None
+        tie.late, self.just_loaded = False, True
+
+
+def _file(folder: str, number: int) -> Path:
+    return Path(folder, f"samestep_{number}.json")
+
+
+def _read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(MAX_STATE_BYTES + 1)
+
 
 def _tie_of(accelerator: Any, loader: BaseLoader) -> _Tie | None:
     return tie if isinstance(tie := loader.around, _Tie) and tie.accelerator is accelerator else None
 
 
+def _steps_done(scheduler: Any) -> int:
+    """Of a scheduler of torch's, or of DeepSpeed's."""
+    return int(getattr(scheduler, "last_epoch", getattr(scheduler, "last_batch_iteration", 0)))
+
+
 def _has_trained(accelerator: Any) -> bool:
     if accelerator.state.deepspeed_plugin:
         return any(getattr(engine, "global_steps", 0) for engine in accelerator._models)
+    if any(_steps_done(each.scheduler) > 0 for each in accelerator._schedulers):
+        return True
     states = (state for optimizer in accelerator._optimizers for state in optimizer.state.values())
     return bool(accelerator.step) or any(state.get("step") or "momentum_buffer" in state for state in states)

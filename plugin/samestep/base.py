@@ -6,7 +6,8 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, ClassVar, Self
 from weakref import WeakSet
 
 import torch
@@ -16,6 +17,7 @@ from samestep.batching.nested import join, move
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, SamestepError, TopologyError
 from samestep.exchange import Exchange
+from samestep.lightning import follow_read_ahead
 from samestep.protocols import BatchLayout
 from samestep.topology import Topology, checked_topology
 
@@ -36,6 +38,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_iterated.clear)
 
 
+class _NoDataset(ConfigError, AttributeError):
+    """An AttributeError, so that hasattr() still answers."""
+
+
 class BaseLoader(ABC):
     """One rank's batches, with a position that can be saved."""
 
@@ -51,6 +57,10 @@ class BaseLoader(ABC):
     """Where batches are put. None leaves them on the CPU."""
     around: Callable[["BaseLoader", Iterator[Any]], Iterator[Any]] | None = None
     """A framework hook's wrapper for each iterator over this loader."""
+    length_was_asked = False
+    """True once `len()` has been taken. A learning-rate schedule may have been sized from it."""
+    any_built: ClassVar[bool] = False
+    """True once this process has built a loader."""
 
     def __init__(self, topology: Topology | None, grad_accum_steps: int, timeout: float) -> None:
         if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
@@ -61,6 +71,7 @@ class BaseLoader(ABC):
         self._exchange: Exchange | None = None
         self._running: Generator[Any, None, None] | None = None
         self._waited = 0.0
+        BaseLoader.any_built = True
 
     @abstractmethod
     def batch_layout(self) -> BatchLayout:
@@ -115,6 +126,14 @@ class BaseLoader(ABC):
         """Samples per optimizer step."""
         return self.total_batch_size * self.grad_accum_steps
 
+    @cached_property
+    def dataset(self) -> Any:
+        """Only the DeepSpeed hook sets it. It is the first thing that Accelerate's DataLoader helpers ask for."""
+        raise _NoDataset(
+            "A samestep loader has no `dataset`. If the script calls skip_first_batches(), remove that call: "
+            "load_state() has moved the loader already. In place of prepare_data_loader(), call accelerator.prepare()."
+        )
+
     def __bool__(self) -> bool:
         # Frameworks write `if loader:`, which would otherwise ask for a length that may be unknown.
         return True
@@ -130,7 +149,7 @@ class BaseLoader(ABC):
         return type(self)
 
     def __iter__(self) -> Iterator[Any]:
-        return self.around(self, self._iterate()) if self.around else self._iterate()
+        return follow_read_ahead(self, self.around(self, self._iterate()) if self.around else self._iterate())
 
     def _iterate(self) -> Iterator[Any]:
         if get_worker_info() is not None:

@@ -18,6 +18,24 @@ Positive = Annotated[int, Field(ge=1, lt=2**62)]
 Position = Annotated[int, Field(ge=0, lt=2**62, strict=False)]  # JSON keys are strings.
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
+_KINDS = {
+    "bool": "true or false, without quotes",
+    "dict": "an object in { }",
+    "finite": "a finite number",
+    "float": "a number, without quotes",
+    "int": "a whole number, such as 8",
+    "invalid": "a name in quotes",
+    "model": "an object in { }",
+    "string": "text in quotes",
+}
+_BOUNDS = {
+    "greater_than": "more than {gt:g}",
+    "greater_than_equal": "at least {ge}",
+    "less_than": "less than {lt:g}",
+    "literal_error": "{expected}",
+    "too_short": "an object with at least one entry",
+}
+
 
 class _Model(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True, hide_input_in_errors=True)
@@ -43,6 +61,7 @@ class PackConfig(_Model):
     seq_length: Positive
     column: str = "input_ids"
     method: Literal["concat", "best_fit"] = "concat"
+    require_borders: bool = True
 
 
 class Config(_Model):
@@ -80,10 +99,12 @@ def parse_config(section: Any) -> Config:
     if not isinstance(section, dict):
         raise ConfigError(f'The "{SECTION}" section must be an object such as {{}}, not a {type(section).__name__}.')
     try:
-        return Config.model_validate(section)
+        config = Config.model_validate(section)
     except ValidationError as error:
-        problems = " ".join(_describe(problem) for problem in error.errors(include_input=False)[:10])
-        raise ConfigError(f'The "{SECTION}" section is not valid. {problems}') from None
+        problems = dict.fromkeys(map(_describe, error.errors()[:10]))
+        raise ConfigError(f'The "{SECTION}" section is not valid. {" ".join(problems)}') from None
+    _check_weights(config.data or {})
+    return config
 
 
 def read_document(path: str | Path) -> dict[str, Any]:
@@ -117,9 +138,35 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
+def _check_weights(sources: dict[str, SourceConfig]) -> None:
+    """The default weight of 1 suits weights such as 2 or 5. Beside shares or percentages it is a slip."""
+    missing = [name for name, source in sources.items() if "weight" not in source.model_fields_set]
+    given = [source.weight for name, source in sources.items() if name not in missing]
+    highest = [max(weight.values(), default=0.0) if isinstance(weight, dict) else weight for weight in given]
+    percentages = 50 <= sum(highest) <= 100 and sum(highest) + len(missing) != 100
+    if missing and given and (0 < max(highest) < 1 or percentages):
+        raise ConfigError(
+            f'The source {missing[0]!r} has no "weight", while the weights of the others look like shares: they add up '
+            f"to {sum(highest):g}. It would get the weight 1, and not the rest. Give every source a weight."
+        )
+
+
 def _describe(problem: Any) -> str:
-    place = ".".join(map(str, problem["loc"]))
-    if problem["type"] != "extra_forbidden":
-        return f"{place!r}: {problem['msg']}."
-    model = PackConfig if len(problem["loc"]) > 1 else Config
-    return f"Unknown key {place!r}. {suggest(str(problem['loc'][-1]), model.model_fields)}"
+    """One of pydantic's findings in the config's own terms. Values are left out, as they may be credentials."""
+    path, kind, limits = [str(part) for part in problem["loc"]], problem["type"], problem.get("ctx", {})
+    if path[0] == "data" and path[2:3] == ["weight"]:
+        return (
+            f"{'.'.join(path[:3])!r} must be a number that is not negative, such as 0.3 without quotes, or a schedule "
+            'of positions and such numbers, such as {"0": 0.3, "1000000": 0.7}.'
+        )
+    place = ".".join(part for part in path if part != "[key]")
+    if kind == "extra_forbidden":
+        return f"Unknown key {place!r}. {suggest(path[-1], (PackConfig if path[1:] else Config).model_fields)}"
+    if kind == "missing":
+        return f"{place!r} is missing. Add it."
+    subject = f"The key in {place!r}" if path[-1] == "[key]" else repr(place)
+    if path[0] == "skip" and kind in ("list_type", "too_short", "too_long"):
+        return "'skip' must be a list of [start, stop] pairs, such as [[100, 200]]."
+    if kind in _BOUNDS:
+        return f"{subject} must be {_BOUNDS[kind].format(**limits)}."
+    return f"{subject} must be {_KINDS.get(kind.partition('_')[0], 'another value')}."

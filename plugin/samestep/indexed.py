@@ -1,6 +1,7 @@
 """The feed of indexed data: the order is arithmetic, so each rank fetches its own rows and ranks never talk."""
 
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -105,10 +106,11 @@ class _Fetcher:
         (indices, rows), collate_fn = task, self._settings.collate_fn
         if collate_fn is None or isinstance(collate_fn, AfterCollate):
             batch = self._read(self._source.batch, rows, None) if self._source.pure else collate(self.fetch(*task))
+            batch = self._settings.labelled(batch)
             return batch if collate_fn is None else collate_fn.finish(batch)
         fetched = self.fetch(indices, rows)
         seed = key(self._settings.seed, "collate", int(indices[0]))
-        return seeded_call(seed, collate_fn, _as_list(self._source, fetched))
+        return seeded_call(seed, partial(self._settings.collate, collate_fn), _as_list(self._source, fetched))
 
     def fetch(self, indices: Ints, rows: Ints) -> Rows:
         source = self._source

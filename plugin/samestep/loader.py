@@ -131,6 +131,7 @@ class Loader(BaseLoader):
         if self.repeat or self.samples_per_pass is None:
             why = "it repeats for ever" if self.repeat else "streamed or packed data has no known length"
             raise TypeError(f"This loader has no length: {why}. Train for a number of steps instead.")
+        self.length_was_asked = True
         # After the epoch's last batch, which may have been padded, count from where that step began.
         start = self._log.positions(self.step - 1, self.position)[0] if self.ends_epoch else self._step_start
         last = self._last_step(start, self.global_batch_size)

@@ -1,4 +1,4 @@
-"""`samestep run`: runs an unchanged script, with the plugin on if its DeepSpeed config has the section."""
+"""`samestep run`: runs an unchanged script, with the plugin on. Its DeepSpeed config must have the section."""
 
 import functools
 import runpy
@@ -18,26 +18,54 @@ def run(script: str, arguments: list[str]) -> None:
     plugin = _Plugin()
     _after_import("deepspeed", plugin.patch_deepspeed)
     _after_import("transformers.trainer", plugin.patch_trainer)
+    _after_import("torch.optim.optimizer", plugin.watch_optimizers)
     sys.argv = [script, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = str(Path(script).resolve().parent)
-    # Python makes `__file__` absolute, and scripts build paths on its folder.
-    runpy.run_path(str(Path(script).absolute()), run_name="__main__")
+    try:
+        # Python makes `__file__` absolute, and scripts build paths on its folder.
+        runpy.run_path(str(Path(script).absolute()), run_name="__main__")
+    except SystemExit as end:
+        if end.code or {"-h", "--help"} & set(arguments):
+            raise
+    plugin.require_on("The script has ended")
 
 
 class _Plugin:
     for_trainer = False
     """True once a Trainer has taken the section. It hides the section from the engine that it trains."""
+    _has_section = False
+
+    def require_on(self, event: str) -> None:
+        """Raise, unless a config has had the section or the script has built a samestep loader itself."""
+        base = sys.modules.get("samestep.base")
+        if not (self._has_section or self.for_trainer or (base and base.BaseLoader.any_built)):
+            raise ConfigError(
+                f'{event}, but samestep is not switched on: no DeepSpeed config with a "samestep" section has reached '
+                'deepspeed.initialize() or a Trainer. Add "samestep": {} to that config, or start the script without '
+                "`samestep run`. A script that does not use DeepSpeed needs samestep.transformers.Trainer or a "
+                "samestep.Loader."
+            )
+
+    def watch_optimizers(self, module: Any) -> None:
+        module.register_optimizer_step_pre_hook(lambda *_: self.require_on("The script takes an optimizer step"))
 
     def patch_deepspeed(self, deepspeed: Any) -> None:
         original = deepspeed.initialize
+
+        def notice(has_section: bool, has_data: bool) -> None:
+            self._has_section |= has_section
+            if has_data:
+                self.require_on("The script passes training_data to deepspeed.initialize()")
 
         @functools.wraps(original)
         def initialize(*args: Any, **kwargs: Any) -> Any:
             from samestep.deepspeed.start import start
 
             # Scripts give the same config to engines that never train, such as a teacher or a reference model.
-            return start(original, args, kwargs, may_idle=lambda config: self.for_trainer or config.data is None)
+            return start(
+                original, args, kwargs, may_idle=lambda config: self.for_trainer or config.data is None, notice=notice
+            )
 
         deepspeed.initialize = initialize
 
@@ -47,9 +75,10 @@ class _Plugin:
         # The class itself is changed, not its name, so that subclasses are covered wherever they are defined.
         @functools.wraps(original)
         def init(trainer: Any, model: Any = None, args: Any = None, *more: Any, **kwargs: Any) -> None:
+            from samestep.transformers import Trainer, TrainerMixin
+
             if getattr(args, "hf_deepspeed_config", None) is not None:
                 from samestep.deepspeed.start import has_section
-                from samestep.transformers import Trainer, TrainerMixin
 
                 if has_section(args.hf_deepspeed_config.config):
                     self.for_trainer = True
@@ -59,6 +88,8 @@ class _Plugin:
                         trainer.__class__ = type(own.__name__, bases, {"__module__": own.__module__})
                         return Trainer.__init__(trainer, model, args, *more, **kwargs)
             original(trainer, model, args, *more, **kwargs)
+            if not isinstance(trainer, TrainerMixin) and trainer.train_dataset is not None:
+                self.require_on("The script builds a Trainer with a train_dataset")
 
         module.Trainer.__init__ = init
 

@@ -1,9 +1,10 @@
 """A loader's options, checked."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
+from samestep.batching.labels import collate_checked, with_labels
 from samestep.checks import whole_number
 from samestep.errors import ConfigError
 from samestep.order.packing import Pack
@@ -28,6 +29,8 @@ class Settings:
     skip_bad_units: bool
     read_retries: int
     timeout: float
+    applies_masks: bool = True
+    """False where the batches must be those of a DataLoader."""
 
     def __post_init__(self) -> None:
         for name, least in {"seed": 0, "num_workers": 0, "read_retries": 0, "lanes": 1, "shuffle_buffer": 1}.items():
@@ -45,13 +48,21 @@ class Settings:
         """Whether a pass's last packed sample is padded, instead of being filled up from the next pass."""
         return self.pack is not None and self.pack.method == "concat" and not (self.drop_last or self.repeat)
 
+    def labelled(self, batch: Any) -> Any:
+        """The default batch with its loss masks applied. Packing has done that already."""
+        return with_labels(batch) if self.applies_masks and not self.pack else batch
+
+    def collate(self, collate_fn: Callable[[list[Any]], Any], rows: list[Any]) -> Any:
+        """The batch of a `collate_fn`, held to the rows' loss masks and document borders."""
+        return collate_checked(collate_fn, rows, self.pack) if self.applies_masks else collate_fn(rows)
+
     def order(self, streamed: bool) -> dict[str, Any]:
         """The settings that decide the order."""
         order: dict[str, Any] = {"seed": self.seed, "shuffle": self.shuffle}
         if streamed:
             order |= {"lanes": self.lanes, "shuffle_buffer": self.shuffle_buffer}
         if self.pack:
-            order["pack"] = asdict(self.pack)
+            order["pack"] = {name: getattr(self.pack, name) for name in ("seq_length", "column", "method")}
         if self.closes_passes:
             order["drop_last"] = False
         return order

@@ -1,6 +1,7 @@
 import codecs
 import inspect
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -37,7 +38,15 @@ def test_the_config_overrides_the_frameworks_defaults():
     [
         ({"num_worker": 2}, [1], "Unknown key 'num_worker'. Did you mean 'num_workers'"),
         ({"pack": {"seq_length": 8, "colum": "x"}}, [1], "Unknown key 'pack.colum'. Did you mean 'column'"),
-        ({"repeat": "false"}, [1], "'repeat': Input should be a valid boolean"),
+        ({"repeat": "false"}, [1], "'repeat' must be true or false"),
+        ({"data": {"a": {"path": "x", "weight": "0.5"}}}, None, r"valid. 'data.a.weight' must be a number[^']*$"),
+        ({"data": {"a": {"path": "x", "weight": {"x": 1}}}}, None, r"valid. 'data.a.weight' must be a number[^']*$"),
+        ({"data": {"a": "x.jsonl"}}, None, "'data.a' must be an object"),
+        ({"data": {"a": {}}}, None, "'data.a.path' is missing"),
+        ({"pack": 2048}, [1], "'pack' must be an object"),
+        ({"pack": {"seq_length": 0, "method": "x"}}, [1], "at least 1.*'concat' or 'best_fit'"),
+        ({"skip": [3, 4]}, [1], r"list of \[start, stop\] pairs"),
+        ({"batch_size_schedule": {"1e3": 8}}, [1], "key in 'batch_size_schedule.1e3' must be a whole number"),
         (True, [1], "must be an object"),
         ({"split_batches": True}, [1], r"\['split_batches'\], which has no effect on a data set"),
         ({"shuffle": False}, DataLoader([1], 2), r"\['shuffle'\], which has no effect on a DataLoader"),
@@ -49,6 +58,22 @@ def test_the_config_overrides_the_frameworks_defaults():
 def test_a_mistake_is_named(section, data, message):
     with pytest.raises(ConfigError, match=message):
         build(section, data)
+
+
+def weighted(*weights):
+    entries = [{"path": "x"} | ({} if weight is None else {"weight": weight}) for weight in weights]
+    return parse_config({"data": dict(zip("abc", entries, strict=True))})
+
+
+@pytest.mark.parametrize("weights", [(0.6, 0.3), (0.7, 0.3), (60, 30), ({"0": 0, "9": 0.5}, 0.2)])
+def test_a_weight_may_not_be_left_out_beside_shares(weights):
+    with pytest.raises(ConfigError, match="'c' has no \"weight\""):
+        weighted(*weights, None)
+
+
+@pytest.mark.parametrize("weights", [(None, None), (2, 5), (0, None), (1, 0.5), (90, 9)])
+def test_beside_other_weights_the_default_is_one(weights):
+    assert weighted(*weights, None).data["c"].weight == 1
 
 
 def test_credentials_stay_out_of_errors_and_reprs():
@@ -89,5 +114,6 @@ def test_any_config_is_taken_as_written_or_refused_with_a_config_error(section):
         config = parse_config(section)
     except ConfigError as error:
         assert any(name in str(error) for name in section)
+        assert not re.search("Input should|Config|constrained|another value", str(error))
     else:
         assert all(getattr(config, name) == value for name, value in section.items() if not isinstance(value, dict))

@@ -92,12 +92,33 @@ SCRIPTS = [[PLAIN, "--deepspeed_config=config.json", "--steps=8", "--own-loader"
 
 
 @pytest.mark.parametrize("words", SCRIPTS)
-def test_training_without_the_plugins_loader_is_an_error_only_with_the_section(tmp_path, words):
+def test_training_without_the_plugins_loader_is_an_error(tmp_path, words):
     write_config(tmp_path, 1)
     run_processes(1, refused_in_rank, tmp_path, "without.* samestep's loader", *words)
     write_config(tmp_path, 1, section=False)
-    run_processes(1, in_rank, tmp_path, *words)
-    assert trained_on(tmp_path, 1)[:12] == list(range(12))
+    run_processes(1, refused_in_rank, tmp_path, "(training_data|train_dataset).*not switched on", *words)
+    assert not (tmp_path / "checkpoints/latest").exists()
+
+
+STEP = "import torch; torch.optim.SGD([torch.zeros(1)]).step(); open('trained', 'w')"
+
+
+@pytest.mark.parametrize(
+    ("code", "event"), [(STEP, "takes an optimizer step"), ("pass", "has ended"), ("raise SystemExit(0)", "has ended")]
+)
+def test_a_script_that_never_calls_deepspeed_is_an_error_before_it_trains(tmp_path, code, event):
+    (tmp_path / "script.py").write_text(code)
+    run_processes(1, refused_in_rank, tmp_path, f"{event}.*not switched on", "script.py")
+    assert not (tmp_path / "trained").exists()
+
+
+def test_a_script_may_build_its_own_loader_or_only_print_its_help(tmp_path):
+    (tmp_path / "own.py").write_text(f"import samestep; samestep.Loader([1], 1); {STEP}")
+    run_processes(1, in_rank, tmp_path, "own.py")
+    assert (tmp_path / "trained").exists()
+    (tmp_path / "help.py").write_text("import argparse; argparse.ArgumentParser().parse_args()")
+    command = [sys.executable, "-m", "samestep", "run", "help.py", "--help"]
+    assert subprocess.run(command, cwd=tmp_path).returncode == 0
 
 
 def test_a_script_starts_as_under_python_with_no_framework_imported(tmp_path):

@@ -63,6 +63,20 @@ def test_columns_in_the_form_of_transformers_reach_the_loss_mask(column, values,
     assert lists(batch) == expected
 
 
+@pytest.mark.parametrize("name", ["completion_mask", "assistant_masks", "loss_mask"])
+@pytest.mark.parametrize(("column", "pack"), [("input_ids", False), ("tokens", False), ("tokens", True)])
+def test_a_loaders_masks_reach_the_loss_mask_with_the_shift(name, column, pack):
+    rows = [{column: [1, 2, 3, 4, 5], name: [0, 0, 1, 0, 1]}]
+    loader = samestep.Loader(rows, 1, pack=samestep.Pack(5, column) if pack else None)
+    batch = converter(4, column=column if pack else None)(next(iter(loader)))
+    assert batch["labels"].tolist() == [[2, 3, 4, 5]] and batch["loss_mask"].tolist() == [[0, 1, 0, 1]]
+
+
+def test_a_mask_of_another_length_is_refused():
+    with pytest.raises(samestep.DataError, match="'loss_mask' says which tokens to train on"):
+        converter(2)({"tokens": torch.tensor([[1, 2, 3]]), "loss_mask": torch.tensor([[0, 1]])})
+
+
 def test_aligned_columns_travel_along_and_others_are_left_out():
     rows = {
         "tokens": torch.tensor([[1, 2, 3]]),

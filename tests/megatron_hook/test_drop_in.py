@@ -64,6 +64,17 @@ def test_checkpoints_resume_with_and_without_samestep(megatron, ours, stock, sav
     assert resumed.losses(training=False) == stock.losses(3, training=False)
 
 
+@pytest.mark.parametrize("form", ["torch_dist", "torch"])
+def test_a_stock_cyclic_checkpoint_goes_on_only_at_a_start_position(megatron, stock, tmp_path, form):
+    flags = f"{BLEND} {EVAL} --ckpt-format {form} --load {tmp_path}"
+    megatron.pretrain(f"{flags} --save {tmp_path} --dataloader-type cyclic --exit-interval 3", plugin=False)
+    assert "saved with --dataloader-type cyclic" in megatron.pretrain(flags, fails=True).log
+    (tmp_path / "iter_0000003/run_config.yaml").unlink(missing_ok=True)  # Releases before 0.21 write none.
+    assert "saved with --dataloader-type cyclic" in megatron.pretrain(flags, fails=True).log
+    (tmp_path / "start.json").write_text('{"start_position": 24}')
+    assert megatron.pretrain(f"{flags} --samestep-config {tmp_path}/start.json").samples() == stock.samples(3)
+
+
 def test_a_released_state_goes_on(megatron, stock, tmp_path):
     """Every later release must go on from golden.json, so never change what it holds."""
     shutil.copytree(megatron.cwd / "stock", tmp_path, dirs_exist_ok=True)

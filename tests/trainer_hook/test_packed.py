@@ -1,13 +1,21 @@
 """A packed batch must give a real model the losses that its documents give alone."""
 
+import copy
+from contextlib import nullcontext
+
 import datasets
+import deepspeed
 import pytest
 import torch
 import transformers
+import trl
+from accelerate import Accelerator, ParallelismConfig
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import samestep
-from samestep.transformers import Trainer
+from samestep.transformers import Trainer, TrainerMixin
+from samestep.transformers.borders import check_model
+from tests.support.ranks import run_processes
 from tests.test_tokenizing import words
 from tests.trainer_hook.jobs import arguments
 
@@ -99,14 +107,102 @@ def test_flash_attention_is_told_the_borders_of_a_batch_of_several_samples(tmp_p
     assert packed(model, batches) == pytest.approx(expected, rel=1e-4)
     bare = [{name: batch[name] for name in ("input_ids", "position_ids", "labels")} for batch in batches]
     assert packed(model, bare) != pytest.approx(expected, rel=1e-2)
+    hooked, loader = Accelerator(cpu=True).prepare(copy.deepcopy(model), packed_loader())
+    assert packed(hooked, loader) == pytest.approx(expected, rel=1e-4)
     flat = [{name: values.view(1, -1) for name, values in batch.items()} for batch in bare]
     assert packed(model, flat) == pytest.approx(expected, rel=1e-4)
 
 
-def test_a_collator_that_drops_the_borders_is_refused(tmp_path):
-    made = trainer_of(tmp_path, model_of("gpt2"), {"data_collator": lambda samples: {"input_ids": None}})
-    with pytest.raises(samestep.SamestepError, match="drops position_ids"):
+def drops(samples):
+    return {name: torch.stack([each[name] for each in samples]) for name in ("input_ids", "labels")}
+
+
+def rebuilds(samples):
+    return drops(samples) | {"position_ids": torch.arange(16).expand(len(samples), -1)}
+
+
+@pytest.mark.parametrize(("collator", "cause"), [(drops, "drops position_ids"), (rebuilds, "replaces position_ids")])
+def test_a_collator_that_loses_the_borders_is_refused(tmp_path, collator, cause):
+    with pytest.raises(samestep.ConfigError, match=cause):
+        trainer_of(tmp_path, model_of("gpt2"), {"data_collator": collator}).train()
+    with pytest.raises(samestep.ConfigError, match=cause):
+        next(iter(packed_loader(collate_fn=collator)))
+    assert list(packed_loader(require_borders=False, collate_fn=collator))
+
+
+def packed_loader(require_borders=True, **options):
+    pack = samestep.Pack(**PACK, require_borders=require_borders)
+    return samestep.Loader([{"input_ids": ids} for ids in DOCUMENTS], 2, pack=pack, drop_last=False, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"padding_free": True}, {"padding_free": True, "pad_to_multiple_of": 24}])
+def test_trls_collator_keeps_the_borders(tmp_path, options):
+    class Mine(TrainerMixin, trl.SFTTrainer):
+        pass
+
+    expected, rows = alone(model_of("llama")), datasets.Dataset.from_dict({"input_ids": DOCUMENTS})
+    args = trl.SFTConfig(str(tmp_path), use_cpu=True, bf16=False, max_length=None, max_steps=1, **options)
+    section = {"pack": PACK, "drop_last": False}
+    made = Mine(model_of("llama"), args, train_dataset=rows, processing_class=words(pad_token="?"), samestep=section)
+    assert packed(model_of("llama"), made.get_train_dataloader(), use_cache=False) == pytest.approx(expected, rel=1e-4)
+    assert made.train().training_loss > 0
+
+
+def losses_under_deepspeed():
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Its JIT build takes a minute.
+    config = {"train_batch_size": 2, "samestep": {"pack": PACK, "drop_last": False}}
+    rows = [{"input_ids": ids} for ids in DOCUMENTS]
+    engine, _, loader, _ = samestep.deepspeed.initialize(model=model_of("llama"), training_data=rows, config=config)
+    return packed(engine, loader)
+
+
+def test_under_accelerate_and_deepspeed_a_plain_call_of_the_model_keeps_the_borders():
+    expected = pytest.approx(alone(model_of("llama")), rel=1e-4)
+    assert packed(*Accelerator(cpu=True).prepare(model_of("llama"), packed_loader())) == expected
+    assert run_processes(1, losses_under_deepspeed) == [expected]
+
+
+@pytest.mark.parametrize("kind", ["mamba", "bloom", "openai-gpt"])
+def test_a_model_that_cannot_keep_the_borders_is_refused_unless_they_are_not_required(tmp_path, kind):
+    model = model_of(kind, "eager")
+    with pytest.raises(samestep.ConfigError, match="attend to each other"):
+        trainer_of(tmp_path, model).train()
+    with pytest.raises(samestep.ConfigError, match="attend to each other"):
+        packed(*Accelerator(cpu=True).prepare(model, packed_loader()))
+    made = Trainer(model_of(kind, "eager"), arguments(tmp_path, max_steps=1), train_dataset=packed_loader(False))
+    assert made.train().training_loss > 0
+
+
+@pytest.mark.parametrize("task", ["CausalLM", "MaskedLM"])
+def test_the_models_that_are_refused_are_those_whose_documents_see_each_other(task):
+    kinds = {
+        "CausalLM": ["mistral", "qwen3", "gemma2", "gpt_neox", "opt", "phi3", "mpt", "minimax", "qwen3_next", "xlm"],
+        "MaskedLM": ["bert", "roberta", "albert", "distilbert", "modernbert", "deberta-v2"],
+    }
+    sizes = {"vocab_size": 40, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2, "head_dim": 16}
+    sizes |= {"num_key_value_heads": 2, "intermediate_size": 16, "moe_intermediate_size": 4, "initializer_range": 0.3}
+    for kind in kinds[task]:
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(kind, **sizes, pad_token_id=0, bos_token_id=0, eos_token_id=0)
+        model = getattr(transformers, f"AutoModelFor{task}").from_config(config).eval()
+        options = {"position_ids": torch.arange(4).repeat(1, 2), "use_cache": False}
+        with torch.no_grad():
+            first, second = (model(torch.tensor([[n, n, 3, 4, 5, 6, 7, 8]]), **options).logits[0, 4:] for n in (1, 2))
+        with nullcontext() if first.allclose(second, atol=1e-4) else pytest.raises(samestep.ConfigError):
+            check_model(model)
+
+
+def test_context_parallelism_and_flash_attention_under_data_parallel_are_refused(tmp_path):
+    made = trainer_of(tmp_path, model_of("llama"))
+    made.model.config._attn_implementation, made.args._n_gpu = "flash_attention_2", 2
+    with pytest.raises(samestep.ConfigError, match="DataParallel"):
+        made.get_train_dataloader()
+    # Accelerate accepts a mesh only on accelerators, so it is added to a CPU job afterwards.
+    made.accelerator.state.parallelism_config = ParallelismConfig(cp_size=2)
+    with pytest.raises(samestep.ConfigError, match="cp_size"):
         made.train()
+    with pytest.raises(samestep.ConfigError, match="cp_size"):
+        made.accelerator.prepare(packed_loader())
 
 
 @pytest.mark.parametrize("raw", [True, False])

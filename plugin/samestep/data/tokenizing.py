@@ -7,12 +7,16 @@ from typing import Any
 
 import pyarrow as pa
 
+from samestep.batching.labels import MASKS
+from samestep.batching.spans import is_list, is_number
 from samestep.data.encoders import Encoder, open_encoder
 from samestep.data.opening import open_stream
 from samestep.errors import DataError
+from samestep.faults import Damaged
 from samestep.sources import Piece, Rows, Stream
 
 IDS = "input_ids"
+_PER_TOKEN = ("labels", *MASKS)
 
 
 def tokenize(data: Any, tokenizer: Any, *, column: str = "text") -> "Tokenized":
@@ -20,7 +24,8 @@ def tokenize(data: Any, tokenizer: Any, *, column: str = "text") -> "Tokenized":
 
     `tokenizer` is a hub name, a folder or a loaded transformers tokenizer. The ids are those of `tokenizer(text)`,
     followed by the end-of-document token unless the tokenizer adds it itself. Other columns stay if they hold single
-    values. Lists are dropped, since packing would take them for aligned with the ids.
+    values. Lists are dropped, since packing would take them for aligned with the ids. Labels and loss masks with one
+    number per token are an error.
     """
     return Tokenized(open_stream(data), open_encoder(tokenizer), column)
 
@@ -32,28 +37,51 @@ class Tokenized(Stream):
         self._texts, self._encoder, self._column = texts, encoder, column
         self.units, self.shuffled, self.endless, self.pure = texts.units, texts.shuffled, texts.endless, texts.pure
         self.marks_fit_any_size = texts.marks_fit_any_size
+        self.values_changed_since_format_1 = texts.values_changed_since_format_1
 
     def decode(self, ids: Any) -> str:
         """The text of a list, array or tensor of ids, with its special tokens."""
         return self._encoder.decode([int(each) for each in ids])
 
     def identity(self) -> dict[str, Any]:
-        return {**self._texts.identity(), "tokenizer": self._encoder.digest, "text_column": self._column}
+        return self._texts.identity() | self._own_identity()
+
+    def matches(self, identity: dict[str, Any]) -> bool:
+        own = self._own_identity()
+        rest = {name: value for name, value in identity.items() if name not in own}
+        return all(identity.get(name) == value for name, value in own.items()) and self._texts.matches(rest)
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
         for piece in self._texts.read(unit, mark, size=size, pass_index=pass_index):
-            if not len(piece.rows):
+            rows = piece.rows
+            if not len(rows):
                 yield piece
-            elif isinstance(piece.rows, list):
-                yield Piece(self._from_rows(piece.rows, unit), piece.mark)
-            else:
-                yield Piece(self._from_table(piece.rows, unit), piece.mark)
+                continue
+            if isinstance(rows, list):
+                rows = [row if isinstance(row, Mapping) else {self._column: row} for row in rows]
+            texts = self._texts_of(rows, unit)
+            good = next((number for number, text in enumerate(texts) if _flaw(text)), len(texts))
+            if good == len(texts):
+                yield Piece(self._with_ids(rows, texts), piece.mark)
+                continue
+            # With no text at all, the column is more likely the wrong one than damaged.
+            wrong = not any(text is None or isinstance(text, str) for text in texts)
+            if good:
+                yield Piece(self._with_ids(rows[:good], texts[:good]))
+            raise (DataError if wrong else Damaged)(
+                f"A row of {self.unit_name(unit)} has {_flaw(texts[good])} in the column {self._column!r}, where the "
+                "tokenizer needs text. Repair such rows or filter them out, or name another text column."
+            )
 
     def unit_name(self, unit: int) -> str:
         return self._texts.unit_name(unit)
 
     def shuffled_by(self, seed: int) -> Stream:
         return Tokenized(self._texts.shuffled_by(seed), self._encoder, self._column)
+
+    def format_1_rows(self, dropped: bool) -> Stream | None:
+        texts = self._texts.format_1_rows(dropped)
+        return None if texts is None else Tokenized(texts, self._encoder, self._column)
 
     def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
         return self._texts.locate(unit, row, pass_index)
@@ -64,24 +92,48 @@ class Tokenized(Stream):
     def first_rows(self) -> Rows:
         return self._texts.first_rows()
 
-    def _from_table(self, table: pa.Table, unit: int) -> pa.Table:
-        if self._column not in table.column_names:
-            raise self._no_column(table.column_names, unit)
-        kept = {
-            field.name: values
-            for field, values in zip(table.schema, table.columns, strict=True)
-            if field.name != self._column
-            and not (pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType))
-        }
-        return pa.table({**kept, IDS: self._encode(table[self._column].to_pylist(), unit)})
+    def _own_identity(self) -> dict[str, Any]:
+        return {"tokenizer": self._encoder.digest, "text_column": self._column}
 
-    def _from_rows(self, rows: list[Any], unit: int) -> list[Any]:
+    def _texts_of(self, rows: Rows, unit: int) -> list[Any]:
+        """The text column, once the columns have been checked."""
+        if isinstance(rows, list):
+            names = list(dict.fromkeys(name for row in rows for name in row))
+            lists = [name for name in _PER_TOKEN if name in names and any(_has_numbers(row.get(name)) for row in rows)]
+        else:
+            names = rows.column_names
+            kinds = {name: rows[name].type for name in _PER_TOKEN if name in names}
+            lists = [name for name, kind in kinds.items() if is_list(kind) and is_number(kind.value_type)]
+        if self._column not in names:
+            raise DataError(
+                f"A row of {self.unit_name(unit)} has no column {self._column!r} to tokenize, only {names!r:.300}. "
+                'Name the text column: "text_column" in a config, or column= of tokenize().'
+            )
+        if lists:
+            raise DataError(
+                f"{self.unit_name(unit)} has a list {lists[0]!r}, which cannot be matched to newly made tokens, so all "
+                "of the text would be trained on. Tokenize in a map of your own, or remove that column."
+            )
+        if isinstance(rows, list):
+            return [row.get(self._column) for row in rows]
+        try:
+            return list(rows[self._column].to_pylist())
+        except UnicodeDecodeError:
+            # Arrow does not check text as it reads it. This turns the bad bytes into what `_flaw` finds.
+            values = rows[self._column].cast(pa.large_binary()).to_pylist()
+            return [None if value is None else value.decode(errors="surrogateescape") for value in values]
+
+    def _with_ids(self, rows: Rows, texts: list[str]) -> Rows:
+        ids = self._encoder.encode(texts)
+        if not isinstance(rows, list):
+            kept = {
+                field.name: values
+                for field, values in zip(rows.schema, rows.columns, strict=True)
+                if field.name != self._column
+                and not (pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType))
+            }
+            return pa.table({**kept, IDS: ids})
         # Python rows stay Python rows: Arrow would cast, or refuse, a column whose type differs from row to row.
-        rows = [row if isinstance(row, Mapping) else {self._column: row} for row in rows]
-        for row in rows:
-            if self._column not in row:
-                raise self._no_column(list(row), unit)
-        ids = self._encode([row[self._column] for row in rows], unit)
         values, ends = ids.values.to_numpy(), ids.offsets.to_numpy()
         return [
             {name: value for name, value in row.items() if name != self._column and _is_single(value)}
@@ -89,21 +141,23 @@ class Tokenized(Stream):
             for row, start, stop in zip(rows, ends[:-1], ends[1:], strict=True)
         ]
 
-    def _encode(self, texts: list[Any], unit: int) -> pa.ListArray:
-        for text in texts:
-            if not isinstance(text, str):
-                found = "no value" if text is None else f"a {type(text).__name__}"
-                raise DataError(
-                    f"A row of {self.unit_name(unit)} has {found} in the column {self._column!r}, where the tokenizer "
-                    "needs text. Filter such rows out, or name another text column."
-                )
-        return self._encoder.encode(texts)
 
-    def _no_column(self, names: list[Any], unit: int) -> DataError:
-        return DataError(
-            f"A row of {self.unit_name(unit)} has no column {self._column!r} to tokenize, only {names!r:.300}. "
-            'Name the text column: "text_column" in a config, or column= of tokenize().'
-        )
+def _flaw(text: Any) -> str | None:
+    """What keeps a value from being tokenized, if anything."""
+    if not isinstance(text, str):
+        return "no value" if text is None else f"a value of the type {type(text).__name__}"
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError as error:
+        found = ascii(text[error.start])
+        return f"half of a surrogate pair or a byte that is not UTF-8 ({found} at character {error.start})"
+    return None
+
+
+def _has_numbers(value: Any) -> bool:
+    is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return is_sequence and len(value) > 0 and (isinstance(value[0], Number) or hasattr(value[0], "ndim"))
 
 
 def _is_single(value: Any) -> bool:

@@ -19,6 +19,7 @@ from samestep.deepspeed.checkpoints import carry_state
 from samestep.deepspeed.modes import mode_of, refuse_curriculum
 from samestep.deepspeed.steps import Steps
 from samestep.errors import ConfigError
+from samestep.transformers.borders import check_ulysses, keep_borders, requires_borders
 
 _NO_LOADER = (
     f'The config has a "{SECTION}" section, but the engine would train without samestep\'s loader. Pass training_data '
@@ -33,14 +34,17 @@ def start(
     kwargs: dict[str, Any],
     *,
     may_idle: Callable[[Config], bool] = lambda config: False,
+    notice: Callable[[bool, bool], None] = lambda has_section, has_data: None,
 ) -> tuple[Any, Any, Any, Any]:
     """The results of `initialize(*args, **kwargs)` with the plugin on.
 
-    Without `training_data`, and if `may_idle` says so, the engine gets no loader and cannot train.
+    Without `training_data`, and if `may_idle` says so, the engine gets no loader and cannot train. `notice` is told
+    first what the call holds.
     """
     call = dict(inspect.signature(initialize).bind(*args, **kwargs).arguments)
     with _section_taken_out(call) as document:
         data = call.get("training_data")
+        notice(SECTION in document, data is not None)
         if SECTION not in document and not isinstance(data, BaseLoader):
             return initialize(**call)  # type: ignore[no-any-return]
         config = parse_config(document.get(SECTION, {}))
@@ -65,6 +69,10 @@ def start(
         collate_fn=call.get("collate_fn"),
         defaults=defaults,
     )
+    if requires_borders(loader) and mode.micro_steps_per_batch > 1:
+        check_ulysses(engine.module, engine.train_micro_batch_size_per_gpu())
+    elif requires_borders(loader):
+        keep_borders(engine.module)
     carry_state(engine, Steps(engine, loader, mode, config.batch_size_schedule), config.start_position)
     if mode.pipeline:
         engine.set_dataiterator(_pipeline_batches(engine, loader))

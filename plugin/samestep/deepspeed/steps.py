@@ -115,14 +115,14 @@ class Steps:
                 "new: an iterator starts with the batches that no engine.step() has followed. Call iter(loader) once."
             )
         try:
-            trained = self.loader.total_batch_size * batches
+            unit, trained = "samples", self.loader.total_batch_size * batches
         except BatchSizeNotFoundError:
-            return
-        # Later steps may drop a batch, as a resumed run will too. What a script takes at its start, it takes again
-        # at every restart.
+            unit, taken, trained = "batches", self._looks.batches, batches
+        # A batch that a later step drops is dropped after a resume too. One that is taken before the first step would
+        # be lost at every restart, so refuse that.
         if taken > trained and (self._fresh or self._looks.lost_epoch):
             raise ConfigError(
-                f"The script took {taken} samples from the loader for step {self.engine.global_steps}, which trained "
+                f"The script took {taken} {unit} from the loader for step {self.engine.global_steps}, which trained "
                 f"on {trained}, so a restart would change the data. Do not skip batches after load_checkpoint(), "
                 "which has moved the loader already, and leave reading ahead to num_workers. To go through the data "
                 "without training, do so under torch.no_grad()."

@@ -74,6 +74,7 @@ class Prepared(BaseLoader):
     def __len__(self) -> int:
         if self.repeat:
             raise TypeError("This loader has no length: it repeats for ever. Train for a number of steps instead.")
+        self.length_was_asked = True
         if self.ends_epoch:
             return self._in_epoch
         cursor, left = self._cursor, self._in_step

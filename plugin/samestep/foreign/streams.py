@@ -40,6 +40,7 @@ class _OfRows(Loader):
 
     def __init__(self, source: Any, parts: LoaderParts, info: SamplerInfo, **options: Any) -> None:
         super().__init__(source, 1, collate_fn=parts.collate_fn, **options)
+        self._settings.applies_masks = False
         self._parts, self._declared_size = parts, info.batch_size
         self.configure()
 
@@ -70,6 +71,7 @@ class _OfBatches(BaseLoader):
         return BatchLayout(self._size("total_batch_size"), self.topology.size)
 
     def __len__(self) -> int:
+        self.length_was_asked = True
         return len(self._inner)
 
     def state_dict(self) -> dict[str, Any]:

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from samestep.batching.labels import IGNORED_LABEL, MASKS
 from samestep.errors import DataError
 
 NO_PAD = -1
 """What Megatron pads with when the tokenizer has no pad token of its own."""
-IGNORED_LABEL = -100
 
 Array = NDArray[Any]
 
@@ -103,6 +103,11 @@ class TokenRows:
             for key, value in columns.items()
             if key != name and isinstance(value, torch.Tensor) and value.shape == text.shape
         }
+        if misfits := [key for key in ("labels", *MASKS) if key in columns and key not in aligned]:
+            raise DataError(
+                f"The column {misfits[0]!r} says which tokens to train on, so it needs one number for each of the "
+                f"{text.shape[1]} ids in {name!r}, not shifted. Give it those, or remove the column."
+            )
         starts = aligned.pop("position_ids") == 0 if "position_ids" in aligned else None
         if starts is not None and self.packed_column is None:
             starts[:, 1:] |= text[:, :-1] == self.form.eod
@@ -115,9 +120,9 @@ class TokenRows:
             counted = (own != IGNORED_LABEL) & (own != self.form.pad)
             np.copyto(labels, own, where=counted)
             loss_mask *= counted
-        for key in ("attention_mask", "loss_mask"):
+        for key in ("attention_mask", *MASKS):
             if key in aligned:
-                weights = aligned.pop(key)[:, 1:]
+                weights = (aligned.pop(key) if key == "attention_mask" else aligned[key])[:, 1:]
                 loss_mask[:, : weights.shape[1]] *= weights
         return {key: torch.from_numpy(value[:, :length].copy()) for key, value in aligned.items()} | result
 

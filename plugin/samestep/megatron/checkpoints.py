@@ -11,7 +11,7 @@ from samestep.base import BaseLoader
 from samestep.errors import StateError
 from samestep.megatron import saved
 from samestep.megatron.feeds import Feed, TrainFeed
-from samestep.megatron.run import Run
+from samestep.megatron.run import Run, saved_dataloader_type
 
 
 def why_no_state_fits(run: Run) -> str | None:
@@ -47,6 +47,12 @@ class Resume:
             self._load(loader, self._saved, megatrons_order)
         elif start_position is not None:
             _seek(loader, start_position)
+        elif megatrons_order and self._was_cyclic():
+            raise StateError(
+                f"{self._folder} was saved with --dataloader-type cyclic, whose order samestep does not follow, so "
+                "some samples would come twice and others never. Finish the run without samestep, or accept another "
+                f'order with "start_position": {in_phase} in the samestep config.'
+            )
         elif megatrons_order:
             _seek(loader, in_phase)
         else:
@@ -62,6 +68,9 @@ class Resume:
             with suppress(StateError):  # As in Megatron, the validation data may change between runs.
                 loader.load_state_dict(self._saved.valid)
         _seek(loader, 0 if self._run["skip_train"] else self._run.counters.consumed_valid_samples)
+
+    def _was_cyclic(self) -> bool:
+        return self._folder is not None and saved_dataloader_type(self._folder) == "cyclic"
 
     def _load(self, loader: BaseLoader, found: saved.Saved, megatrons_order: bool) -> None:
         remedy = f"To go on regardless, delete {self._file}" + (

@@ -4,6 +4,8 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from samestep.errors import TopologyError
 from samestep.megatron.batches import NO_PAD, BatchForm
 from samestep.topology import Topology
@@ -44,6 +46,32 @@ def topology() -> Topology:
             "Megatron has no process groups yet. Call parallel_state.initialize_model_parallel() first."
         )
     return Topology.of(parallel_state.get_data_parallel_group())
+
+
+def saved_dataloader_type(folder: Path) -> str | None:
+    """The --dataloader-type in a checkpoint that Megatron has just loaded. It needs no other rank."""
+    from megatron.core import dist_checkpointing
+
+    if (run_config := folder / "run_config.yaml").is_file():
+        import yaml
+
+        # The base loader builds only strings, lists and dicts, whatever tags the file has.
+        document = yaml.load(run_config.read_text(encoding="utf-8"), yaml.BaseLoader)
+        path = _IN_RUN_CONFIG["dataloader_type"].split(".")
+        if found := reduce(lambda part, name: part.get(name) or {}, path, document):
+            return str(found)
+    if dist_checkpointing.check_is_distributed_checkpoint(str(folder)):
+        content = dist_checkpointing.load_common_state_dict(str(folder))
+    elif file := min(folder.glob("mp_rank_*/model_optim_rng.pt"), default=None):
+        content = torch.load(file, map_location="cpu", mmap=True)
+    elif (folder / ".metadata").is_file():
+        from torch.distributed.checkpoint.state_dict_loader import load
+
+        content = {"args": None}
+        load(content, checkpoint_id=folder, no_dist=True)
+    else:
+        return None
+    return getattr(content.get("args"), "dataloader_type", None)
 
 
 class Run:

@@ -19,12 +19,14 @@ class Pack:
     """Makes samples of `seq_length` tokens from the documents in `column`.
 
     "concat" joins documents and cuts where a sample is full. "best_fit" cuts only documents that are longer than a
-    sample, and pads what it cannot fill.
+    sample, and pads what it cannot fill. With `require_borders`, a setup in which the documents of a sample would
+    attend to each other is an error.
     """
 
     seq_length: int
     column: str = "input_ids"
     method: Literal["concat", "best_fit"] = "concat"
+    require_borders: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seq_length", whole_number("seq_length", self.seq_length))

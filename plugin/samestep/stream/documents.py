@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from samestep.batching.labels import MASKS
 from samestep.batching.rows import columns_of
 from samestep.batching.spans import is_list, is_number, list_array, spans_of
 from samestep.errors import DataError
@@ -23,6 +24,9 @@ def documents(rows: Rows, column: str) -> tuple[pa.Table, Ints]:
     if (tokens := spans_of(table[column])) is None:
         raise DataError(f"The column {column!r} must hold a list of numbers in every row. Tokenize the data first.")
     others = [f.name for f in table.schema if f.name != column and is_list(f.type) and is_number(f.type.value_type)]
+    for name in MASKS:
+        if name in table.column_names and name not in others and table[name].null_count < len(table):
+            raise _no_mask(name)
     for name in others:
         spans = spans_of(table[name])
         if spans is None or not np.array_equal(spans.lengths, tokens.lengths):
@@ -40,6 +44,9 @@ def _from_dicts(rows: list[Any], column: str) -> pa.Table:
         if not isinstance(row, Mapping):
             raise DataError(f"Packing needs rows such as {{{column!r}: [1, 2, 3]}}, but one is a {type(row).__name__}.")
         _require(column, row)
+        for name in MASKS:
+            if row.get(name) is not None and _numbers(row[name]) is None:
+                raise _no_mask(name)
     columns = columns_of(rows) or {}
     return pa.table({name: _lists(values) for name, values in columns.items() if isinstance(name, str)})
 
@@ -62,6 +69,10 @@ def _numbers(value: Any) -> np.ndarray[Any, Any] | None:
     except ValueError:
         return None
     return array if array.ndim == 1 and array.dtype.kind in "biuf" else None
+
+
+def _no_mask(name: str) -> DataError:
+    return DataError(f"The mask {name!r} must hold one number per token. Rename the column if it is no loss mask.")
 
 
 def _require(column: str, names: Any) -> None:

@@ -1,6 +1,7 @@
 """The feed of streams, packed data and mixes."""
 
 from collections.abc import Callable, Generator, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -163,13 +164,13 @@ class StreamFeed(Feed):
     def _cut(self, shelf: Shelf, first_indices: Ints, size: int) -> Generator[Any, None, None]:
         settings = self._settings
         for number, index in enumerate(first_indices.tolist()):
-            if settings.collate_fn is None:
-                batch = shelf.batch(number * size, (number + 1) * size)
-            elif isinstance(settings.collate_fn, AfterCollate):
-                batch = settings.collate_fn.finish(shelf.batch(number * size, (number + 1) * size))
+            if settings.collate_fn is None or isinstance(settings.collate_fn, AfterCollate):
+                batch = settings.labelled(shelf.batch(number * size, (number + 1) * size))
+                batch = batch if settings.collate_fn is None else settings.collate_fn.finish(batch)
             else:
                 rows = shelf.rows(number * size, (number + 1) * size)
-                batch = seeded_call(key(settings.seed, "collate", index), settings.collate_fn, rows)
+                collate = partial(settings.collate, settings.collate_fn)
+                batch = seeded_call(key(settings.seed, "collate", index), collate, rows)
             yield pin(batch) if settings.pin_memory else batch
 
     def _weights(self, source: int, index: int) -> Weights:

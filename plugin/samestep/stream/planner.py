@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from itertools import accumulate
 
+from samestep.batching.labels import MASKS
 from samestep.batching.rows import concat
 from samestep.errors import DataError, SamestepError
 from samestep.exchange import Exchange
@@ -68,7 +69,8 @@ class Planner:
         pack = self._settings.pack
         parcels = deliver(self._connect(), self.rounds, *self.turns.at(indices), packed=pack is not None)
         if pack:
-            return PackedShelf(parcels, pack, indices.shape[1])
+            masks = [name for name in MASKS if any(name in (each.columns or ()) for each in self.rounds)]
+            return PackedShelf(parcels, pack, indices.shape[1], masks)
         return RowShelf(parcels, [reading.stream for reading in self._readings])
 
     def reader(self, source: int, lane: int, size: int) -> int:
@@ -136,6 +138,6 @@ class Planner:
         if self._settings.collate_fn and not pack:
             return
         known = [(f"the source {each.reading.name!r}", each.columns) for each in self.rounds if each.columns]
-        known = [(place, kinds | {"labels": None} if pack else kinds) for place, kinds in known]
+        known = [(place, kinds | dict.fromkeys(("labels", *MASKS)) if pack else kinds) for place, kinds in known]
         for place, kinds in known[1:]:
             known[0] = known[0][0], agreed(known[0][1], known[0][0], kinds, place)

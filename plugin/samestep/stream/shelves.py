@@ -9,13 +9,12 @@ import numpy as np
 import torch
 
 from samestep.batching.collate import Columns, batch_dtype, collate
+from samestep.batching.labels import IGNORED_LABEL, MASKS
 from samestep.batching.rows import concat, take
 from samestep.batching.spans import Spans, offsets_of
 from samestep.order.packing import Pack
 from samestep.sources import Ints, Rows, Stream
 from samestep.stream.delivery import RowParcel, TokenParcel
-
-IGNORED_LABEL = -100
 
 
 class Shelf(ABC):
@@ -70,7 +69,8 @@ class RowShelf(Shelf):
 class PackedShelf(Shelf):
     """Gives transformers' form of a packed batch: position ids restart at each document, and no label crosses one."""
 
-    def __init__(self, parcels: list[TokenParcel], pack: Pack, slot_count: int) -> None:
+    def __init__(self, parcels: list[TokenParcel], pack: Pack, slot_count: int, masks: list[str]) -> None:
+        """`masks` are those that any source has, so that all ranks' batches have the same keys."""
         self._pack, size = pack, pack.seq_length
         cells = np.concatenate([parcel.cells for parcel in parcels])
         lengths = np.concatenate([parcel.columns[pack.column].lengths for parcel in parcels])
@@ -82,9 +82,8 @@ class PackedShelf(Shelf):
         self._cells, self._filled = cells[order], filled.tolist()
         self._borders = np.searchsorted(self._cells, np.arange(slot_count + 1) * size).tolist()
         self._lengths, columns = np.concatenate([lengths, padding])[order], {}
-        for name in {name: None for parcel in parcels for name in parcel.columns}:
-            # In a mix, a source without labels of its own is labelled by its tokens.
-            parts = [parcel.columns.get(name, parcel.columns[pack.column]) for parcel in parcels]
+        for name in dict.fromkeys([*(name for parcel in parcels for name in parcel.columns), *masks]):
+            parts = [_column(parcel, name, pack) for parcel in parcels]
             columns[name] = Spans.concat([*parts, Spans.prefixes(np.zeros(size, parts[0].dtype), padding)])
         self._columns = [(name, spans[order], batch_dtype(spans.dtype)) for name, spans in columns.items()]
 
@@ -96,6 +95,8 @@ class PackedShelf(Shelf):
         np.subtract(_count_to(len(positions)), positions, out=positions)
         labels = batch["labels"] = batch["labels"] if "labels" in batch else batch[self._pack.column].copy()
         labels[starts] = IGNORED_LABEL
+        for name in batch.keys() & MASKS:
+            labels[batch[name] == 0] = IGNORED_LABEL
         for sample, filled in enumerate(self._filled[start:stop]):
             if filled < size:
                 labels[sample * size + filled : (sample + 1) * size] = IGNORED_LABEL
@@ -104,6 +105,14 @@ class PackedShelf(Shelf):
     def rows(self, start: int, stop: int) -> list[Any]:
         batch = self.batch(start, stop)
         return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+def _column(parcel: TokenParcel, name: str, pack: Pack) -> Spans:
+    """In a mix, a source without labels is labelled by its tokens, and one without a mask trains on all of them."""
+    tokens = parcel.columns[pack.column]
+    if name in MASKS and name not in parcel.columns:
+        return Spans.prefixes(np.ones(pack.seq_length, np.int8), tokens.lengths)
+    return parcel.columns.get(name, tokens)
 
 
 @lru_cache(4)

@@ -6,6 +6,7 @@ from typing import Any
 from samestep.accelerate import announce, mend_gathering
 from samestep.base import BaseLoader
 from samestep.batching.collate import collate
+from samestep.batching.labels import collate_checked, with_labels
 from samestep.config import Config
 from samestep.data.tokenizing import IDS, tokenize
 from samestep.errors import ConfigError
@@ -67,7 +68,7 @@ class Evaluation:
         def collated(rows: list[Any], position: int) -> Any:
             with borrowed_generators():
                 seed_generators(key("evaluation", position))
-                return (own[0] or collate)(rows)
+                return collate_checked(own[0], rows, loader.pack) if own[0] else with_labels(collate(rows))
 
         loader.collate_fn, loader.around = list, None
         try:

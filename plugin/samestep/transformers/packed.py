@@ -6,37 +6,59 @@ from typing import Any
 import torch
 import transformers
 
+from samestep.batching.borders import borders_lost
 from samestep.batching.collate import collate
-from samestep.errors import ConfigError
+from samestep.transformers.borders import check_model, check_parallelism, flash_borders, pretrained_models, uses_flash
+
+
+def check_trainer(trainer: Any) -> None:
+    """Refuse a Trainer whose model would not get the borders, or could not use them."""
+    check_parallelism(trainer.accelerator)
+    for model in pretrained_models(trainer.model)[:1]:
+        check_model(model)
+        if trainer.args.n_gpu > 1 and uses_flash(model):
+            raise borders_lost(
+                "With several GPUs in one process, nn.DataParallel cuts up the borders that flash attention needs",
+                "Start one process per GPU, with torchrun or accelerate launch.",
+            )
 
 
 class PackedCollator:
     """A Trainer's collator, made fit for packed samples. Only `columns` are kept, if they are given."""
 
-    def __init__(
-        self, collator: Callable[[list[Any]], Any], columns: Collection[str] | None, *, caches: bool, flash: bool
-    ) -> None:
+    def __init__(self, collator: Callable[[list[Any]], Any], columns: Collection[str] | None, model: Any) -> None:
         self._collator = collate if _only_pads_and_labels(collator) else collator
-        self._columns, self._caches, self._flash = columns, caches, flash
+        self._columns = None if _is_trls(collator) else columns
+        outer = pretrained_models(model)[:1]
+        self._caches = any(getattr(each.config.get_text_config(), "use_cache", False) for each in outer)
+        self._flash = any(map(uses_flash, outer))
 
     def __call__(self, samples: list[dict[str, Any]]) -> dict[str, Any]:
         if self._columns is not None:
             samples = [{name: each[name] for name in each if name in self._columns} for each in samples]
+        if _is_trls(self._collator):
+            samples = list(map(_for_trl, samples))
         # A model looks for borders in position_ids only if it has neither a padding mask nor a cache.
         batch = {
             name: each for name, each in self._collator(samples).items() if name != "attention_mask" or each.ndim > 2
         }
         if self._caches:
             batch["use_cache"] = False
-        if "position_ids" in samples[0]:
-            if "position_ids" not in batch:
-                raise ConfigError(
-                    "The data collator drops position_ids, which keep the documents of a packed sample apart. "
-                    "Pass them on, or leave the collator out: packed samples need none."
-                )
-            if self._flash:
-                batch |= _flash_borders(batch["position_ids"])
+        if self._flash and "position_ids" in batch:
+            batch = flash_borders(batch["position_ids"]) | batch
         return batch
+
+
+def _is_trls(collator: Any) -> bool:
+    """Whether this is the collator of TRL's SFTTrainer."""
+    bases = type(collator).__mro__
+    return any(cls.__module__.startswith("trl.") and cls.__name__ == "DataCollatorForLanguageModeling" for cls in bases)
+
+
+def _for_trl(sample: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """TRL's collator takes lists, and makes position_ids from the documents' lengths."""
+    lengths = flash_borders(sample["position_ids"])["cu_seq_lens_q"].diff()
+    return {name: values.tolist() for name, values in (sample | {"seq_lengths": lengths}).items()}
 
 
 def _only_pads_and_labels(collator: Any) -> bool:
@@ -49,11 +71,3 @@ def _only_pads_and_labels(collator: Any) -> bool:
         transformers.DataCollatorWithFlattening,
         transformers.DataCollatorForSeq2Seq,
     )
-
-
-def _flash_borders(position_ids: torch.Tensor) -> dict[str, Any]:
-    """Flash attention finds the borders by itself only in a batch of one sample."""
-    starts = (position_ids.flatten() == 0).nonzero().flatten()
-    borders = torch.cat([starts, torch.tensor([position_ids.numel()])]).to(torch.int32)
-    longest = int(borders.diff().max())
-    return {"cu_seq_lens_q": borders, "cu_seq_lens_k": borders, "max_length_q": longest, "max_length_k": longest}

@@ -15,15 +15,19 @@ from transformers.trainer_utils import has_length
 
 from samestep.accelerate import follow_mesh, topology_of
 from samestep.base import BaseLoader
+from samestep.batching.borders import borders_lost
 from samestep.batching.collate import AfterCollate
+from samestep.batching.labels import MASKS, collate_checked
 from samestep.build import build_loader
 from samestep.config import SECTION, Config, parse_config, read_config
 from samestep.errors import ConfigError
 from samestep.loader import Loader
 from samestep.order.mixing import Mix
+from samestep.transformers.borders import keep_borders, pretrained_models, requires_borders
 from samestep.transformers.evaluation import Evaluation, for_evaluation
 from samestep.transformers.integers import integer_columns, only_columns
-from samestep.transformers.packed import PackedCollator
+from samestep.transformers.masks import WithMasks
+from samestep.transformers.packed import PackedCollator, check_trainer
 from samestep.transformers.progress import Progress
 from samestep.transformers.saved import KEY
 
@@ -72,10 +76,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             if not plain:
                 return super()._get_dataloader(dataset, description, batch_size, sampler_fn, False, dataloader_key)
             config, dataset = for_evaluation(config, dataset)
+        data, collator = dataset, self._get_collator_with_removed_columns(self.data_collator, description=description)
         if _is_table(dataset) and not (config.tokenizer or config.pack):
-            dataset, collator = self._remove_unused_columns(dataset, description=description), self.data_collator
-        else:
-            collator = self._get_collator_with_removed_columns(self.data_collator, description=description)
+            data = bare = self._remove_unused_columns(dataset, description=description)
+            if masks := [name for name in MASKS if name in dataset.column_names and name not in bare.column_names]:
+                dataset = dataset.select_columns([*bare.column_names, *masks])
+                data = WithMasks(dataset, bare)
+            else:
+                dataset, collator = bare, self.data_collator
 
         workers = {
             "num_workers": args.dataloader_num_workers,
@@ -85,7 +93,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             batching = {"sampler": sampler, "batch_size": batch_size, "drop_last": args.dataloader_drop_last}
             dataloader = DataLoader(
                 dataset,
-                collate_fn=collator,
+                collate_fn=partial(collate_checked, collator),
                 persistent_workers=args.dataloader_persistent_workers,
                 prefetch_factor=args.dataloader_prefetch_factor,
                 multiprocessing_context=args.dataloader_multiprocessing_context,
@@ -99,10 +107,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         )
         mixed = isinstance(dataset, Mix) or len(config.data or ()) > 1
         order = {"shuffle": False, "lanes": 1} if in_order else {}
-        loader = self._build(config, dataset, batch_size, {**workers, **order, "repeat": mixed})
+        loader = self._build(config, data, batch_size, {**workers, **order, "repeat": mixed})
         if isinstance(loader, Loader) and loader.collate_fn is None:
             if loader.pack:
-                loader.collate_fn = self._packed_collator()
+                loader.collate_fn = self._packed_collator(loader)
             elif not (config.data or config.tokenizer) and (names := self._integer_columns(dataset)):
                 loader.collate_fn = AfterCollate(partial(only_columns, names))
             else:
@@ -111,6 +119,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _build(self, config: Config, data: Any, batch_size: int | None, defaults: dict[str, Any]) -> Any:
         """The loader of any data. With no `batch_size`, a DataLoader's sampler decides, as under a stock Trainer."""
+        if config.pack and config.pack.require_borders:
+            check_trainer(self)
         topology = topology_of(self.accelerator, self.get_tp_size())
         if batch_size and self.accelerator.split_batches:
             if batch_size % topology.size:
@@ -129,21 +139,21 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def _integer_columns(self, dataset: Any) -> list[str]:
         if self.data_collator is not transformers.default_data_collator:
             return []
+        if not set(MASKS).isdisjoint(getattr(dataset, "column_names", None) or ()):
+            return []
         return integer_columns(dataset, self._used_columns())
 
     def _used_columns(self) -> list[str] | None:
         self._set_signature_columns_if_needed()
         return self._signature_columns if self.args.remove_unused_columns else None
 
-    def _packed_collator(self) -> PackedCollator:
-        config = getattr(self.model, "config", None)
-        config = config.get_text_config() if isinstance(config, transformers.PreTrainedConfig) else None
-        return PackedCollator(
-            self.data_collator,
-            self._used_columns(),
-            caches=bool(getattr(config, "use_cache", False)),
-            flash="flash" in (getattr(config, "_attn_implementation", None) or ""),
-        )
+    def _packed_collator(self, loader: Loader) -> PackedCollator:
+        columns = self._used_columns()
+        if columns is not None and "position_ids" not in columns and requires_borders(loader):
+            if not pretrained_models(self.model):
+                raise borders_lost("The model's forward() takes no position_ids", "Add that argument.")
+            columns = [*columns, "position_ids"]  # A subclass may list only the columns that its own data has.
+        return PackedCollator(self.data_collator, columns, self.model)
 
     def _inner_training_loop(
         self, batch_size: Any = None, args: Any = None, resume_from_checkpoint: Any = None, **kwargs: Any
@@ -176,6 +186,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 "Return a DataLoader or a samestep loader."
             )
         follow_mesh(self.accelerator, loader, self.get_tp_size())
+        if requires_borders(loader):  # A finished loader may have a collate_fn, or come from a subclass.
+            check_trainer(self)
+            keep_borders(self.model)
         loader.around = None  # Trainer counts the steps, also if the loader went through accelerator.prepare.
         if self._progress and self._progress.loader is loader:
             loader.seek(0)
@@ -199,6 +212,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         return epochs, steps, examples, steps * step_size, step_size, steps * args.gradient_accumulation_steps, steps
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if self._progress is None:
+            raise ConfigError(
+                f"{type(self).__name__} replaces Trainer's training loop, so samestep cannot resume its data. Call "
+                "super()._inner_training_loop()."
+            )
         return dataloader
 
     def _load_callback_state(self) -> None:

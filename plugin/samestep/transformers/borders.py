@@ -1,0 +1,97 @@
+"""What a transformers model needs to keep attention within the documents of a packed sample."""
+
+import inspect
+import re
+import sys
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from samestep.base import BaseLoader
+from samestep.batching.borders import borders_lost
+
+_MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+_MASK_BY_POSITION = re.compile(r"""mask\w*(\(| = \{)[^(){}]*position_ids["']?(=|: )(?!None)""")
+
+_checked: WeakSet[Any] = WeakSet()
+
+
+def requires_borders(loader: BaseLoader) -> bool:
+    return bool((pack := getattr(loader, "pack", None)) and pack.require_borders)
+
+
+def keep_borders(model: torch.nn.Module) -> None:
+    """From now on, `model(**batch)` keeps a packed batch's borders or raises, for each transformers model in it."""
+    for each in pretrained_models(model):
+        if _before_forward not in each._forward_pre_hooks.values():
+            each.register_forward_pre_hook(_before_forward, with_kwargs=True)
+
+
+def pretrained_models(model: torch.nn.Module) -> list[Any]:
+    """The transformers models in a module, the outermost first."""
+    library = sys.modules.get("transformers.modeling_utils")
+    return [each for each in model.modules() if isinstance(each, library.PreTrainedModel)] if library else []
+
+
+def check_model(model: Any) -> None:
+    """Refuse a transformers model that cannot take the borders from position_ids."""
+    if model in _checked:
+        return
+    layers = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _MASKED_LAYERS
+    homes = {cls.__module__ for each in pretrained_models(model) for cls in type(each).__mro__}
+    homes = {name for name in homes if name.startswith("transformers.models.")}
+    if layers:
+        cause = f"has {min(layers)!r} layers, which take no borders from position_ids"
+    elif "position_ids" not in inspect.signature(model.forward).parameters:
+        cause = "takes no position_ids"
+    elif homes and not (uses_flash(model) or any(map(_masks_by_position, homes))):
+        cause = "does not build its attention mask from position_ids"
+    else:
+        return _checked.add(model)
+    raise borders_lost(f"{type(model).__name__} {cause}", "Train it without packing.")
+
+
+def check_parallelism(accelerator: Any) -> None:
+    if (parallel := accelerator.parallelism_config) and parallel.cp_size > 1:
+        raise borders_lost("Context parallelism (cp_size) drops the attention mask", "Use another kind of parallelism.")
+
+
+def check_ulysses(module: torch.nn.Module, micro_batch_size: int) -> None:
+    for model in pretrained_models(module)[:1]:
+        check_model(model)
+        if micro_batch_size > 1 or not uses_flash(model):
+            raise borders_lost(
+                "Ulysses sequence parallelism drops the attention mask",
+                "Use flash attention and a micro-batch size of 1.",
+            )
+
+
+def uses_flash(model: Any) -> bool:
+    return "flash" in (model.config.get_text_config()._attn_implementation or "")
+
+
+def flash_borders(position_ids: torch.Tensor) -> dict[str, Any]:
+    """Flash attention finds the borders by itself only in a batch of one sample."""
+    starts = (position_ids.flatten() == 0).nonzero().flatten()
+    borders = torch.cat([starts, starts.new_tensor([position_ids.numel()])]).to(torch.int32)
+    longest = int(borders.diff().max())
+    return {"cu_seq_lens_q": borders, "cu_seq_lens_k": borders, "max_length_q": longest, "max_length_k": longest}
+
+
+def _masks_by_position(module: str) -> bool:
+    """Whether a model's code hands position_ids to transformers' mask builders. No attribute tells this."""
+    return bool(_MASK_BY_POSITION.search(inspect.getsource(sys.modules[module])))
+
+
+def _before_forward(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    positions = kwargs.get("position_ids")
+    generates = kwargs.get("use_cache") or kwargs.get("past_key_values") is not None
+    if positions is None or positions.ndim != 2 or generates or kwargs.get("attention_mask") is not None:
+        return args, kwargs
+    check_model(model)
+    # With the cache that a model makes by default, it does not look for borders.
+    added = {"use_cache": False} if hasattr(model.config.get_text_config(), "use_cache") else {}
+    if uses_flash(model) and len(positions) > 1 and kwargs.get("cu_seq_lens_q") is None:
+        added |= flash_borders(positions)
+    return args, kwargs | added
