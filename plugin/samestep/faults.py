@@ -47,7 +47,7 @@ _CAUSE_OF_STATUS = {
     **dict.fromkeys((404, 410), Cause.NO_FILE),
     **dict.fromkeys((408, 429, *range(500, 600)), Cause.TRANSIENT),
 }
-_NETWORK_LIBRARY = re.compile(r"(aiohttp|botocore|http|httpcore|httpx|requests|urllib)\d?\b")
+_NETWORK_LIBRARY = re.compile(r"(aiobotocore|aiohttp|botocore|http|httpcore|httpx|requests|urllib)\d?\b")
 _DECODER = re.compile(r"_?(bz2|compression|gzip|lzma|PIL|tarfile|zipfile|zlib|zstandard|zstd)\b")
 _ARROW_DECODER = re.compile(r"pyarrow\._?(csv|ipc|json|parquet)\b")
 _ARROW_CLIENT = re.compile("AWS Error|Azure|google::cloud|HDFS")
@@ -96,6 +96,7 @@ def is_passing(error: BaseException) -> bool:
 
 
 def back_off(attempt: int, tick: Callable[[], None] = lambda: None) -> None:
+    """Pause before retry number `attempt`, counted from 0, and call `tick` meanwhile."""
     until = time.monotonic() + min(_FIRST_PAUSE * 2 ** min(attempt, 16), _LONGEST_PAUSE)
     while time.monotonic() < until:
         time.sleep(_NAP)

@@ -20,7 +20,7 @@ from PIL import Image
 from samestep.config import SourceConfig
 from samestep.data.opening import open_data
 from samestep.errors import DataError
-from samestep.faults import is_passing
+from samestep.faults import is_damage
 from tests.datasets_adapter.support import FORMATS, bag, check_marks, configured, load, pieces, read_all, write
 
 TEXTS = ["plain", "naïve 日本語 עברית 🙂", 'a "quoted", word', "line\u2028separator\x0c", "007"]
@@ -237,7 +237,7 @@ def test_a_cut_file_fails_when_its_unit_is_read_and_is_not_retried(tmp_path, suf
     assert next(pieces(stream, "ba".index(damaged), 8))[0] == ROWS
     with pytest.raises(DataError, match=f"part-{damaged}") as caught:
         list(pieces(stream, "ab".index(damaged), 8))
-    assert not is_passing(caught.value)
+    assert is_damage(caught.value)
 
 
 def test_a_file_that_changes_or_goes_during_the_run_is_named(tmp_path):

@@ -63,10 +63,9 @@ class RemoteFile(io.RawIOBase):
     def _request(self, start: int, stop: int) -> tuple[bytes, Version]:
         """A range, and the version that it is from. S3 and HTTP tell that in the answer, which `cat_file` hides."""
         system, path, span = self._system, self._path, f"bytes={start}-{stop - 1}"
-        protocols = (system.protocol,) if isinstance(system.protocol, str) else system.protocol
-        if "s3" in protocols:
+        if hasattr(system, "call_s3"):
             return _from_s3(system, path, span)
-        if "http" in protocols:
+        if hasattr(system, "encode_url"):
             return _from_http(system, path, span)
         # File systems without range requests of their own open the file for it, and would read ahead.
         options = {} if system.async_impl else {"cache_type": "none"}

@@ -128,8 +128,8 @@ class Storage:
         version, stored = self._versions[index], self._stored(index)
         if self.is_local(index):
             version.require(Version.of_local(stored))
-        # A `RemoteFile` checks every answer itself. Zip files are opened by `datasets`, which cannot know the version.
-        elif ask_server and version.tags and self.is_archive(index):
+        # A `RemoteFile` checks every answer itself. Zip files, and files of unknown size, are read without one.
+        elif ask_server and version.tags and (self.is_archive(index) or version.size is None):
             version.require(current_version(*self._file_system(stored)))
 
     def _stored(self, index: int) -> str:

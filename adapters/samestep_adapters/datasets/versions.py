@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from samestep.errors import DataError
 
-_TAGS = ("ETag", "etag", "Last-Modified", "mtime")
+_TAGS = ("generation", "ETag", "etag", "Last-Modified", "mtime")
 """Where file systems and HTTP headers keep a version, from the most to the least exact."""
 
 
