@@ -6,9 +6,9 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Self
-from weakref import WeakSet
+from weakref import WeakSet, finalize
 
 import torch
 from torch.utils.data import get_worker_info
@@ -18,6 +18,7 @@ from samestep.checks import whole_number
 from samestep.errors import ConfigError, SamestepError, TopologyError
 from samestep.exchange import Exchange
 from samestep.lightning import follow_read_ahead
+from samestep.lookout import Lookout
 from samestep.protocols import BatchLayout
 from samestep.topology import Topology, checked_topology
 
@@ -70,8 +71,12 @@ class BaseLoader(ABC):
         self.timeout = timeout
         self._exchange: Exchange | None = None
         self._running: Generator[Any, None, None] | None = None
+        self._lookout: tuple[Topology, Lookout] | None = None
         self._waited = 0.0
         BaseLoader.any_built = True
+        self._builder = threading.get_ident()
+        self._before: Any = None
+        """While a batch is being made, the `_counters()` from before it. `state_dict()` must save these."""
 
     @abstractmethod
     def batch_layout(self) -> BatchLayout:
@@ -109,6 +114,22 @@ class BaseLoader(ABC):
     @abstractmethod
     def _batches(self) -> Generator[Any, None, None]:
         """The batches from the position to the end of the epoch. Counters move before a batch is yielded."""
+
+    def _counters(self) -> Any:  # noqa: B027
+        """A cheap copy of all that a batch moves, for `_roll_back`."""
+
+    def _roll_back(self, counters: Any) -> None:  # noqa: B027
+        """Undo a batch that an error or an interrupt stopped at any instant. The running `_batches()` has ended."""
+
+    @property
+    def _borrows_generators(self) -> bool:
+        """Whether making a batch seeds the global random generators in this process."""
+        return True
+
+    @property
+    def _lookout_channel(self) -> str | None:
+        """A name by which the ranks' copies of this loader find each other. None if no rank can fail alone."""
+        return type(self).__name__
 
     @property
     def drop_last(self) -> bool:
@@ -157,6 +178,7 @@ class BaseLoader(ABC):
                 "A samestep loader is being iterated inside a DataLoader worker, where every worker would yield the "
                 "same batches. Iterate the loader itself, and give it num_workers."
             )
+        self.topology.check()
         _iterated.add(self)
         batches = epoch_end = None
         try:
@@ -168,18 +190,59 @@ class BaseLoader(ABC):
                         return
                     self._interrupt()
                     batches = self._running = self._batches()
+                self._check_thread()
                 try:
-                    batch = next(batches)
+                    self._before = self._counters()
+                    batch = self._next(batches)
+                    epoch_end = self.position if self.ends_epoch else None
+                    self._waited += time.perf_counter() - started
                 except StopIteration:
                     return
-                if self.device is not None:
-                    batch = move(batch, self.device)
-                epoch_end = self.position if self.ends_epoch else None
-                self._waited += time.perf_counter() - started
+                except BaseException:
+                    self._interrupt()
+                    if self._before is not None:
+                        self._roll_back(self._before)
+                    raise
+                finally:
+                    self._before = None
                 yield batch
         finally:
             if batches is not None and batches is self._running:
                 self._interrupt()
+
+    def _next(self, batches: Iterator[Any]) -> Any:
+        if self._lookout and self._lookout[0] != self.topology:
+            self._close_lookout()
+        if not self._lookout and len(self.topology.members) > 1 and (channel := self._lookout_channel):
+            # A rank that stalls reports that at the timeout, and the others must still be listening then.
+            self._lookout = self.topology, Lookout(self.topology.connect(2 * self.timeout, channel))
+            finalize(self, self._lookout[1].close)
+        if not self._lookout:
+            return self._fetch(batches)
+        try:
+            return self._lookout[1].watch(self.position, partial(self._fetch, batches))
+        except SamestepError:
+            self._hang_up()
+            raise
+
+    def _fetch(self, batches: Iterator[Any]) -> Any:
+        try:
+            batch = next(batches)
+            return batch if self.device is None else move(batch, self.device)
+        except StopIteration:
+            raise
+        except Exception:
+            self._hang_up()  # The other ranks may be waiting for this one in a collective.
+            raise
+
+    def _check_thread(self) -> None:
+        if threading.get_ident() not in (self._builder, threading.main_thread().ident) and self._borrows_generators:
+            raise SamestepError(
+                "The loader is iterated in a background thread. It seeds the global random generators for your "
+                "transforms and collate_fn, which would change training's random draws on the other thread. Iterate "
+                "it on the thread that trains, and set num_workers to read ahead. If this thread is the one that "
+                "trains, build the loader on it too."
+            )
 
     def gather(self, values: Any) -> Any:
         """All ranks' values for the latest batch, in the order of the samples and without padding.
@@ -205,13 +268,27 @@ class BaseLoader(ABC):
     def close(self) -> None:
         """Stop this rank's workers and drop its connections. The state stays readable."""
         self._interrupt()
+        self._close_lookout()
         self._exchange = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy goes on from the same position, with workers and connections of its own."""
+        return self.__dict__ | {"_exchange": None, "_running": None, "_lookout": None}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _hang_up(self) -> None:
+        if self._exchange is not None:
+            self._exchange.close()
+
+    def _close_lookout(self) -> None:
+        lookout, self._lookout = self._lookout, None
+        if lookout:
+            lookout[1].close()
 
     def _interrupt(self) -> None:
         """End the running `_batches()`. A live iterator starts a new one at its next batch."""

@@ -5,20 +5,20 @@ import pickle
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-import torch.distributed as dist
 
 from samestep.batching.wire import dumps, split
 from samestep.errors import SamestepError, TopologyError
-from samestep.order.keys import key
+from samestep.meeting import Meeting
 
 _BUSY, _FAILED, _READY = b"b", b"f", b"r"
+_UNUSED_TAG = 2**30
 
 
 class Exchange(ABC):
@@ -38,6 +38,9 @@ class Exchange(ABC):
     def still_working(self) -> None:  # noqa: B027
         """Call this now and then during long work before an `all_gather`, so that the others do not time out."""
 
+    def close(self) -> None:  # noqa: B027
+        """End the connections, so that ranks that wait for this one raise at once. The next call connects again."""
+
 
 class LocalExchange(Exchange):
     """The exchange of a rank that is alone."""
@@ -52,22 +55,22 @@ class LocalExchange(Exchange):
 
 
 class GlooExchange(Exchange):
-    """A private gloo group. It is not made by `new_group`, which ranks that hold no loader would have to join."""
+    """A private gloo group, which is made at the first call. Only ranks with the same `channel` find each other."""
 
-    def __init__(self, members: tuple[int, ...], rank: int, timeout: float) -> None:
-        self.rank, self.size, self._timeout = rank, len(members), timeout
-        c10d: Any = dist.distributed_c10d
-        # A store's keys are too short to list the members.
-        store = c10d.PrefixStore(f"samestep/{key(*members):x}", c10d._get_default_store())
-        with self._explained():
-            store = c10d.PrefixStore(f"{self._meet(store)}/gloo", store)
-            self._group = c10d.ProcessGroupGloo(store, rank, self.size, timedelta(seconds=timeout))
+    def __init__(self, members: tuple[int, ...], rank: int, timeout: float, channel: str) -> None:
+        self.rank, self.size = rank, len(members)
+        self._members, self._timeout, self._channel = members, timeout, channel
+        self._meeting: Meeting | None = None
+        self._group: Any = None
         self._last_heard = time.monotonic()
 
     def all_gather(self, value: Any) -> list[Any]:
         if isinstance(value, SamestepError):
             self._roll_call(_FAILED + dumps(value), value)
-        message = _READY + dumps(value)
+        try:
+            message = _READY + dumps(value)
+        except SamestepError as error:
+            return self.all_gather(error)
         while _BUSY in (messages := self._roll_call(message)):
             pass
         return [pickle.loads(each[1:]) for each in messages]
@@ -77,57 +80,57 @@ class GlooExchange(Exchange):
             self._roll_call(_BUSY)
 
     def all_to_all(self, values: Sequence[Any]) -> list[Any]:
-        # Large buffers (Arrow's, NumPy's) travel beside the pickle, straight from and into their own memory.
-        parts = [[] if r == self.rank or value is None else split(value) for r, value in enumerate(values)]
+        failure = None
+        try:
+            # Large buffers (Arrow's, NumPy's) travel beside the pickle, straight from and into their own memory.
+            parts = [[] if r == self.rank or value is None else split(value) for r, value in enumerate(values)]
+        except SamestepError as error:
+            parts, failure = [[]] * self.size, error
         heads = [pickle.dumps([len(part) for part in each]) if each else b"" for each in parts]
-        lengths = torch.empty(self.size, dtype=torch.int64)
-        with self._explained():
-            self._group.alltoall_base(lengths, torch.tensor([len(head) for head in heads]), [], []).wait()
-            sizes = self._swap([[head] if head else [] for head in heads], [[n] if n else [] for n in lengths.tolist()])
-            received = self._swap(parts, [pickle.loads(each[0]) if each else [] for each in sizes])
+        lengths = _numbers([0] * self.size)
+        with self._connected() as group:
+            group.alltoall_base(lengths, _numbers([-1 if failure else len(head) for head in heads]), [], []).wait()
+        if -1 in lengths.tolist():
+            self.all_gather(failure)
+        sizes = self._swap([[head] if head else [] for head in heads], [[n] if n else [] for n in lengths.tolist()])
+        received = self._swap(parts, [pickle.loads(each[0]) if each else [] for each in sizes])
         results = [pickle.loads(each[0], buffers=each[1:]) if each else None for each in received]
         results[self.rank] = values[self.rank]
         return results
 
+    def close(self) -> None:
+        group, self._group = self._group, None
+        if self._meeting is not None:
+            self._meeting.call_off()
+        for peer in range(self.size if group else 0):
+            # gloo ignores shutdown() and abort(). It does close all of a group's connections when a wait times out.
+            with suppress(RuntimeError):
+                if peer != self.rank:
+                    group.recv([_numbers([0])], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
     def _swap(self, outgoing: Sequence[Sequence[Any]], incoming: list[list[int]]) -> list[list[Any]]:
-        # Arrow's pool hands out the same memory round after round, where torch would fault in new pages.
-        received = [[_view(pa.allocate_buffer(size)) for size in sizes] for sizes in incoming]
-        pending = [
-            move([tensor], peer, tag)
-            for move, tensors in ((self._group.recv, received), (self._group.send, [map(_view, o) for o in outgoing]))
-            for peer, each in enumerate(tensors)
-            for tag, tensor in enumerate(each)
-        ]
-        for work in pending:
-            work.wait()
+        with self._connected() as group:
+            # Arrow's pool hands out the same memory round after round, where torch would fault in new pages.
+            received = [[_view(pa.allocate_buffer(size)) for size in sizes] for sizes in incoming]
+            pending = [
+                move([tensor], peer, tag)
+                for move, tensors in ((group.recv, received), (group.send, [map(_view, o) for o in outgoing]))
+                for peer, each in enumerate(tensors)
+                for tag, tensor in enumerate(each)
+            ]
+            for work in pending:
+                work.wait()
         return [[tensor.numpy() for tensor in tensors] for tensors in received]
-
-    def _meet(self, store: Any) -> int:
-        """A number that the ranks agree on and that no earlier group had, since torchrun's store outlives a restart."""
-
-        if self.rank == 0:
-            number = store.add("meetings", 1)
-            store.wait([f"{number}/here/{other}" for other in range(1, self.size)], timedelta(seconds=self._timeout))
-            store.set(f"{number}/open", "1")
-            return int(number)
-        deadline, is_new = time.monotonic() + self._timeout, {}
-        while time.monotonic() < deadline:
-            number = store.add("meetings", 0)
-            if number not in is_new:
-                is_new[number] = store.add(f"{number}/here/{self.rank}", 1) == 1
-            if is_new[number] and store.check([f"{number}/open"]):
-                return int(number)
-            time.sleep(0.005 + self.size / 10_000)
-        raise RuntimeError("Not all ranks have arrived.")
 
     def _roll_call(self, message: bytes, own_error: SamestepError | None = None) -> list[bytes]:
         """Every rank's message. What a rank knows doubles with each hop, where gloo's all-gather takes one per rank."""
         known = [message]
-        with self._explained():
+        with self._connected() as group:
             while (distance := len(known)) < self.size:
                 outgoing = _view(pickle.dumps(known[: self.size - distance]))
-                length = self._pass_on(torch.tensor([len(outgoing)]), torch.empty(1, dtype=torch.int64), distance)
-                known += pickle.loads(self._pass_on(outgoing, outgoing.new_empty(int(length)), distance).numpy().data)
+                length = self._pass_on(group, _numbers([len(outgoing)]), _numbers([0]), distance)
+                incoming = self._pass_on(group, outgoing, outgoing.new_empty(int(length)), distance)
+                known += pickle.loads(incoming.numpy().data)
         self._last_heard = time.monotonic()
         messages = known[-self.rank :] + known[: -self.rank]
         for rank, each in enumerate(messages):
@@ -135,23 +138,34 @@ class GlooExchange(Exchange):
                 raise own_error if own_error and rank == self.rank else pickle.loads(each[1:])
         return messages
 
-    def _pass_on(self, outgoing: torch.Tensor, incoming: torch.Tensor, distance: int) -> torch.Tensor:
-        receiving = self._group.recv([incoming], (self.rank + distance) % self.size, 0)
-        self._group.send([outgoing], (self.rank - distance) % self.size, 0).wait()
+    def _pass_on(self, group: Any, outgoing: torch.Tensor, incoming: torch.Tensor, distance: int) -> torch.Tensor:
+        receiving = group.recv([incoming], (self.rank + distance) % self.size, 0)
+        group.send([outgoing], (self.rank - distance) % self.size, 0).wait()
         receiving.wait()
         return incoming
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _connected(self) -> Iterator[Any]:
+        """The group. A collective that fails or is interrupted leaves the ranks out of step, so it ends the group."""
         try:
-            yield
-        except RuntimeError as error:
+            if self._group is None:
+                self._meeting = Meeting(self._members, self.rank, self._channel, self._timeout)
+                self._group = self._meeting.group()
+            yield self._group
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, RuntimeError):
+                raise
             raise TopologyError(
                 f"Data-parallel rank {self.rank} of {self.size} lost the other ranks: one has died or left, or did "
                 f"not answer within the timeout of {self._timeout:g} s. Every rank must iterate the loader, for the "
                 "same number of batches. Look for an earlier error on another rank; if a rank is only late, raise "
                 f"`timeout`. Cause: {error}"
             ) from error
+
+
+def _numbers(values: list[int]) -> torch.Tensor:
+    return torch.from_numpy(np.array(values, np.int64))  # On the CPU, whatever torch's default device is.
 
 
 def _view(buffer: Any) -> torch.Tensor:

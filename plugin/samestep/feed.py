@@ -41,11 +41,16 @@ class SourcePlan(NamedTuple):
 class Feed(ABC):
     samples_per_pass: int | None = None
 
+    @property
+    @abstractmethod
+    def borrows_generators(self) -> bool:
+        """Whether user code runs in this process, under seeded global generators."""
+
     def plan(self, size: int) -> list[SourcePlan]:
         """Who reads what among `size` ranks. Empty where each rank fetches its own rows."""
         return []
 
-    def start(self, agreement: dict[str, Any]) -> None:  # noqa: B027
+    def start(self, agreement: dict[str, Any], position: int) -> None:  # noqa: B027
         """Called before the first step after a `stop`. Ranks that talk to each other check that they agree."""
 
     @abstractmethod
@@ -66,6 +71,10 @@ class Feed(ABC):
     @abstractmethod
     def stop(self) -> None:
         """End all workers and close all files. The next step starts them again."""
+
+    def abandon(self, position: int) -> None:
+        """After an error or an interrupt at any instant, go back to the step that starts at this position."""
+        self.stop()
 
     @abstractmethod
     def save(self, position: int) -> list[SourceState]:

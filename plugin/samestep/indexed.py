@@ -35,6 +35,13 @@ class IndexedFeed(Feed):
         self._running: Generator[Any, None, None] | None = None
         self._last: LastStep | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_running": None}
+
+    @property
+    def borrows_generators(self) -> bool:
+        return not self._settings.num_workers and (self._settings.has_own_collate_fn or not self._source.pure)
+
     def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int]:
         return self.samples_per_pass, self._settings.skips.position((pass_index + 1) * self.samples_per_pass)
 

@@ -1,8 +1,8 @@
 """The loader that owns the order."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any
-from weakref import proxy
+from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 
@@ -11,6 +11,7 @@ from samestep.batching.nested import require_entries
 from samestep.checks import whole_number
 from samestep.data.opening import open_data
 from samestep.errors import ConfigError, DataError, StateError
+from samestep.exchange import Exchange
 from samestep.feed import ONLY_SOURCE, Feed, Sample, SourcePlan
 from samestep.indexed import IndexedFeed
 from samestep.order.dealing import Dealer, LastStep, StepLog
@@ -24,6 +25,18 @@ from samestep.sources import Indexed, Stream
 from samestep.state import require_same, seal, unseal
 from samestep.stream.feed import StreamFeed
 from samestep.topology import Topology, checked_topology
+
+
+class _Counters(NamedTuple):
+    position: int
+    epoch: int
+    epoch_start: int
+    ends_epoch: bool
+    step: int
+    step_start: int
+    handed: int
+    steps: list[tuple[int, int, int]]
+    real_samples: int | None
 
 
 class Loader(BaseLoader):
@@ -139,18 +152,21 @@ class Loader(BaseLoader):
         return -(-(max(last.stop, start) - self._epoch_start) // self.total_batch_size)
 
     def state_dict(self) -> dict[str, Any]:
+        at = self._before or self._counters()
+        sources = self._feed.save(at.step_start)
+        passes = min((source.passes for source in sources if source.samples), default=0.0)
         content = LoaderState(
-            position=self.position,
+            position=at.position,
             # After an epoch's last batch the state opens the next epoch, so that no loop after a resume is empty.
-            epoch=self.epoch + self.ends_epoch,
-            epoch_start=self.position if self.ends_epoch else self._epoch_start,
-            step=self.step,
-            step_start=self._step_start,
-            handed=self._handed,
-            steps=self._log.runs,
+            epoch=(max(at.epoch, int(passes)) if self.repeat else at.epoch) + at.ends_epoch,
+            epoch_start=at.position if at.ends_epoch else at.epoch_start,
+            step=at.step,
+            step_start=at.step_start,
+            handed=at.handed,
+            steps=at.steps,
             order=self._order(),
-            skipped=self._settings.skips.behind(self.position),
-            sources=self._feed.save(self._step_start),
+            skipped=self._settings.skips.behind(at.position),
+            sources=sources,
         )
         return seal("Loader", content)
 
@@ -172,7 +188,7 @@ class Loader(BaseLoader):
         position = whole_number("position", position, 0)
         self._interrupt()
         if position:
-            self._feed.start(self._agreement() | {"position": position})
+            self._feed.start(self._agreement() | {"position": position}, self._step_start)
         self._feed.seek(position, self._step_start)
         size = self.global_batch_size
         self.position = self._step_start = position
@@ -206,8 +222,8 @@ class Loader(BaseLoader):
         if redealt:
             self._interrupt()
         self.micro_batch_size, self.grad_accum_steps = size, steps
-        if topology is not None and regrouped:
-            self.topology, self._exchange = topology, None
+        if topology is not None:
+            self.topology, self._exchange = topology, None if regrouped else self._exchange
 
     def gather(self, values: Any) -> Any:
         if not self.drop_last:
@@ -240,6 +256,11 @@ class Loader(BaseLoader):
         start = whole_number("start", start, 0)
         return self._feed.samples(start, whole_number("stop", stop, start + 1), self._step_start)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if self.ends_epoch:
+            self._next_epoch()
+
     def _open(self, data: Any) -> Feed:
         if not isinstance(data, Mix):
             source = open_data(data)
@@ -247,8 +268,28 @@ class Loader(BaseLoader):
                 return IndexedFeed(source, self._settings)
             self._settings.repeat |= isinstance(source, Stream) and source.endless
             data = mix({ONLY_SOURCE: (source, 1)})
-        loader = proxy(self)
-        return StreamFeed(data, self._settings, lambda: loader.exchange)
+        return StreamFeed(data, self._settings, _Connector(self))
+
+    def _counters(self) -> _Counters:
+        epoch, step = (self._epoch, self._epoch_start, self.ends_epoch), (self.step, self._step_start, self._handed)
+        return _Counters(self.position, *epoch, *step, self._log.runs, self.real_samples)
+
+    def _roll_back(self, at: _Counters) -> None:
+        self._feed.abandon(at.step_start)
+        self.position, self._epoch, self._epoch_start, self.ends_epoch = at[:4]
+        self.step, self._step_start, self._handed, self._log.runs, self.real_samples = at[4:]
+        if self.ends_epoch:
+            self._next_epoch()
+
+    @property
+    def _borrows_generators(self) -> bool:
+        return self._feed.borrows_generators
+
+    @property
+    def _lookout_channel(self) -> str | None:
+        if self.pack and not self._settings.has_own_collate_fn:
+            return None  # Reading is watched by the stream's own collectives, and cutting packed rows cannot fail.
+        return str((self._order(), self.samples_per_pass, self.drop_last))
 
     def _order(self) -> dict[str, Any]:
         return self._settings.order(streamed=self.samples_per_pass is None)
@@ -283,8 +324,12 @@ class Loader(BaseLoader):
         total = dealer.total
         if self._handed and (self._log.latest_size != total * self.grad_accum_steps or self._handed % total):
             self._finish_step()  # The rest of the step does not fit the new sizes, so a new step starts here.
+        return self._steps(dealer)
+
+    def _steps(self, dealer: Dealer) -> Generator[Any, None, None]:
+        total = dealer.total
         try:
-            self._feed.start(self._agreement())
+            self._feed.start(self._agreement(), self._step_start)
             self._epoch = max(self._epoch, int(self.fractional_epoch))
             while not self.ends_epoch:
                 start, size = self._step_start, total * self.grad_accum_steps
@@ -305,12 +350,27 @@ class Loader(BaseLoader):
                         self.ends_epoch = is_last
                     yield batch
         finally:
-            self._feed.stop()
             if self.ends_epoch:
                 self._next_epoch()
+            self._feed.stop()
 
     def _finish_step(self) -> None:
         self.step, self._step_start, self._handed = self.step + 1, self.position, 0
 
     def _next_epoch(self) -> None:
         self._epoch, self._epoch_start, self.ends_epoch = self._epoch + 1, self.position, False
+
+
+class _Connector:
+    """Gives a feed its loader's exchange. The reference is weak, so that a dropped loader stops its workers at once."""
+
+    def __init__(self, loader: BaseLoader) -> None:
+        self._loader = ref(loader)
+
+    def __call__(self) -> Exchange:
+        loader = self._loader()
+        assert loader is not None
+        return loader.exchange
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Connector, (self._loader(),)

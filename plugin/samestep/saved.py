@@ -70,7 +70,7 @@ class SourceState(Record):
     """For a stream: the oldest round that is not used up, and a digest of each of its blocks if it was read."""
     digests: list[str] = []
     bad_units: list[BadUnit] = []
-    is_format_1: bool = Field(False, exclude=True)
+    is_format_1: bool = Field(default=False, exclude=True)
 
 
 class LoaderState(Record):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from samestep.batching.collate import AfterCollate
 from samestep.batching.labels import collate_checked, with_labels
 from samestep.checks import whole_number
 from samestep.errors import ConfigError
@@ -42,6 +43,11 @@ class Settings:
             raise ConfigError(f"pack must be a samestep.Pack(seq_length), but is {self.pack!r}.")
         if not (self.collate_fn is None or callable(self.collate_fn)):
             raise ConfigError(f"collate_fn must be a function of a list of rows, but is {self.collate_fn!r}.")
+
+    @property
+    def has_own_collate_fn(self) -> bool:
+        """Whether the user's code makes the batches."""
+        return not (self.collate_fn is None or isinstance(self.collate_fn, AfterCollate))
 
     @property
     def closes_passes(self) -> bool:

@@ -64,7 +64,7 @@ def test_a_resume_may_change_the_weights_ahead_but_not_behind():
     rest, _ = Job(2, 10).run(data({0: 1, 20: 3}), 2, state, repeat=True)
     assert Counter(n < 100 for n in rest) == {True: 30, False: 10}
     assert rest == Job(1, 10).run(data({0: 1, 20: 3}), 6, repeat=True)[0][20:]
-    with pytest.raises(StateError, match=r"'a' for .* was \[\(0, 0.5\)\] and is now \[\(0, 0.5\), \(19, 0.75\)\]"):
+    with pytest.raises(StateError, match="'a' had 50% and now has 50%, then 75% from position 19"):
         Job().run(data({0: 1, 19: 3}), 1, state, repeat=True)
 
 

@@ -36,10 +36,14 @@ def open_parquet(folder):
     return load_dataset("parquet", data_files=str(folder / "*.parquet"), split="train", streaming=True)
 
 
+def unchanged(row):
+    return row
+
+
 class Files(Stream):
     """A stream of in-memory files, far quicker to open than a real one. It notes every row that it reads."""
 
-    def __init__(self, sizes, keep=lambda row: True, arrow=False, marks=True, change=lambda row: row):
+    def __init__(self, sizes, keep=bool, arrow=False, marks=True, change=unchanged):
         self.content, self.units, self.read_ids = files_of(sizes), len(sizes), []
         self.keep, self.arrow, self.marks, self.change = keep, arrow, marks, change
 

@@ -111,7 +111,7 @@ class _Board:
 class _ThreadTopology(Topology):
     board: _Board = None
 
-    def connect(self, timeout):
+    def connect(self, timeout, channel=""):
         return _ThreadExchange(self.rank, self.size, self.board)
 
 

@@ -73,6 +73,20 @@ def _schedule(name: str, weight: Weight) -> dict[int, Fraction]:
     return schedule
 
 
+class _Known(NamedTuple):
+    """The turns that are worked out, from the index `first` on."""
+
+    first: int
+    first_counts: Ints
+    sources: Ints
+    samples: Ints
+
+    def counts(self, index: int) -> list[int]:
+        taken = np.bincount(self.sources[: index - self.first], minlength=len(self.first_counts))
+        counts: list[int] = (self.first_counts + taken).tolist()
+        return counts
+
+
 class Turns:
     """The sources' turns from some index on, given how many samples each has had by then.
 
@@ -81,50 +95,47 @@ class Turns:
     """
 
     def __init__(self, phases: list[Phase], index: int, counts: list[int]) -> None:
-        self._phases = phases
-        self._first, self._first_counts = index, np.array(counts, np.int64)
-        self._last_counts = list(counts)
-        self._sources: Ints = np.empty(0, np.int64)
-        self._samples: Ints = np.empty(0, np.int64)
+        self._phases, self._is_mix = phases, len(counts) > 1
+        # Replaced in one assignment, so that an interrupt or a signal handler never finds it half changed.
+        self._known = _Known(index, np.array(counts, np.int64), np.empty(0, np.int64), np.empty(0, np.int64))
 
     def counts(self, index: int) -> list[int]:
         """How many samples each source has before an index."""
-        if len(self._last_counts) == 1:
-            return [index]
-        self._extend(index)
-        taken = np.bincount(self._sources[: index - self._first], minlength=len(self._last_counts))
-        counts: list[int] = (self._first_counts + taken).tolist()
-        return counts
+        return self._reach(index).counts(index) if self._is_mix else [index]
 
     def at(self, indices: Ints) -> tuple[Ints, Ints]:
         """The source of each index, and which of that source's samples it holds."""
-        if len(self._last_counts) == 1:
+        if not self._is_mix:
             return np.zeros_like(indices), indices
-        self._extend(int(indices.max()) + 1)
-        return self._sources[indices - self._first], self._samples[indices - self._first]
+        known = self._reach(int(indices.max()) + 1)
+        return known.sources[indices - known.first], known.samples[indices - known.first]
 
     def covered(self, available: list[int], horizon: int) -> int:
         """The first index whose sample is not among those `available` from its source. A mix stops at `horizon`."""
-        if len(available) == 1:
+        if not self._is_mix:
             return available[0]
-        sources, samples = self.at(np.arange(self._first, horizon))
+        first = self._known.first
+        sources, samples = self.at(np.arange(first, horizon))
         missing = np.flatnonzero(samples >= np.array(available)[sources])
-        return self._first + int(missing[0]) if len(missing) else horizon
+        return first + int(missing[0]) if len(missing) else horizon
 
     def forget(self, index: int) -> None:
         """No index below this one will be asked for again."""
-        self._first_counts = np.array(self.counts(index))
-        self._sources, self._samples = self._sources[index - self._first :], self._samples[index - self._first :]
-        self._first = index
+        counts = np.array(self.counts(index))
+        first, _, sources, samples = self._known
+        self._known = _Known(index, counts, sources[index - first :], samples[index - first :])
 
-    def _extend(self, stop: int) -> None:
-        while (start := self._first + len(self._sources)) < stop:
+    def _reach(self, stop: int) -> _Known:
+        known = self._known
+        while (start := known.first + len(known.sources)) < stop:
             number = bisect_right(self._phases, start, key=lambda phase: phase.start)
             end = max(stop, start + 1024)
             end = min(end, self._phases[number].start) if number < len(self._phases) else end
-            sources, samples = _take_turns(self._phases[number - 1], self._last_counts, start, end)
-            self._sources = np.concatenate([self._sources, sources])
-            self._samples = np.concatenate([self._samples, samples])
+            sources, samples = _take_turns(self._phases[number - 1], known.counts(start), start, end)
+            known = self._known = known._replace(
+                sources=np.concatenate([known.sources, sources]), samples=np.concatenate([known.samples, samples])
+            )
+        return known
 
 
 def _take_turns(phase: Phase, counts: list[int], start: int, stop: int) -> tuple[list[int], list[int]]:

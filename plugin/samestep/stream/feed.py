@@ -24,6 +24,7 @@ from samestep.sources import Ints
 from samestep.state import require_same
 from samestep.stream.lanes import Reading
 from samestep.stream.planner import Planner
+from samestep.stream.rounds import Rounds
 from samestep.stream.shelves import Shelf
 
 _REPLAY_STRIDE = 8192
@@ -38,6 +39,17 @@ class StreamFeed(Feed):
         self._planner = Planner(self._readings, self._phases, settings, connect)
         self._planned_to = self._delivered_to = 0
         self._batches: Generator[Any, None, None] | None = None
+        self._before_planning: list[SourceState] | None = None
+        """What `save` gives while the planner is changing."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        planner = self._planner_at(self._settings.skips.position(self._planner.anchor))
+        return self.__dict__ | {"_planner": planner, "_batches": None, "_planned_to": 0, "_delivered_to": 0}
+
+    @property
+    def borrows_generators(self) -> bool:
+        reads_here = not self._settings.num_workers and not all(each.stream.pure for each in self._readings)
+        return reads_here or self._settings.has_own_collate_fn
 
     def plan(self, size: int) -> list[SourcePlan]:
         return [
@@ -47,7 +59,8 @@ class StreamFeed(Feed):
             for i, r in enumerate(self._readings)
         ]
 
-    def start(self, agreement: dict[str, Any]) -> None:
+    def start(self, agreement: dict[str, Any], position: int) -> None:
+        self.stop()
         exchange = self._connect()
         mine: dict[str, Any] | SamestepError
         try:
@@ -59,6 +72,10 @@ class StreamFeed(Feed):
         except SamestepError as error:
             mine = error
         _require_agreement(exchange.all_gather(mine))
+        # Ranks that were interrupted at different instants have planned different rounds.
+        planned = self._planned_to, [(each.next.cells, each.next.number) for each in self._planner.rounds]
+        if any(theirs != planned for theirs in exchange.all_gather(planned)) or self._before_planning:
+            self.abandon(position)
 
     def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int] | None:
         rounds = self._planner.rounds[0]
@@ -91,7 +108,12 @@ class StreamFeed(Feed):
         self._planner.stop()
         self._drop_shelf()
 
+    def abandon(self, position: int) -> None:
+        self._use(self._planner_at(position))
+
     def save(self, position: int) -> list[SourceState]:
+        if self._before_planning:
+            return self._before_planning
         index = self._settings.skips.reached(position)
         states = []
         for source, samples in enumerate(self._planner.turns.counts(index)):
@@ -114,13 +136,11 @@ class StreamFeed(Feed):
         names = [reading.name for reading in self._readings]
         require_same("data", {"the list of sources": [s.name for s in sources]}, {"the list of sources": names})
         index = self._settings.skips.reached(position)
-        for number, (source, reading) in enumerate(zip(sources, self._readings, strict=True)):
-            self._recognisers[number].require(source.data)
-            saved, now = source.weights or Weights([], ""), self._weights(number, index)
-            what = f"the shares of {source.name!r} for the part already trained on"
-            require_same(what, saved._asdict(), now._asdict())
+        for source, reading, recogniser in zip(sources, self._readings, self._recognisers, strict=True):
+            recogniser.require(source.data)
             lanes = len(source.round.cursors) if source.round else 0
             require_same("data", {"the number of open lanes": lanes}, {"the number of open lanes": reading.lanes})
+        self._require_weights(sources, index)
         cells = self._planner.rounds[0].sample_cells
         overrun = any(source.round and source.round.cells > source.samples * cells for source in sources)
         if overrun or sum(source.samples for source in sources) != index:
@@ -146,15 +166,18 @@ class StreamFeed(Feed):
             rows = planner.shelf(indices[None]).rows(0, stop - start)
         finally:
             planner.stop()
+        found = list(map(Rounds.origins, planner.rounds, planner.turns.counts(start), planner.turns.counts(stop)))
         places = zip(*(each.tolist() for each in planner.turns.at(indices)), strict=True)
-        origins = [planner.rounds[source].origins(sample) for source, sample in places]
+        origins = [found[source][sample] for source, sample in places]
         return list(map(Sample, range(start, stop), rows, origins))
 
     def _plan(self, start: int, stop: int, last_pass: int | None = None) -> None:
         skips = self._settings.skips
         self._drop_shelf()  # It would keep the last round in memory while the next is read.
+        self._before_planning = self.save(start)
         self._planner.plan(skips.reached(start), skips.kept(start, stop), last_pass)
         self._planned_to = skips.position(self._planner.covered(skips.reached(stop)))
+        self._before_planning = None
 
     def _drop_shelf(self) -> None:
         batches, self._batches, self._delivered_to = self._batches, None, 0
@@ -177,6 +200,24 @@ class StreamFeed(Feed):
         history = [(phase.start, phase.shares[source]) for phase in self._phases if phase.start < index]
         return Weights(history[-_LISTED_WEIGHTS:], f"{key(*map(str, history[:-_LISTED_WEIGHTS])):x}")
 
+    def _require_weights(self, sources: list[SourceState], index: int) -> None:
+        pairs = {s.name: (s.weights or Weights([], ""), self._weights(i, index)) for i, s in enumerate(sources)}
+        # One changed weight changes every source's share, so all of them are listed.
+        changed = [
+            f"{name!r} had {_shares(saved)} and now has {_shares(now)}"
+            for name, (saved, now) in pairs.items()
+            if saved != now
+        ]
+        if changed:
+            raise StateError(
+                f"The weights of the mix differ for the part already trained on: {'; '.join(changed)}. Resuming would "
+                f"train on other samples. To change a weight from here on, give it as a schedule: "
+                f"{{0: old weight, {index}: new weight}}."
+            )
+
+    def _planner_at(self, position: int) -> Planner:
+        return Planner(self._readings, self._phases, self._settings, self._connect, self.save(position))
+
     def _planner_before(self, index: int, position: int, connect: Callable[[], Exchange]) -> Planner:
         """A new planner from which an index can be reached, when the loader is at a position."""
         ahead = 0 < self._settings.skips.reached(position) <= index
@@ -187,7 +228,7 @@ class StreamFeed(Feed):
 
     def _use(self, planner: Planner) -> None:
         self.stop()
-        self._planner, self._planned_to = planner, 0
+        self._planner, self._planned_to, self._before_planning = planner, 0, None
 
 
 def _reading(name: str, data: Any, settings: Settings, source_count: int) -> Reading:
@@ -207,6 +248,11 @@ def _reading(name: str, data: Any, settings: Settings, source_count: int) -> Rea
         skip_bad_units=settings.skip_bad_units,
         token_column=settings.pack.column if settings.pack else None,
     )
+
+
+def _shares(weights: Weights) -> str:
+    listed = (f"{100 * share:.6g}%" + f" from position {start}" * bool(start) for start, share in weights.latest)
+    return ", then ".join(listed) or "no share"
 
 
 def _replay(planner: Planner, index: int, show_progress: bool) -> None:

@@ -171,18 +171,22 @@ class Rounds:
             figures["bad_units"] = len({bad.unit for bad in self.bad_units})
         return figures
 
-    def origins(self, sample: int) -> list[Origin]:
-        """Where the rows of a planned sample come from."""
-        found = []
+    def origins(self, start: int, stop: int) -> dict[int, list[Origin]]:
+        """Where the rows of each of these planned samples come from."""
+        found: dict[int, list[Origin]] = {sample: [] for sample in range(start, stop)}
         for each in self.planned:
-            if each.content:
-                segments, runs = each.content.segments, each.content.runs
-                offsets = offsets_of([run[2] for run in runs])
-                for row in segments.rows[segments.cells // self.sample_cells == sample].tolist():
-                    run = int(np.searchsorted(offsets, row, side="right")) - 1
-                    unit, first, _ = runs[run]
-                    place = self.reading.stream.locate(unit, first + row - int(offsets[run]), each.start.pass_index)
-                    found.append(Origin(self.reading.name, *place))
+            if not each.content:
+                continue
+            segments, runs = each.content.segments, each.content.runs
+            samples = segments.cells // self.sample_cells
+            wanted = slice(*samples.searchsorted((start, stop)))
+            offsets = offsets_of([count for _, _, count in runs])
+            numbers = offsets.searchsorted(segments.rows[wanted], side="right") - 1
+            rows = segments.rows[wanted] - offsets[numbers]
+            for sample, run, row in zip(samples[wanted].tolist(), numbers.tolist(), rows.tolist(), strict=True):
+                unit, first, _ = runs[run]
+                place = self.reading.stream.locate(unit, first + row, each.start.pass_index)
+                found[sample].append(Origin(self.reading.name, *place))
         return found
 
     def _plan(self, reports: list[Report], count: int) -> tuple[Segments, int]:

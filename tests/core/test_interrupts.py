@@ -1,0 +1,165 @@
+"""Signals, threads and copies: ways of using a loader that a plain loop does not show."""
+
+import copy
+import pickle
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import islice
+
+import pytest
+import torch
+
+from samestep import Loader, Pack, SamestepError, StateError, mix
+from tests.core.test_guarantees import NoisyRows
+from tests.support.data import Files, document, samples_of
+
+ROWS = [document(n) for n in range(37)]
+
+
+def packed_mix():
+    data = mix({"a": (Files([20, 9, 14]), {0: 2, 30: 1}), "b": (ROWS, 1)})
+    return Loader(data, 2, grad_accum_steps=2, repeat=True, pack=Pack(7), shuffle_buffer=12, skip=[(5, 9)])
+
+
+def take_ids(rows):
+    return {"id": torch.tensor([row.pop("id") for row in rows])}
+
+
+LOADERS = {
+    "packed mix": packed_mix,
+    "stream": lambda: Loader(Files([20, 9, 14]), 3, shuffle_buffer=8, drop_last=False),
+    "collate_fn that changes rows": lambda: Loader(
+        Files([20, 9], change=dict), 3, shuffle_buffer=8, collate_fn=take_ids
+    ),
+    "indexed": lambda: Loader(ROWS, 2, grad_accum_steps=3),
+}
+
+
+def endless(loader):
+    while True:
+        for batch in loader:
+            yield loader.epoch, loader.position, samples_of(batch)
+
+
+@contextmanager
+def at_call(number, handler):
+    """Runs the handler where a signal's would run: at a function call inside the loader's `next`."""
+    calls, inside = 0, False
+
+    def profile(frame, event, _):
+        nonlocal calls, inside
+        if frame.f_code.co_name == "_next" and event in ("call", "return"):
+            inside = event == "call"
+        elif inside and event in ("call", "c_return") and "samestep" in frame.f_code.co_filename:
+            calls += 1
+            if calls == number:
+                handler()
+
+    sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loop_that_goes_on_after_an_interrupt_gets_the_same_batches(name):
+    expected, draw, interrupts = list(islice(endless(LOADERS[name]()), 30)), random.Random(0), 0
+    for _ in range(40):
+        loader, got = LOADERS[name](), []
+        while len(got) < len(expected):
+            try:
+                with at_call(draw.randrange(1, 1500), interrupt):
+                    for each in islice(endless(loader), len(expected) - len(got)):
+                        got.append(each)
+            except KeyboardInterrupt:
+                interrupts += 1
+        assert got == expected
+    assert interrupts > 10
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_state_saved_in_a_signal_handler_goes_on_with_the_batch_that_was_being_made(name):
+    expected, draw, saves = list(islice(endless(LOADERS[name]()), 40)), random.Random(1), []
+
+    def run():
+        loader, got = LOADERS[name](), []
+        with at_call(draw.randrange(1, 2500), lambda: saves.append((len(got), loader.state_dict()))):
+            for each in islice(endless(loader), 30):
+                got.append(each)
+        return got
+
+    assert all(run() == expected[:30] for _ in range(60))
+    assert len(saves) > 10
+    for done, state in saves:
+        resumed = LOADERS[name]()
+        resumed.load_state_dict(state)
+        assert list(islice(endless(resumed), 10)) == expected[done : done + 10]
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_copy_of_a_running_loader_goes_on_by_itself(name, duplicate):
+    expected = list(islice(endless(LOADERS[name]()), 30))
+    loader = LOADERS[name]()
+    running, twins = endless(loader), []
+    for each in expected[:20]:
+        twins.append(duplicate(loader))
+        assert next(running) == each
+    del loader, running
+    for done, twin in enumerate(twins):
+        assert list(islice(endless(twin), 10)) == expected[done : done + 10]
+
+
+def in_background(function):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Loader(NoisyRows(), 2),
+        lambda: Loader(ROWS, 2, collate_fn=list),
+        lambda: Loader(Trip(), 2),
+        lambda: Loader(Files([9]), 2, num_workers=1, collate_fn=list),
+    ],
+)
+def test_a_background_thread_is_refused_where_it_would_change_the_draws_of_training(make):
+    loader = make()
+    with pytest.raises(SamestepError, match=r"background thread.*num_workers"):
+        in_background(lambda: next(iter(loader)))
+    assert loader.position == 0
+    assert in_background(lambda: len(list(make()))) == len(list(loader))
+
+
+class Trip:
+    def __iter__(self):
+        return iter(ROWS)
+
+
+@pytest.mark.parametrize("make", [lambda: Loader(ROWS, 2), lambda: Loader(NoisyRows(), 2, num_workers=1)])
+def test_a_background_thread_may_iterate_where_no_user_code_runs_in_this_process(make):
+    loader = make()
+    assert in_background(lambda: [samples_of(batch) for batch in loader]) == [samples_of(batch) for batch in make()]
+
+
+def test_a_weight_changed_at_a_resume_names_each_share_and_the_schedule_that_works():
+    def build(weight):
+        return Loader(mix({"code": (ROWS, 1), "web": (Files([20]), weight)}), 2, repeat=True)
+
+    loader = build(3)
+    list(islice(loader, 4))
+    with pytest.raises(StateError, match=r"'web' had 75% and now has 0%.*\{0: old weight, 8: new weight\}"):
+        build(0).load_state_dict(loader.state_dict())
+    resumed = build({0: 3, 8: 0})
+    resumed.load_state_dict(loader.state_dict())
+    next(iter(resumed))
+    assert (resumed.stats()["code/samples"], resumed.stats()["web/samples"]) == (4, 6)
