@@ -171,7 +171,7 @@ class _Tie:
         self._follow_accumulation()
         if requires_borders(loader):
             for model in accelerator._models:
-                keep_borders(model)
+                keep_borders(model, loader)
         with announce(accelerator, loader) as latest:
             for batch in self._watch_schedules(batches):
                 if self.states.just_loaded:

@@ -129,6 +129,10 @@ def wrong_loops():
     with pytest.raises(ConfigError, match="took 14 samples from the loader for step 1, which trained on 12"):
         train(engine, islice(loader, 1, None), 1)
 
+    engine, loader = initialize(data=DataLoader(NUMBERS, batch_sampler=[[0], [1, 2], [3, 4, 5]] * 8))
+    with pytest.raises(ConfigError, match="took 7 batches from the loader for step 1, which trained on 6"):
+        train(engine, islice(loader, 1, None), 1)
+
     engine, loader = initialize()
     state = loader.state_dict()
     next(iter(loader))

@@ -126,8 +126,14 @@ def test_a_collator_that_loses_the_borders_is_refused(tmp_path, collator, cause)
     with pytest.raises(samestep.ConfigError, match=cause):
         trainer_of(tmp_path, model_of("gpt2"), {"data_collator": collator}).train()
     with pytest.raises(samestep.ConfigError, match=cause):
-        next(iter(packed_loader(collate_fn=collator)))
+        packed(*Accelerator(cpu=True).prepare(model_of("gpt2"), packed_loader(collate_fn=collator)))
     assert list(packed_loader(require_borders=False, collate_fn=collator))
+
+
+def test_a_plain_loaders_collator_may_drop_the_borders_but_not_add_a_padding_mask():
+    assert list(packed_loader(collate_fn=drops))
+    with pytest.raises(samestep.ConfigError, match="adds an attention_mask"):
+        list(packed_loader(collate_fn=transformers.DataCollatorWithPadding(words(pad_token="?"))))
 
 
 def packed_loader(require_borders=True, **options):

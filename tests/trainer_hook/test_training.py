@@ -306,3 +306,12 @@ def test_read_state_finds_the_latest_checkpoint_without_transformers(tmp_path):
         file.write_text(damaged)
         with pytest.raises(StateError, match="damaged"):
             read_state(tmp_path)
+
+
+def test_a_subclass_with_a_loop_of_its_own_cannot_resume(tmp_path):
+    class OwnLoop(Trainer):
+        _inner_training_loop = transformers.Trainer._inner_training_loop
+
+    train(trainer(tmp_path, table(), cls=OwnLoop, max_steps=2))
+    with pytest.raises(ConfigError, match="OwnLoop replaces Trainer's training loop"):
+        train(trainer(tmp_path, table(), cls=OwnLoop, max_steps=2), tmp_path / "checkpoint-1")

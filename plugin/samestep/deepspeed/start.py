@@ -72,7 +72,7 @@ def start(
     if requires_borders(loader) and mode.micro_steps_per_batch > 1:
         check_ulysses(engine.module, engine.train_micro_batch_size_per_gpu())
     elif requires_borders(loader):
-        keep_borders(engine.module)
+        keep_borders(engine.module, loader)
     carry_state(engine, Steps(engine, loader, mode, config.batch_size_schedule), config.start_position)
     if mode.pipeline:
         engine.set_dataiterator(_pipeline_batches(engine, loader))

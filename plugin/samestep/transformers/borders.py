@@ -9,7 +9,7 @@ from weakref import WeakSet
 import torch
 
 from samestep.base import BaseLoader
-from samestep.batching.borders import borders_lost
+from samestep.batching.borders import KeepsPositions, borders_lost
 
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _MASK_BY_POSITION = re.compile(r"""mask\w*(\(| = \{)[^(){}]*position_ids["']?(=|: )(?!None)""")
@@ -21,11 +21,13 @@ def requires_borders(loader: BaseLoader) -> bool:
     return bool((pack := getattr(loader, "pack", None)) and pack.require_borders)
 
 
-def keep_borders(model: torch.nn.Module) -> None:
-    """From now on, `model(**batch)` keeps a packed batch's borders or raises, for each transformers model in it."""
+def keep_borders(model: torch.nn.Module, loader: Any) -> None:
+    """From now on, each transformers model in `model` keeps the borders of the loader's batches, or raises."""
     for each in pretrained_models(model):
         if _before_forward not in each._forward_pre_hooks.values():
             each.register_forward_pre_hook(_before_forward, with_kwargs=True)
+        if loader.collate_fn and not isinstance(loader.collate_fn, KeepsPositions):
+            loader.collate_fn = KeepsPositions(loader.collate_fn)
 
 
 def pretrained_models(model: torch.nn.Module) -> list[Any]:

@@ -15,7 +15,7 @@ from transformers.trainer_utils import has_length
 
 from samestep.accelerate import follow_mesh, topology_of
 from samestep.base import BaseLoader
-from samestep.batching.borders import borders_lost
+from samestep.batching.borders import KeepsPositions
 from samestep.batching.collate import AfterCollate
 from samestep.batching.labels import MASKS, collate_checked
 from samestep.build import build_loader
@@ -147,13 +147,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._set_signature_columns_if_needed()
         return self._signature_columns if self.args.remove_unused_columns else None
 
-    def _packed_collator(self, loader: Loader) -> PackedCollator:
-        columns = self._used_columns()
-        if columns is not None and "position_ids" not in columns and requires_borders(loader):
-            if not pretrained_models(self.model):
-                raise borders_lost("The model's forward() takes no position_ids", "Add that argument.")
+    def _packed_collator(self, loader: Loader) -> Callable[[list[Any]], Any]:
+        columns, required = self._used_columns(), requires_borders(loader)
+        if columns is not None and required and pretrained_models(self.model):
             columns = [*columns, "position_ids"]  # A subclass may list only the columns that its own data has.
-        return PackedCollator(self.data_collator, columns, self.model)
+        collator = PackedCollator(self.data_collator, columns, self.model)
+        return KeepsPositions(collator) if required and (columns is None or "position_ids" in columns) else collator
 
     def _inner_training_loop(
         self, batch_size: Any = None, args: Any = None, resume_from_checkpoint: Any = None, **kwargs: Any
@@ -188,7 +187,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         follow_mesh(self.accelerator, loader, self.get_tp_size())
         if requires_borders(loader):  # A finished loader may have a collate_fn, or come from a subclass.
             check_trainer(self)
-            keep_borders(self.model)
+            keep_borders(self.model, loader)
         loader.around = None  # Trainer counts the steps, also if the loader went through accelerator.prepare.
         if self._progress and self._progress.loader is loader:
             loader.seek(0)
