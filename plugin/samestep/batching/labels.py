@@ -118,7 +118,7 @@ def _placed(wanted: list[tuple[torch.Tensor, torch.Tensor]], batch: Mapping[str,
 def _places(ids: torch.Tensor, tokens: torch.Tensor) -> Iterator[slice]:
     """The ends at which a row's ids and a batch's row agree. Padding and truncation may be on either side."""
     length = min(len(ids), len(tokens))
-    return (end for end in (slice(length), slice(-length, None)) if ids[end].tolist() == tokens[end].tolist())
+    return (end for end in (slice(length), slice(-length, None)) if ids[end].long().equal(tokens[end].long()))
 
 
 def _count(labels: torch.Tensor) -> int:

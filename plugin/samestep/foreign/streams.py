@@ -32,6 +32,7 @@ def stream_loader(parts: LoaderParts, info: SamplerInfo, lanes: int | None, **op
     if parts.split_batches:
         raise ConfigError("split_batches=True cannot cut the batches that a stream has made itself. Leave it out.")
     loader = Loader(source, 1, collate_fn=partial(_convert_one, parts.collate_fn), **options)
+    loader._settings.applies_masks = False
     return _OfBatches(loader, parts.dataset, info.batch_size)
 
 
