@@ -1,6 +1,7 @@
-"""The feed of indexed data: the order is arithmetic, so each rank fetches its own rows and ranks never talk."""
+"""The feed of indexed data: the order is arithmetic, so each rank fetches its own rows."""
 
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
@@ -9,12 +10,13 @@ import pyarrow as pa
 
 from samestep.batching.collate import AfterCollate, collate
 from samestep.batching.nested import pin
-from samestep.errors import SamestepError
-from samestep.faults import back_off, is_passing, read_error
+from samestep.errors import DataError, SamestepError
+from samestep.faults import read_error, retrying
 from samestep.feed import ONLY_SOURCE, Feed, Origin, Sample
 from samestep.fingerprint import Recogniser
 from samestep.order.dealing import Dealer, LastStep
 from samestep.order.keys import indexed_order, key
+from samestep.progress import Stalled, Watchdog, tick
 from samestep.saved import SourceState
 from samestep.seeding import borrowed_generators, seed_generators, seeded_call
 from samestep.settings import Settings
@@ -98,9 +100,16 @@ class IndexedFeed(Feed):
                 fetcher.batch, tasks, settings.num_workers, pin_memory=settings.pin_memory, timeout=settings.timeout
             )
             return
-        for task in tasks:
-            batch = fetcher.batch(task)
-            yield pin(batch) if settings.pin_memory else batch
+        with closing(Watchdog(settings.timeout)) as watchdog:
+            for task in tasks:
+                try:
+                    batch = watchdog.call(partial(fetcher.batch, task))
+                except Stalled:
+                    raise DataError(
+                        f"The loader has read nothing for {settings.timeout:g} s, in the rows {task[1].tolist()!s:.200} "
+                        "of the data set. Check the storage and the transforms, or raise `timeout`."
+                    ) from None
+                yield pin(batch) if settings.pin_memory else batch
 
 
 class _Fetcher:
@@ -131,21 +140,21 @@ class _Fetcher:
 
     def _read(self, read: Callable[[Any], Any], rows: Any, index: int | None) -> Any:
         """`read(rows)`, seeded for an index of the order if one is given."""
-        attempt = 0
-        while True:
-            try:
-                if index is not None:
-                    seed_generators(key(self._settings.seed, "sample", index))
-                return read(rows)
-            except SamestepError:
-                raise
-            except Exception as error:
-                if attempt >= self._settings.read_retries or not is_passing(error):
-                    place = f"row {rows}" if isinstance(rows, int) else f"the rows {rows.tolist()!s:.200}"
-                    remedy = "Repair the data set; the last checkpoint still resumes."
-                    raise read_error(f"{place} of the data set", error, remedy) from None
-            back_off(attempt)
-            attempt += 1
+
+        def attempt() -> Any:
+            tick()
+            if index is not None:
+                seed_generators(key(self._settings.seed, "sample", index))
+            return read(rows)
+
+        try:
+            return retrying(attempt, self._settings.read_retries)
+        except SamestepError:
+            raise
+        except Exception as error:
+            place = f"row {rows}" if isinstance(rows, int) else f"the rows {rows.tolist()!s:.200}"
+            remedy = "Repair the data set; the last checkpoint still resumes."
+            raise read_error(f"{place} of the data set", error, remedy) from None
 
 
 def _as_list(source: Indexed, rows: Rows) -> list[Any]:

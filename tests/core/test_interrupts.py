@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
@@ -11,7 +12,7 @@ from itertools import islice
 import pytest
 import torch
 
-from samestep import Loader, Pack, SamestepError, StateError, mix
+from samestep import DataError, Loader, Pack, SamestepError, StateError, mix
 from tests.core.test_guarantees import NoisyRows
 from tests.support.data import Files, document, samples_of
 
@@ -163,3 +164,19 @@ def test_a_weight_changed_at_a_resume_names_each_share_and_the_schedule_that_wor
     resumed.load_state_dict(loader.state_dict())
     next(iter(resumed))
     assert (resumed.stats()["code/samples"], resumed.stats()["web/samples"]) == (4, 6)
+
+
+def test_indexed_data_that_stalls_is_an_error_at_the_timeout_and_loses_no_row():
+    stalls = [5]
+
+    class Stalling(list):
+        def __getitem__(self, index):
+            if loader.position and index in stalls:
+                stalls.clear()
+                threading.Event().wait()
+            return index
+
+    loader = Loader(Stalling(range(8)), 2, shuffle=False, timeout=0.5)
+    with pytest.raises(DataError, match=r"read nothing for 0.5 s, in the rows \[4, 5\]"):
+        list(loader)
+    assert [batch.tolist() for batch in loader] == [[4, 5], [6, 7]]
