@@ -10,7 +10,7 @@ from torch.utils.data import BatchSampler
 
 from samestep.errors import ConfigError
 from samestep.foreign import LoaderAdapter, LoaderParts, SamplerAdapter, SamplerInfo, describe, iterates_as, resume
-from samestep.foreign.adapters import adapted_batch_size
+from samestep.foreign.adapters import adapted_batch_size, drop_last_of
 
 _TORCHDATA = "torchdata.stateful_dataloader"
 _HAS_STATE = (
@@ -90,7 +90,7 @@ class Batches(SamplerAdapter):
         # Subclasses need not have called BatchSampler.__init__.
         inner = getattr(sampler, "sampler", None)
         info = describe(inner)
-        batch_size, drop_last = getattr(sampler, "batch_size", None), bool(getattr(sampler, "drop_last", True))
+        batch_size, drop_last = getattr(sampler, "batch_size", None), drop_last_of(sampler)
         if not iterates_as(sampler, "BatchSampler", f"{_TORCHDATA}.sampler.BatchSampler"):
             return replace(info.layout_only(), batch_size=batch_size or None, drop_last=drop_last)
         if adapted_batch_size(inner):

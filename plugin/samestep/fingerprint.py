@@ -27,7 +27,7 @@ class Recogniser:
     def __init__(self, source: Source, name: str, settings: Settings) -> None:
         self._source, self._name, self._timeout = source, name, settings.timeout
         # User code that opens a file at first use must not run here and then share that file with forked workers.
-        self._isolated = settings.num_workers > 0 and not source.pure
+        self._isolated = settings.num_workers > 0 and not (source.pure or source.recognises_itself)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:

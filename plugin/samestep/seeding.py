@@ -19,19 +19,33 @@ def seed_generators(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
 
 
-@contextmanager
-def borrowed_generators() -> Iterator[None]:
-    """Put the three generators back as they were on leaving."""
+def generator_states() -> tuple[Any, ...]:
+    """The states of the three generators."""
     numpy: Any = np.random.get_state(legacy=False)
     if numpy["bit_generator"] == "MT19937":
         numpy["state"]["key"] = numpy["state"]["key"].tolist()  # NumPy reads a list much faster than an array.
-    states = random.getstate(), numpy, torch.get_rng_state()
+    return random.getstate(), numpy, torch.get_rng_state()
+
+
+def set_generator_states(states: tuple[Any, ...]) -> None:
+    random.setstate(states[0])
+    np.random.set_state(states[1])
+    torch.set_rng_state(states[2])
+
+
+def have_moved(before: tuple[Any, ...], after: tuple[Any, ...]) -> bool:
+    """Whether anything was drawn between two results of `generator_states`."""
+    return before[0] != after[0] or repr(before[1]) != repr(after[1]) or not torch.equal(before[2], after[2])
+
+
+@contextmanager
+def borrowed_generators() -> Iterator[None]:
+    """Put the three generators back as they were on leaving."""
+    states = generator_states()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+        set_generator_states(states)
 
 
 def seeded_call(seed: int, function: Callable[[A], R], argument: A) -> R:

@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from samestep.registry import Adapter
+
+if TYPE_CHECKING:
+    from samestep.settings import Settings
 
 Ints: TypeAlias = NDArray[np.int64]
 Rows: TypeAlias = pa.Table | list[Any]
@@ -20,6 +23,8 @@ class Source(ABC):
 
     pure: bool = False
     """True if reading runs no user code, draws no random number and is safe in threads. It is then not seeded."""
+    recognises_itself: bool = False
+    """True if `identity` and `matches` may run in the training process even where workers do the reading."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
@@ -95,6 +100,10 @@ class Stream(Source):
 
     def shuffled_by(self, seed: int) -> "Stream":
         """This stream with its rows moved among its units, if it can do that for free."""
+        return self
+
+    def read_by(self, name: str, round_rows: int, settings: "Settings") -> "Stream":
+        """This stream for one loader alone, if it keeps anything between two calls of `read`."""
         return self
 
     def format_1_rows(self, dropped: bool) -> "Stream | None":

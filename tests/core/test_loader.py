@@ -248,15 +248,17 @@ def test_unusable_data_is_refused_with_a_remedy(data, remedy):
         Loader(data, 1)
 
 
-def test_an_iterable_that_does_not_start_again_is_refused():
+def test_an_iterable_that_does_not_start_again_gives_one_whole_epoch():
     class Wrapper:
         rows = iter(range(100))
 
         def __iter__(self):
             return self.rows
 
-    with pytest.raises(DataError, match="began with different rows"):
-        epoch(Loader(Wrapper(), 2))
+    loader = Loader(Wrapper(), 2, collate_fn=list)
+    assert sorted(row for batch in loader for row in batch) == list(range(100))
+    with pytest.raises(DataError, match="Pass 1 over 'data' is empty"):
+        epoch(loader)
 
 
 @pytest.mark.parametrize(

@@ -43,5 +43,5 @@ def test_four_processes_with_tensor_parallelism_split_two_ways():
         assert sorted(flat(first[name][0] + second[name][0])) == list(range(16))
     for name in ("shuffled", "stream", "own split", "own stream"):
         assert (len(first[name][0]), first[name][1]) == (len(second[name][0]), second[name][1])
-    assert len(first["own stream"][0]) == 12
+    assert len(first["own stream"][0]) == 20
     assert "already_sharded=True" in first["error"] == second["error"]

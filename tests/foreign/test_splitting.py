@@ -127,18 +127,35 @@ def test_an_unknown_sampler_that_is_equal_on_all_ranks_is_dealt_out():
         (lambda rank: plain(6 + 3 * rank, 2), True),
     ],
 )
-def test_a_sampler_that_splits_itself_ends_with_the_shortest_rank(make, already_sharded):
+def test_a_sampler_that_splits_itself_goes_on_until_the_longest_rank_ends(make, already_sharded):
     def rank_main(topology):
         loader = prepare(make(topology.rank), topology=topology, already_sharded=already_sharded)
-        return len(loader), list(loader), saved(loader)
+        return len(loader), [(batch, loader.gather(batch)) for batch in loader], saved(loader)
 
     own = [list(make(rank)) for rank in range(3)]
-    shortest = min(map(len, own))
+    longest = max(map(len, own))
     lengths, ranks, states = zip(*run_threads(3, rank_main), strict=True)
     assert len({len(batches) for batches in own}) > 1
-    assert (lengths, list(ranks)) == ((shortest,) * 3, [batches[:shortest] for batches in own])
+    assert lengths == (longest,) * 3
+    for batches, got in zip(own, ranks, strict=True):
+        assert [batch for batch, _ in got] == (batches * 2)[:longest]
+        assert sorted(flat([gathered for _, gathered in got])) == sorted(flat(own))
     assert states == (states[0],) * 3
-    assert states[0]["position"] == len(flat(ranks))
+    assert states[0]["position"] == len(flat(own))
+
+
+def test_with_drop_last_a_sampler_that_splits_itself_ends_with_the_shortest_rank():
+    def rank_main(topology):
+        return list(prepare(plain(4 + 3 * topology.rank, 2, drop_last=True), topology=topology, already_sharded=True))
+
+    assert run_threads(2, rank_main) == [[[0, 1], [2, 3]]] * 2
+
+
+def test_the_last_batches_of_an_unknown_sampler_stay_whole_and_none_is_lost():
+    batches = [[0, 1, 2, 3], [4], [5, 6], [7, 8, 9], [10, 11]]
+    loaders = on_ranks(3, lambda _: over(batches))
+    assert [(len(loader), list(loader)[1]) for loader in loaders] == [(2, [7, 8, 9]), (2, [10, 11]), (2, [7, 8, 9])]
+    assert (loaders[2].position, loaders[2].real_samples) == (12, 5)
 
 
 def test_a_sampler_that_fails_on_one_rank_fails_on_all():
@@ -269,13 +286,13 @@ def test_single_indices_from_a_batch_sampler_are_named():
 def test_a_length_that_depends_on_the_other_ranks_is_not_guessed_from_the_pass_before():
     class Uneven(TokenBudget):
         def __iter__(self):
-            return iter([[self.rank]] * (3 - self.rank * (1 + self.epoch)))
+            return iter([[self.rank]] * (3 + self.rank * (2 * self.epoch - 1)))
 
     def rank_main(topology):
         loader = prepare(over(Uneven(2, topology.rank)), already_sharded=True, topology=topology)
-        assert (len(loader), len(list(loader))) == (2, 2)
+        assert (len(loader), len(list(loader))) == (3, 3)
         with pytest.raises(TypeError, match="not known"):
             len(loader)
-        assert [len(loader) for _ in loader] == [1]
+        assert [len(loader) for _ in loader] == [4] * 4
 
     run_threads(2, rank_main)

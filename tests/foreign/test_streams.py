@@ -187,11 +187,11 @@ def test_streams_that_split_themselves_end_together_and_resume_at_any_batch(tmp_
             for batch in loader:
                 batches.append(batch)
                 states.append(saved(loader))
-        assert (len(batches), loader.position) == (9, 36)
+        assert (len(batches), loader.position) in ((15, 45), (12, 39))
         for done, state in enumerate(states[:6], 1):
             resumed = make()
             resumed.load_state_dict(state)
-            assert take(resumed, 9 - done) == batches[done:]
+            assert take(resumed, len(batches) - done) == batches[done:]
         return states
 
     first, second = run_threads(2, rank_main)

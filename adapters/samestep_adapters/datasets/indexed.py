@@ -37,6 +37,8 @@ class _ArrowRows(TableRows):
 class _FormattedRows(MapStyle):
     """Rows through the data set's own `__getitems__`. It is recognised by its table, without running a transform."""
 
+    recognises_itself = True
+
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
         self._raw = TableRows(dataset.data.table, _selection(dataset))

@@ -1,14 +1,19 @@
 """Decides what kind of data a user has handed in."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from os import PathLike
+from types import FunctionType
 from typing import Any
 
 import pyarrow as pa
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
 from samestep.base import BaseLoader
-from samestep.data.plain import IndexedAsStream, MapStyle, Reiterable
+from samestep.batching.digest import digest
+from samestep.data.iterables import Reiterable
+from samestep.data.plain import IndexedAsStream, MapStyle
 from samestep.data.tables import TableRows
 from samestep.errors import ConfigError, DataError
 from samestep.order.mixing import Mix
@@ -21,7 +26,6 @@ _REMEDIES: list[tuple[Any, str]] = [
     (BaseLoader, "Pass the data that it was built from."),
     (Mix, "A mix goes straight into a Loader: list its sources in the outer mix, or tokenize each of them."),
     (str | bytes | PathLike, "Open the files with datasets.load_dataset(..., split='train', streaming=True)."),
-    (Iterator, "It can be read only once. Pass an object whose __iter__ starts from the beginning."),
     (set | frozenset, "Its order differs between processes. Pass a sorted list."),
 ]
 
@@ -44,6 +48,19 @@ def open_stream(data: Any) -> Stream:
     return IndexedAsStream(source) if isinstance(source, Indexed) else source
 
 
+def sample_digest(data: Any) -> str | None:
+    """A digest of rows from all over a map-style data set, if reading them runs no user code."""
+    if type(data) in (Subset, TensorDataset, ConcatDataset):
+        parts = data.tensors if type(data) is TensorDataset else getattr(data, "datasets", None)
+        digests = [sample_digest(part) for part in parts or (data.dataset, data.indices)]
+        return None if None in digests else digest(digests)
+    with suppress(Exception):  # What cannot be read here fails again in its place, or is not read by index at all.
+        source = _open(data)
+        if isinstance(source, Indexed) and (source.pure or source.recognises_itself):
+            return digest([json.dumps(source.identity(), sort_keys=True)])
+    return None
+
+
 def _open(data: Any) -> Indexed | Stream:
     if adapter := find_adapter(data, DataAdapter):
         return adapter.open(data)
@@ -51,6 +68,11 @@ def _open(data: Any) -> Indexed | Stream:
     for kind, remedy in _REMEDIES:
         if isinstance(data, kind):
             raise ConfigError(f"{refused} {remedy}")
+    # An iterator with an __iter__ written in Python may rewind there.
+    if isinstance(data, Iterator) and not isinstance(type(data).__iter__, FunctionType):
+        raise ConfigError(
+            f"{refused} It can be read only once. Pass an object whose __iter__ starts from the beginning."
+        )
     if isinstance(data, Mapping) and 0 not in data:
         raise ConfigError(f"{refused} Pick one of its entries {list(data)!r:.200}, or combine them with samestep.mix.")
     if isinstance(data, pa.Table | pa.RecordBatch):

@@ -1,8 +1,7 @@
 """Sources for data that needs no adapter: sequences, map-style data sets, Arrow tables and iterables."""
 
-from collections.abc import Iterator
-from functools import cached_property
-from itertools import islice
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,19 +10,20 @@ import torch
 
 from samestep.batching.digest import digest
 from samestep.errors import DataError
+from samestep.faults import read_error
 from samestep.order.keys import indexed_order
-from samestep.seeding import borrowed_generators, seed_generators
+from samestep.seeding import seeded_call
 from samestep.sources import Indexed, Ints, Piece, Rows, Stream
-from samestep.stream.lanes import first_rows_digest
 
-_SAMPLED_ROWS, _REPEATED_PROBES = 64, 32
+_SAMPLED_ROWS, _REPEATED_PROBES, _WATCHED_READS = 64, 32, 64
+_ROWS, _FIELDS = "digest of sample rows", "digests of their fields"
 
 
 def sampled_identity(source: Indexed) -> dict[str, Any]:
     """The identity of pure indexed data: its length, and a digest of rows from all over it."""
     count = min(len(source), _SAMPLED_ROWS)
     indices = np.array([i * (len(source) - 1) // max(count - 1, 1) for i in range(count)])
-    return {"length": len(source), "digest of sample rows": digest(source.fetch(indices))}
+    return {"length": len(source), _ROWS: digest(source.fetch(indices))}
 
 
 class MapStyle(Indexed):
@@ -34,15 +34,19 @@ class MapStyle(Indexed):
         self._is_array = type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biuf"
         self.pure = self._is_array or type(data) in (list, tuple, range, torch.Tensor)
         self._settings = _settings_of(data)
-        self.fetch_one = None if callable(getattr(data, "__getitems__", None)) else data.__getitem__
+        self._moved_by_reading: set[str] = set()
+        self._reads = 0
+        self._takes_batches = callable(getattr(data, "__getitems__", None))
+        self.fetch_one = None if self._takes_batches else partial(self._read, data.__getitem__)
 
     def __len__(self) -> int:
         return len(self._data)
 
     def fetch(self, indices: Ints) -> Rows:
-        if self.fetch_one:
-            return [self._data[index] for index in indices.tolist()]
-        rows = self._data.__getitems__(indices.tolist())
+        if not self._takes_batches:
+            read = self._data.__getitem__ if self.pure else partial(self._read, self._data.__getitem__)
+            return list(map(read, indices.tolist()))
+        rows = self._read(self._data.__getitems__, indices.tolist())
         if not isinstance(rows, list | tuple) or len(rows) != len(indices):
             raise DataError(
                 f"{type(self._data).__name__}.__getitems__ must return a list with a row for each of {len(indices)} "
@@ -56,72 +60,68 @@ class MapStyle(Indexed):
     def identity(self) -> dict[str, Any]:
         if self.pure:
             return sampled_identity(self)
-        if _settings_of(self._data) != self._settings:
-            return {"length": len(self)}  # As after set_epoch(): a new process would get other rows.
+        self._reads = 0  # These two rows lie far apart, so they show well what reading moves.
         # User code may be costly, so two rows have to do.
-        with borrowed_generators():
-            seed_generators(0)
-            try:
-                rows = self.fetch(np.array([len(self) // 2, len(self) - 1]))
-            except Exception as error:
-                raise DataError(f"Cannot read the two rows that identify the data set: {error!r}") from error
-        self._settings = _settings_of(self._data)
-        return {"length": len(self), "digest of sample rows": digest(rows)}
+        try:
+            rows = seeded_call(0, self.fetch, np.array([len(self) // 2, len(self) - 1]))
+        except Exception as error:
+            raise read_error("the two rows that identify the data set", error, "Repair the data set.") from error
+        if _differing(self._settings, _settings_of(self._data)) - self._moved_by_reading:
+            return {"length": len(self)}  # As after set_epoch(): a new process would get other rows.
+        return {"length": len(self), _ROWS: digest(rows), _FIELDS: _field_digests(rows)}
 
     def matches(self, identity: dict[str, Any]) -> bool:
         if identity.get("length") != len(self):
             return False
         first = self.identity()
-        if first == identity or "digest of sample rows" not in first.keys() & identity.keys():
+        if _ROWS not in first.keys() & identity.keys() or first[_ROWS] == identity[_ROWS]:
             return True
-        # A transform with a generator of its own gives other rows each time. Then only the length can be compared.
-        return not self.pure and any(self.identity() != first for _ in range(_REPEATED_PROBES))
+        if self.pure:
+            return False
+        # A transform with a generator of its own gives other values each time. Then only the rest can be compared.
+        fields = identity.get(_FIELDS)
+        suspects = (isinstance(fields, dict) and _differing(fields, first[_FIELDS])) or {_ROWS}
+        for _ in range(_REPEATED_PROBES):
+            again = self.identity()
+            suspects -= _differing(first, again) | _differing(first[_FIELDS], again.get(_FIELDS, {}))
+            if not suspects:
+                return True
+        return False
+
+    def _read(self, read: Callable[[Any], Any], argument: Any) -> Any:
+        """`read(argument)`. The first reads show which attributes only remember things, such as the open file."""
+        if self._reads >= _WATCHED_READS:
+            return read(argument)
+        self._reads += 1
+        before = _settings_of(self._data)
+        try:
+            return read(argument)
+        finally:
+            self._moved_by_reading |= _differing(before, _settings_of(self._data))
 
 
 def _settings_of(data: Any, depth: int = 2) -> dict[str, Any]:
-    """The numbers among an object's attributes, and among those of the objects that it holds."""
-    return {
-        name: value if isinstance(value, int | float) else depth and _settings_of(value, depth - 1)
-        for name, value in getattr(data, "__dict__", {}).items()
-    }
+    """The numbers among an object's attributes and among those of the objects that it holds, by their paths."""
+    settings = {}
+    for name, value in list(getattr(data, "__dict__", {}).items()):
+        if isinstance(value, int | float):
+            settings[name] = repr(value)
+        elif depth:
+            settings |= {f"{name}.{inner}": each for inner, each in _settings_of(value, depth - 1).items()}
+    return settings
 
 
-class Reiterable(Stream):
-    """Anything whose `__iter__` starts from the beginning. It is one unit, and a resume replays it."""
+def _differing(one: dict[str, Any], other: dict[str, Any]) -> set[str]:
+    return {name for name in one | other if one.get(name) != other.get(name)}
 
-    def __init__(self, data: Any) -> None:
-        self._data = data
 
-    def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
-        if callable(set_epoch := getattr(self._data, "set_epoch", None)):
-            set_epoch(pass_index)
-        rows = iter(self._data)
-        while True:
-            piece: list[Any] = []
-            try:
-                piece.extend(islice(rows, size))
-            except Exception:
-                yield Piece(piece)  # So that the error is reported at its own row.
-                raise
-            if not piece:
-                return
-            yield Piece(piece)
-
-    def unit_name(self, unit: int) -> str:
-        return f"the {type(self._data).__name__}"
-
-    def identity(self) -> dict[str, Any]:
-        return {"digest of the first rows": self._first_rows_digest}
-
-    @cached_property
-    def _first_rows_digest(self) -> str:
-        first = first_rows_digest(self)
-        if first != first_rows_digest(self):
-            raise DataError(
-                f"Two trips through {self.unit_name(0)} began with different rows, so it cannot be resumed. Make "
-                "__iter__ start from the beginning and yield the same rows each time; samestep does the shuffling."
-            )
-        return first
+def _field_digests(rows: list[Any]) -> dict[str, str]:
+    """A digest of each field, if the rows are dicts or tuples of a few."""
+    fields: list[Mapping[Any, Any]] = [
+        row if isinstance(row, Mapping) else dict(enumerate(row)) for row in rows if isinstance(row, Mapping | tuple)
+    ]
+    names = [name for name in fields[0] if isinstance(name, str | int)] if len(fields) == len(rows) else []
+    return {str(name): digest([each.get(name) for each in fields]) for name in names[:_SAMPLED_ROWS]}
 
 
 class IndexedAsStream(Stream):
@@ -130,6 +130,7 @@ class IndexedAsStream(Stream):
     def __init__(self, source: Indexed, seed: int | None = None) -> None:
         self._source, self._seed = source, seed
         self.pure, self.marks_fit_any_size = source.pure, True
+        self.recognises_itself = source.recognises_itself
         self.units = min(-(-len(source) // 256), 1024)
 
     def shuffled_by(self, seed: int) -> Stream:

@@ -13,6 +13,7 @@ from samestep.data.encoders import Encoder, open_encoder
 from samestep.data.opening import open_stream
 from samestep.errors import DataError
 from samestep.faults import Damaged
+from samestep.settings import Settings
 from samestep.sources import Piece, Rows, Stream
 
 IDS = "input_ids"
@@ -38,6 +39,7 @@ class Tokenized(Stream):
         self.units, self.shuffled, self.endless, self.pure = texts.units, texts.shuffled, texts.endless, texts.pure
         self.marks_fit_any_size = texts.marks_fit_any_size
         self.values_changed_since_format_1 = texts.values_changed_since_format_1
+        self.recognises_itself = texts.recognises_itself
 
     def decode(self, ids: Any) -> str:
         """The text of a list, array or tensor of ids, with its special tokens."""
@@ -82,6 +84,9 @@ class Tokenized(Stream):
     def format_1_rows(self, dropped: bool) -> Stream | None:
         texts = self._texts.format_1_rows(dropped)
         return None if texts is None else Tokenized(texts, self._encoder, self._column)
+
+    def read_by(self, name: str, round_rows: int, settings: Settings) -> Stream:
+        return Tokenized(self._texts.read_by(name, round_rows, settings), self._encoder, self._column)
 
     def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
         return self._texts.locate(unit, row, pass_index)

@@ -28,8 +28,11 @@ class SamplerInfo:
     rank: int | None = None
     samples: int | None = None
     """Samples in a pass over all ranks, without padding. Give it only if all batches but the last are full."""
-    drop_last: bool = True
-    """False if the last samples of a pass must be kept although they do not fill a batch on every rank."""
+    drop_last: bool | None = None
+    """Whether the last samples of a pass are left out if they do not fill a batch on every rank.
+
+    None keeps all that the sampler yields, in whole batches. Together with `samples` it means True.
+    """
     interleaved: bool = False
     """True if the ranks take turns sample by sample, False if batch by batch."""
     len_in_batches: bool = True
@@ -50,6 +53,8 @@ class SamplerInfo:
         for name, minimum in (("batch_size", 1), ("sharded_over", 1), ("rank", 0), ("samples", 0), ("consumed", 0)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(f"The sampler's {name}", value, minimum))
+        if self.drop_last is None and self.samples is not None:
+            object.__setattr__(self, "drop_last", True)
 
     def layout_only(self) -> "SamplerInfo":
         """The facts that still hold for a variant of the sampler with an order of its own."""
@@ -186,6 +191,11 @@ def iterates_as(obj: Any, *names: str) -> bool:
     return f"{owner.__module__}.{owner.__qualname__}" in names or (owner.__name__ in names and not namesake)
 
 
+def drop_last_of(sampler: Any) -> bool | None:
+    """A sampler's `drop_last` attribute, if it has one."""
+    return None if (value := getattr(sampler, "drop_last", None)) is None else bool(value)
+
+
 def size_not_found(obj: Any, needed_by: str) -> BatchSizeNotFoundError:
     """The error for a batch size that is needed and not known."""
     return BatchSizeNotFoundError(
@@ -208,5 +218,5 @@ def _from_attributes(sampler: Any) -> SamplerInfo:
     sizes = (getattr(sampler, name, None) for name in ("batch_size", "micro_batch_size"))
     return SamplerInfo(
         batch_size=next((int(size) for size in sizes if isinstance(size, Integral) and int(size) > 0), None),
-        drop_last=getattr(sampler, "drop_last", True) is not False,
+        drop_last=drop_last_of(sampler),
     )

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from samestep.base import DEFAULT_TIMEOUT, BaseLoader
 from samestep.checks import whole_number
+from samestep.data.opening import sample_digest
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import (
     LoaderParts,
@@ -98,10 +99,17 @@ def prepare(
         fetcher = Fetcher(parts, seed)
         run = SamplerRun(parts, info, seed, fetcher.set_epoch)
         feed = partial(
-            SamplerFeed, parts=parts, info=info, run=run, fetcher=fetcher, already_sharded=already_sharded, seed=seed
+            SamplerFeed,
+            parts=parts,
+            info=info,
+            run=run,
+            fetcher=fetcher,
+            already_sharded=already_sharded,
+            seed=seed,
+            data_digest=sample_digest(parts.dataset),
         )
         loader = Prepared(feed, origin, topology, grad_accum_steps, timeout, info.consumed)
-    loader.repeat, loader.device = repeat or parts.repeat, parts.device
+    loader.repeat, loader.device = repeat or parts.repeat or loader.repeat, parts.device
     return loader
 
 
@@ -115,7 +123,7 @@ def _info(dataloader: Any, parts: LoaderParts, batch_size: int | None) -> Sample
     info = describe(parts.sampler)
     if info.batch_size is None and not parts.batched:
         # Each index stands for a batch that the data set has made, so counts of indices say nothing about samples.
-        drop_last = info.drop_last and info.samples is None and not isinstance(parts.dataset, IterableDataset)
+        drop_last = info.drop_last if info.samples is None and not isinstance(parts.dataset, IterableDataset) else False
         info = replace(info, samples=None, portable=False, drop_last=drop_last)
     claims = {type(parts.sampler).__name__: info.batch_size}
     if layout := declared_layout(dataloader):

@@ -55,12 +55,14 @@ class Grid:
         return min(max(left - rank * self.batch_size, 0), self.batch_size)
 
 
-def deal(yields: Iterator[Any], rank: int, size: int, count: Callable[[Any], int], drop_last: bool) -> Iterator[Share]:
-    """The ranks take the yields in turn."""
+def deal(
+    yields: Iterator[Any], rank: int, size: int, count: Callable[[Any], int], drop_last: bool | None
+) -> Iterator[Share]:
+    """The ranks take the yields in turn. The last ones are cut up only if the sampler says `drop_last=False`."""
     while len(group := list(islice(yields, size))) == size:
         yield group[rank], sum(map(count, group)), None
     if group and not drop_last:
-        yield _spread(group, rank, size, sum(map(count, group)))
+        yield _spread(group, rank, size, sum(map(count, group)), cuts_up=drop_last is False)
 
 
 def split(yields: Iterator[Any], rank: int, size: int) -> Iterator[Share]:
@@ -91,9 +93,9 @@ def holds_indices(item: Any) -> bool:
     return isinstance(item, list | tuple | range) or getattr(item, "ndim", 0) > 0
 
 
-def _spread(group: list[Any], rank: int, size: int, samples: int) -> Share:
+def _spread(group: list[Any], rank: int, size: int, samples: int, cuts_up: bool = True) -> Share:
     """Fewer yields than ranks: cut them up, and pad only where there are fewer samples than ranks."""
-    if all(map(holds_indices, group)):
+    if cuts_up and all(map(holds_indices, group)):
         cuts = [1] * len(group)
         for _ in range(min(size, samples) - len(group)):
             cuts[max(range(len(group)), key=lambda i: len(group[i]) / cuts[i])] += 1

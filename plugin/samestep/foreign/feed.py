@@ -45,6 +45,12 @@ class Feed(ABC):
     """Whether there are workers that must end when a loop is left."""
     settings: dict[str, Any]
     """What decides the order, apart from the rank count and the batch size."""
+    stream_workers = 1
+    """The workers among which a stream splits itself. The order depends on them, so a resume takes the saved count."""
+    reseeds_stream = False
+    """Whether the generators are seeded anew for each batch of a stream, as the order of a format-1 state needs."""
+    data_digest: str | None = None
+    """A digest of some rows, if they can be had without running user code."""
     end_bookmark: tuple[str, ...] = ()
     """The bookmark for a cursor just after the pass that `turns` began last."""
 
@@ -67,6 +73,9 @@ class Feed(ABC):
     def adopt(self, saved: Cursor) -> Cursor | str:
         """The cursor that goes on from one of another rank count or batch size, or the reason why none does."""
         return "each rank's data depends on the rank count"
+
+    def keep_steps_whole(self) -> None:  # noqa: B027
+        """Drop a last micro-step that lacks a batch for some rank, unless the user has asked to keep it."""
 
     def close(self) -> None:  # noqa: B027
         """Stop the workers that outlive a pass."""

@@ -1,7 +1,7 @@
 """Turns a sampler's yields into batches, here or in torch's workers, as the user's DataLoader would."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -68,7 +68,7 @@ class Fetcher:
             raise
 
 
-def from_one_worker(parts: LoaderParts, reader: Dataset[Any], seed: int, **options: Any) -> Iterator[Any]:
+def from_one_worker(parts: LoaderParts, reader: Dataset[Any], seed: int, **options: Any) -> Generator[Any, None, None]:
     """The items of `reader`, from a worker that ends with them."""
     return results_of(_worker_loader(parts, reader, seed, num_workers=1, persistent_workers=False, **options))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 import xxhash
@@ -20,6 +20,7 @@ from samestep.topology import Topology
 
 _COMPARED_YIELDS = 8
 _AGREED_YIELDS = 256
+_SPARE_YIELDS = 4096
 _REPEATED_PROBES = 32
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
@@ -38,6 +39,7 @@ class SamplerFeed(Feed):
         fetcher: Fetcher,
         already_sharded: bool | None,
         seed: int,
+        data_digest: str | None,
     ) -> None:
         self._rank, self._size, self._exchange = topology.rank, topology.size, exchange
         self._parts, self._run, self._fetcher, self._seed = parts, run, fetcher, seed
@@ -50,7 +52,7 @@ class SamplerFeed(Feed):
         self._trusted = bool(already_sharded)
         self._splits = parts.split_batches and self._size > 1
         self.batch_size = rank_batch_size(info.batch_size, self._size, self._splits)
-        self.drop_last = info.drop_last
+        self.drop_last = bool(info.drop_last)
         self.loop_workers = parts.num_workers > 0 and not parts.worker_options.get("persistent_workers")
         self._grid: Grid | None = None
         if info.samples is not None and self.batch_size:
@@ -59,6 +61,7 @@ class SamplerFeed(Feed):
         self.settings = {"seed": seed, **{f"sampler {name}": value for name, value in info.settings.items()}}
         if isinstance(parts.dataset, Sized) and not self._negotiates:
             self.settings["rows"] = len(parts.dataset)
+        self.data_digest = None if self._trusted or self._negotiates else data_digest
         self._lengths: list[int | None] = []
         self._lengths_pass = 0
         self._all_lengths: set[int | None] = set()
@@ -89,7 +92,7 @@ class SamplerFeed(Feed):
             stale = varies or length != self._lengths[self._exchange().rank]
             if None in self._lengths or (stale and start.pass_index != self._lengths_pass):
                 return None
-            length = min(each or 0 for each in self._lengths)
+            length = (min if self.drop_last else max)(each or 0 for each in self._lengths)
         elif not self._splits:
             length = length // self._size if self.drop_last else -(-length // self._size)
         return max(length - start.batches, 0)
@@ -108,6 +111,10 @@ class SamplerFeed(Feed):
             return f"{self._name} can now start only at a multiple of {granularity} samples, not at {saved.samples}"
         return Cursor(saved.pass_index, saved.samples // self._grid.width, saved.samples)
 
+    def keep_steps_whole(self) -> None:
+        if self._info.drop_last is None:
+            self._info, self.drop_last = replace(self._info, drop_last=True), True
+
     def close(self) -> None:
         self._fetcher.close()
 
@@ -122,11 +129,13 @@ class SamplerFeed(Feed):
         bookmark = self.end_bookmark = self._compare(start, head, saved)
         if not (self._trusted or self._negotiates or pass_index or done or saved) and self._exchange().size > 1:
             self._compare_data(head[:1])
-        yields = chain(head, yields) if self._grid else islice(chain(head, yields), skipped, None)
+        yields, spare = chain(head, yields), list[Any]()
+        if not self._grid:
+            yields = islice(_noting(yields, spare) if self._negotiates else yields, skipped, None)
         # Draws depend on where a batch starts in the pass, so they are the same for any rank count.
         first_seed = key(self._seed, "batch", pass_index, 0 if self.batch_size else self._rank)
         first_seed += self._rank * (self.batch_size or 0) * _SEED_STRIDE
-        for indices, samples, real in self._shares(yields, done):
+        for indices, samples, real in self._shares(yields, start, spare):
             yield Turn((indices, (first_seed + done * _SEED_STRIDE) % 2**64, pass_index), samples, real, bookmark)
             done += samples
         if self._sharded and not self._info.stateless:
@@ -220,11 +229,13 @@ class SamplerFeed(Feed):
         return bookmark
 
     def _compare_data(self, first: list[Any]) -> None:
-        """Refuse a data set that was cut by rank, where equal lengths hide that. It costs one row at a run's start."""
-        if self._sharded:
-            first = self._exchange().all_gather(first)[0]
+        """Refuse a data set that was cut by rank, where equal lengths hide that. User code is run for one row."""
+        firsts, known = zip(*self._exchange().all_gather((first, self.data_digest)), strict=True)
+        first = firsts[0] if self._sharded else first
+        if None not in known and len(set(known)) == 1:
+            return
         # The second round rules out a transform with a generator of its own, which gives another row each time.
-        for times in (1, _REPEATED_PROBES):
+        for times in (1, _REPEATED_PROBES) if None in known else ():
             digests = set(self._exchange().all_gather(self._fetcher.row_digest(first[0], times) if first else None))
             if None in digests or len(digests) == 1:
                 return
@@ -234,26 +245,45 @@ class SamplerFeed(Feed):
             "that is not split."
         )
 
-    def _shares(self, yields: Iterator[Any], done: int) -> Iterator[Share]:
+    def _shares(self, yields: Iterator[Any], start: Cursor, spare: list[Any]) -> Iterator[Share]:
         count = len if self._parts.batched else self._count
         if self._size == 1:
             return ((indices, count(indices), None) for indices in yields)
         if self._sharded:
-            return self._grid.follow(yields, done) if self._grid else self._negotiate(yields)
+            return (
+                self._grid.follow(yields, start.samples)
+                if self._grid
+                else self._negotiate(yields, start.batches, spare)
+            )
         if self._splits:
             return split(yields, self._rank, self._size)
-        return deal(yields, self._rank, self._size, count, self.drop_last)
+        return deal(yields, self._rank, self._size, count, self._info.drop_last)
 
-    def _negotiate(self, yields: Iterator[Any]) -> Iterator[Share]:
-        """The yields of a split sampler of unknown length, up to the end of the shortest rank."""
+    def _negotiate(self, yields: Iterator[Any], number: int, spare: list[Any]) -> Iterator[Share]:
+        """The yields of a split sampler of unknown length. A rank that ends early goes through its `spare` ones."""
         while True:
             mine = self._take(yields, _AGREED_YIELDS)
-            counts = self._exchange().all_gather([self._count(indices) for indices in mine])
-            # A simulated rank has only its own counts, and lets them stand for the others'.
-            totals = [sum(each) * self._size // len(counts) for each in zip(*counts, strict=False)]
-            yield from ((indices, total, None) for indices, total in zip(mine, totals, strict=False))
-            if len(totals) < _AGREED_YIELDS:
+            counts, have_spare = zip(
+                *self._exchange().all_gather((list(map(self._count, mine)), bool(spare))), strict=True
+            )
+            if not all(have_spare):
                 return
+            steps = list(zip(*counts, strict=False) if self.drop_last else zip_longest(*counts, fillvalue=0))
+            for place, step in enumerate(steps):
+                indices = mine[place] if place < len(mine) else spare[(number + place) % len(spare)]
+                # A simulated rank has only its own counts, and lets them stand for the others'.
+                total = sum(step) * self._size // len(step)
+                yield indices, total, None if all(step) else tuple(None if each else 0 for each in step)
+            if len(steps) < _AGREED_YIELDS:
+                return
+            number += len(steps)
+
+
+def _noting(yields: Iterator[Any], first: list[Any]) -> Iterator[Any]:
+    for indices in yields:
+        if len(first) < _SPARE_YIELDS:
+            first.append(indices)
+        yield indices
 
 
 def _digest(yields: Any) -> str:

@@ -3,8 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Annotated, Any
 from weakref import finalize, proxy
+
+from pydantic import Field
 
 from samestep.base import BaseLoader
 from samestep.batching.nested import join
@@ -32,6 +34,9 @@ class _State(Record):
     batches: Count
     samples: Count
     bookmark: tuple[str, ...]
+    stream_workers: Annotated[int, Field(ge=1, le=1024, strict=True)] = 1
+    reseeds_stream: bool = True
+    data_digest: str | None = None
 
 
 class Prepared(BaseLoader):
@@ -124,6 +129,10 @@ class Prepared(BaseLoader):
         check_micro_batch_size(micro_batch_size, self._feed.batch_size, self._origin)
         if steps != self.grad_accum_steps:
             self.grad_accum_steps, self._in_step = steps, 0
+
+    def keep_steps_whole(self) -> None:
+        """For a framework that cannot take padding: a sampler that does not say counts as `drop_last=True`."""
+        self._feed.keep_steps_whole()
 
     def gather(self, values: Any) -> Any:
         # Foreign samplers pad each rank's batch, not the end of the micro-step.
@@ -252,6 +261,9 @@ class Prepared(BaseLoader):
             epoch=self._next_epoch if self.ends_epoch else self.epoch,
             batches_in_epoch=0 if self.ends_epoch else self._in_epoch,
             batches_in_step=self._in_step,
+            stream_workers=self._feed.stream_workers,
+            reseeds_stream=self._feed.reseeds_stream,
+            data_digest=self._feed.data_digest,
             **asdict(self._cursor),
         )
 
@@ -270,7 +282,11 @@ class Prepared(BaseLoader):
                 )
             cursor = adopted
         require_same("data or sampler settings", state.settings, self._feed.settings)
+        if state.data_digest and self._feed.data_digest:
+            name = "the digest of sample rows"
+            require_same("data", {name: state.data_digest}, {name: self._feed.data_digest})
         self._stop()
+        self._feed.stream_workers, self._feed.reseeds_stream = state.stream_workers, state.reseeds_stream
         self.position, self.epoch, self._cursor = state.position, state.epoch, cursor
         self._in_epoch = cursor.batches if change else state.batches_in_epoch
         self._in_step = 0 if change else state.batches_in_step % self.grad_accum_steps

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
+from samestep.data.trips import copied
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, resume
 from samestep.order.keys import key
 from samestep.seeding import seed_generators
@@ -80,7 +81,7 @@ class SamplerRun:
         while True:
             with self._own_generators():
                 # Some samplers clear and refill the list or array that they have yielded.
-                chunk = [each.copy() if type(each) in (list, np.ndarray) else each for each in islice(rest, size)]
+                chunk = list(map(copied, islice(rest, size)))
             yields += len(chunk)
             if len(chunk) < size:
                 break

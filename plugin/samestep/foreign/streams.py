@@ -8,10 +8,12 @@ from typing import Any, cast
 from samestep.base import BaseLoader
 from samestep.batching.nested import join
 from samestep.checks import whole_number
+from samestep.data.iterables import Reiterable
 from samestep.data.opening import open_data
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, check_micro_batch_size, size_not_found
 from samestep.foreign.dealing import rank_batch_size
+from samestep.foreign.worker_stream import WorkerStream
 from samestep.loader import Loader
 from samestep.protocols import BatchLayout
 from samestep.sources import Stream
@@ -21,22 +23,33 @@ from samestep.topology import Topology
 def stream_loader(parts: LoaderParts, info: SamplerInfo, lanes: int | None, **options: Any) -> BaseLoader:
     """The loader for a stream. `options` are `Loader`'s."""
     source = open_data(parts.dataset)
+    if isinstance(source, Reiterable):
+        source = WorkerStream(parts, (info.batch_size or 1) if parts.batched else 1)
+    num_workers = 0 if isinstance(source, WorkerStream) else parts.num_workers
     shuffle = isinstance(source, Stream) and source.shuffled
     if lanes is not None or not shuffle:
         options["lanes"] = 1 if lanes is None else lanes  # One lane keeps the stream's own order.
     options.update(
-        shuffle=shuffle, drop_last=info.drop_last, num_workers=parts.num_workers, pin_memory=parts.pin_memory
+        shuffle=shuffle, drop_last=bool(info.drop_last), num_workers=num_workers, pin_memory=parts.pin_memory
     )
     if parts.batched:
         return _OfRows(source, parts, info, **options)
     if parts.split_batches:
         raise ConfigError("split_batches=True cannot cut the batches that a stream has made itself. Leave it out.")
-    loader = Loader(source, 1, collate_fn=partial(_convert_one, parts.collate_fn), **options)
+    loader = _StreamLoader(source, 1, collate_fn=partial(_convert_one, parts.collate_fn), **options)
     loader._settings.applies_masks = False
     return _OfBatches(loader, parts.dataset, info.batch_size)
 
 
-class _OfRows(Loader):
+class _StreamLoader(Loader):
+    def close(self) -> None:
+        super().close()
+        for source in self.plan():
+            if isinstance(source.stream, WorkerStream):
+                source.stream.stop_workers()
+
+
+class _OfRows(_StreamLoader):
     """Keeps to the DataLoader's batch size."""
 
     def __init__(self, source: Any, parts: LoaderParts, info: SamplerInfo, **options: Any) -> None:
@@ -63,6 +76,7 @@ class _OfBatches(BaseLoader):
     def __init__(self, inner: Loader, stream: Any, batch_size: int | None) -> None:
         super().__init__(inner.topology, inner.grad_accum_steps, inner.timeout)
         self._inner, self._stream, self._batch_size = inner, stream, batch_size
+        self.repeat = inner.repeat
 
     @property
     def drop_last(self) -> bool:

@@ -15,6 +15,7 @@ from samestep.config import Config, read_config
 from samestep.data.opening import open_data
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import loader_adapter
+from samestep.foreign.prepared import Prepared
 from samestep.loader import Loader
 from samestep.megatron.batches import TokenRows
 from samestep.megatron.checkpoints import Resume, save_with_checkpoints, why_no_state_fits
@@ -149,6 +150,8 @@ def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_ba
         collate_fn=list if run.wants_lists else collate_fn,
         defaults={"seed": run["seed"], "shuffle": not indexed, "repeat": True, **reading},
     )
+    if isinstance(loader, Prepared):
+        loader.keep_steps_whole()
     if not (isinstance(loader, Loader) or loader.drop_last):
         raise ConfigError(
             "This DataLoader may end an epoch with a short or padded batch, but Megatron needs whole micro-batches. "

@@ -237,13 +237,14 @@ def _reading(name: str, data: Any, settings: Settings, source_count: int) -> Rea
     if settings.shuffle:
         stream = stream.shuffled_by(key(settings.seed, name))
     lanes = min(max(settings.lanes // source_count, 1), stream.units)
+    round_rows = max(settings.shuffle_buffer // source_count, lanes)
     return Reading(
-        stream,
+        stream.read_by(name, round_rows, settings),
         name,
         settings.seed,
         settings.shuffle,
         lanes,
-        round_rows=max(settings.shuffle_buffer // source_count, lanes),
+        round_rows=round_rows,
         read_retries=settings.read_retries,
         skip_bad_units=settings.skip_bad_units,
         token_column=settings.pack.column if settings.pack else None,

@@ -109,17 +109,6 @@ class Lanes:
             self._open.popitem()[1].close()
 
 
-def first_rows_digest(stream: Stream) -> str:
-    """A digest of a stream's first four rows."""
-    reading = Reading(stream, "", seed=0, shuffle=False, lanes=1, round_rows=4, read_retries=5)
-    lanes = Lanes([reading])
-    block = lanes.read(Request(0, 0, 0, Cursor(), reading.round_rows, ()))
-    lanes.close()
-    if isinstance(block, SamestepError):
-        raise block
-    return block.report.digest
-
-
 class _Failure(Exception):
     def __init__(self, error: SamestepError) -> None:
         self.error = error
