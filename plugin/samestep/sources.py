@@ -40,8 +40,9 @@ class Source(ABC):
 
     def to_rows(self, table: pa.Table) -> list[Any]:
         """The rows of one of this source's tables, as a `collate_fn` expects them."""
-        rows: list[Any] = table.to_pylist()
-        return rows
+        from samestep.batching.rows import as_list
+
+        return as_list(table)
 
 
 class Indexed(Source):

@@ -1,101 +1,207 @@
-"""Reads CSV files with pandas and the builder's options, as `datasets` does, but with one type for each column."""
+"""Reads CSV files. pandas splits them into cells, with the builder's options, and guesses no types."""
 
 import contextlib
-import functools
+import csv
 import io
+import itertools
+import re
 from collections.abc import Iterator
 from typing import IO, Any
 
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from samestep.batching.objects import exact
 from samestep.errors import DataError
+from samestep.faults import Damaged
 from samestep.sources import Piece
+from samestep.stream.columns import untyped
+from samestep_adapters.datasets.csv_cells import Cells
 from samestep_adapters.datasets.files import LineFiles
 from samestep_adapters.datasets.parts import counted
-from samestep_adapters.datasets.schemas import merged
+from samestep_adapters.datasets.schemas import REMEDY, cast, refuse_foreign
 
+Columns = dict[str, list[Any]]
 _CHUNK_ROWS = 2048
-_NUMBERS = (pa.int64(), pa.float64())
+_SEPARATORS = ",\t;|"
+_DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*,\d+")
+_SHAPE = "If the header comes later, pass `skiprows`; otherwise check `sep` and the quotes, or pass `column_names`."
 
 
 class CsvFiles(LineFiles):
-    """A column that holds text in any sampled file is text in all, so that "007" stays as it is."""
+    """A column holds numbers or booleans if all of its cells at the starts of the sampled files do."""
 
     label = "csv"
+    values_changed_since_format_1 = True
+    dropped_by_format_1: bool | None = None
+    """If set, gives only the rows that format 1 dropped, or only the others."""
 
     def infer_schema(self) -> pa.Schema:
-        schemas = list(self.sample(self._schema_of_head))
-        if not schemas:
-            return pa.schema([])
-        texts = [pa.schema([field]) for schema in schemas for field in schema if _is_text(field.type)]
-        fields = map(merged([*texts, *schemas]).field, schemas[0].names)
-        return pa.schema(f.with_type(pa.string()) if f.type == pa.null() else f for f in fields)
-
-    def _schema_of_head(self, file: IO[bytes], budget: int) -> pa.Schema | None:
-        text = self.text(file, newline="")
-        head = text.read(budget) + text.readline()
-        while head.count(self.config.quotechar) % 2 and len(head) < 64 * budget and (line := text.readline()):
-            head += line
-        return next((table.schema for table in self._tables(io.StringIO(head), {}, budget) if len(table)), None)
+        cells: dict[str, set[str]] = {}
+        for columns in self.sample(self._columns_at_start):
+            # A file with other names is refused when it is read.
+            if self.columns or columns.keys() <= cells.keys() or columns.keys() >= cells.keys():
+                for name, found in columns.items():
+                    cells.setdefault(name, set()).update(found)
+        return pa.schema({name: Cells(self.config, name).type_of(found) for name, found in cells.items()})
 
     def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]:
-        texts = {field.name: "string" for field in self.schema if _is_text(field.type)}
-        return counted(map(self._conform, self._tables(self.text(file, newline=""), texts, _CHUNK_ROWS)), mark)
+        return map(Piece, map(self._table, self._columns(file, itertools.repeat(_CHUNK_ROWS))))
 
-    def _tables(self, text: IO[str], types: dict[str, str], rows: int) -> Iterator[pa.Table]:
-        options = self.config.pd_read_csv_kwargs | {"chunksize": rows, "encoding": None, "memory_map": False}
+    def _parse(self, unit: int, member: str | None, mark: Any) -> Iterator[Piece]:
+        return counted(self._tables(unit, member), mark)
+
+    def _tables(self, unit: int, member: str | None) -> Iterator[pa.Table]:
+        chunks = rows = 0
+        with contextlib.suppress(pd.errors.ParserError):
+            for table, _ in super()._parse(unit, member, None):
+                chunks += 1
+                yield table
+            return
+        # pandas loses the rows of a chunk that has a bad one, so that chunk is read again row by row.
+        sizes = itertools.chain([_CHUNK_ROWS] * chunks, itertools.repeat(1))
+        try:
+            with self.storage.open(unit, member) as file:
+                for columns in itertools.islice(self._columns(file, sizes), chunks, None):
+                    rows += 1
+                    yield self._table(columns)
+        except pd.errors.ParserError as error:
+            if chunks or rows:
+                raise Damaged(f"{str(error).strip()}. Repair or remove that line.") from None
+            raise DataError(f"{str(error).strip()}. {_SHAPE}") from None
+
+    def _columns_at_start(self, file: IO[bytes], budget: int) -> Iterator[Columns]:
+        head = b""
+        for chunk, _ in self.chunks(file, 0, budget):
+            head += chunk
+            if head.count(self.config.quotechar.encode()) % 2 == 0 or len(head) >= 64 * budget:
+                break
+        with contextlib.suppress(pd.errors.ParserError):
+            # Small chunks first, so that an early bad row does not hide the rows before it.
+            sizes = (min(1 << power, _CHUNK_ROWS) for power in itertools.count())
+            yield from (found for found in self._split(_Lines(iter([head])), sizes) if any(found.values()))
+
+    def _columns(self, file: IO[bytes], sizes: Iterator[int]) -> Iterator[Columns]:
+        return self._split(_Lines(chunk for chunk, _ in self.chunks(file, 0)), sizes)
+
+    def _split(self, lines: "_Lines", sizes: Iterator[int]) -> Iterator[Columns]:
+        """Each column's cells as they are written, for `sizes` rows at a time."""
+        options = self.config.pd_read_csv_kwargs | {"encoding": None, "memory_map": False, "chunksize": _CHUNK_ROWS}
+        options |= {"sep": self._separator(lines.start), "na_filter": False, "converters": None}
+        options["index_col"] = False if self.config.index_col is False else None
         if options.get("engine") in (None, "c") and options["sep"] and len(options["sep"]) == 1:
             options["low_memory"] = False
-        with (
-            contextlib.suppress(pd.errors.EmptyDataError),
-            pd.read_csv(text, dtype=types, dtype_backend="numpy_nullable", **options) as frames,
-        ):
-            for frame in map(self._checked, frames):
-                if any(frame.index.names):  # A named `index_col` is data.
-                    frame = frame.reset_index()
-                table = pa.table({str(name): _plain(pa.array(values.array)) for name, values in frame.items()})
-                if table.num_columns > 1 and self.config.usecols is None and all(c.null_count for c in table.columns):
-                    # A spreadsheet's blank line.
-                    table = table.filter(functools.reduce(pc.or_, map(pc.is_valid, table.columns)))
-                yield table
+        text = io.TextIOWrapper(io.BufferedReader(lines), "utf-8", newline="")
+        try:
+            with (
+                contextlib.suppress(pd.errors.EmptyDataError, StopIteration),
+                pd.read_csv(text, dtype=object, **options) as frames,
+            ):
+                for size in sizes:
+                    yield self._checked(frames.get_chunk(size), options["sep"])
+        except pd.errors.ParserError:
+            if lines.error is None or size > 1:
+                raise
+        if lines.error:
+            raise lines.error
 
-    def _checked(self, frame: Any) -> Any:
-        """A frame whose header is the real one, without the empty column that a separator at each line's end gives."""
-        names = [str(name) for name in frame.columns]
-        if len(names) == 1 and (others := [sep for sep in ";\t|," if sep in names[0] and sep != self.config.sep]):
-            raise DataError(
-                f"Its header {names[0][:80]!r} is one column. Pass sep={others[0]!r} if that separates them."
-            )
+    def _separator(self, start: bytes) -> Any:
+        """Unless one is given, the usual separator that the header has."""
+        config = self.config
+        if config.sep != "," or config.delimiter or config.names or config.header not in ("infer", 0):
+            return config.sep
+        lines = [line for line in start[: 64 << 10].decode(errors="replace").splitlines() if line.strip()]
+        lines = lines[config.skiprows if isinstance(config.skiprows, int) else 0 :]
+        lines = [line for line in lines if not (config.comment and line.startswith(config.comment))]
+        widths = {
+            sep: list(map(len, itertools.islice(csv.reader(lines, delimiter=sep, quotechar=config.quotechar), 2)))
+            for sep in _SEPARATORS
+        }
+        found = [sep for sep in _SEPARATORS if lines and widths[sep][0] > 1]
+        fitting = [sep for sep in found if widths[sep][0] == widths[sep][-1]] or found[:1]
+        if len(fitting) > 1:
+            raise DataError(f"Its header {lines[0][:80]!r} could be split at any of {fitting}. Pass `delimiter`.")
+        return "," if not fitting or ("," in found and widths[","][0] > widths[","][-1]) else fitting[0]
+
+    def _checked(self, frame: Any, sep: str) -> Columns:
+        """The columns under the real header, without the empty one that a separator at each line's end gives."""
+        columns = {str(name): values.fillna("").tolist() for name, values in frame.items()}
+        names, config = list(columns), self.config
+        if len(names) == 1 and (others := [each for each in _SEPARATORS if each in names[0] and each != sep]):
+            raise DataError(f"Its header {names[0][:80]!r} is one column. Pass sep={others[0]!r} if that separates them.")
         if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
             raise DataError(f"Its header {names} has a space after each separator. Pass skipinitialspace=True.")
         unnamed = [name for place, name in enumerate(names) if place and name == f"Unnamed: {place}"]
-        has_index = self.config.index_col is None and len(frame) and not isinstance(frame.index, pd.RangeIndex)
-        if has_index or any(frame[name].notna().any() for name in unnamed):
-            raise DataError(
-                f"Its rows have fields that its first line does not name: {names}. If the header comes later, pass "
-                "`skiprows`; otherwise check `sep` and the quotes, or pass `column_names`."
-            )
-        return frame.drop(columns=unnamed) if unnamed else frame
+        has_index = config.index_col is None and len(frame) and not isinstance(frame.index, pd.RangeIndex)
+        if has_index or any(any(columns[name]) for name in unnamed):
+            raise DataError(f"Its rows have fields that its first line does not name: {names}. {_SHAPE}")
+        if sep != config.sep and config.decimal == ".":
+            for cell in filter(_DECIMAL_COMMA.fullmatch, itertools.chain.from_iterable(columns.values())):
+                raise DataError(f"Pass decimal=',' if its cell {cell!r} is a number, or sep={sep!r} if it is text.")
+        if config.index_col is not None and config.index_col is not False:  # A named index is data.
+            unnamed.append("Unnamed: 0")
+        return {name: cells for name, cells in columns.items() if name not in unnamed}
 
-    def _conform(self, table: pa.Table) -> pa.Table:
-        if not len(table):
-            return table
-        # CSV has no types: "2" and "2.0" fit any column of numbers. What would lose digits is left for `conform`.
-        numbers = {field.name: field for field in self.schema if field.type in _NUMBERS}
-        fields = [numbers.get(field.name, field) if field.type in _NUMBERS else field for field in table.schema]
-        with contextlib.suppress(pa.ArrowInvalid):
-            table = table.cast(pa.schema(fields))
-        return self.conformed(table)
+    def _table(self, columns: Columns) -> pa.Table:
+        readers = {name: Cells(self.config, name) for name in columns}
+        if not (count := len(next(iter((columns := self._wanted_rows(columns, readers)).values()), ()))):
+            return pa.table({})
+        refuse_foreign(list(columns), self.schema)
+        names, takes_all = self.schema.names, not (self.columns or self.declared)
+        others = [name for name in columns if name not in names and takes_all]
+        if others and any(name not in columns for name in names):
+            raise DataError(f"It has the columns {list(columns)}, but the data set's columns are {names}. {REMEDY}")
+        arrays = dict.fromkeys(names, pa.nulls(count))
+        converters = self.config.converters or {}
+        for place, (name, cells) in enumerate(columns.items()):
+            if name in arrays or name in others:
+                convert = converters.get(name) or converters.get(place)
+                arrays[name] = exact(list(map(convert, cells))) if convert else self._read(readers[name], name, cells)
+        fields = [untyped(name, array.type, optional=name in others) for name, array in arrays.items()]
+        table = pa.Table.from_arrays(list(arrays.values()), schema=pa.schema(fields))
+        return cast(table, self.schema) if self.declared else table
+
+    def _read(self, reader: Cells, name: str, cells: list[str]) -> pa.Array:
+        kind = self.schema.field(name).type if name in self.schema.names else pa.string()
+        if not self.declared:
+            return reader.read(cells, kind)
+        if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_decimal(kind):
+            return reader.read(cells, pa.string())
+        # Where numbers are declared, "007" is one and "NA" is none. The cast does the rest.
+        return reader.read(["" if cell in reader.missing else cell for cell in cells], reader.type_of(set(cells)))
+
+    def _wanted_rows(self, columns: Columns, readers: dict[str, Cells]) -> Columns:
+        """Without a spreadsheet's blank rows. Format 1 also took a row of words such as NA for blank."""
+        empty: set[int] = set()
+        if len(columns) > 1 and self.config.usecols is None:
+            (name, cells), *rest = columns.items()
+            empty = {row for row, cell in enumerate(cells) if cell in readers[name].missing}
+            for name, cells in rest:
+                empty = {row for row in empty if cells[row] in readers[name].missing}
+        if not (empty or self.dropped_by_format_1):
+            return columns
+        dropped = {row for row in empty if any(cells[row] for cells in columns.values())}
+        if self.dropped_by_format_1:
+            return {name: [cells[row] for row in sorted(dropped)] for name, cells in columns.items()}
+        unwanted = empty - dropped if self.dropped_by_format_1 is None else empty
+        return {name: [cell for row, cell in enumerate(cells) if row not in unwanted] for name, cells in columns.items()}
 
 
-def _plain(column: pa.Array) -> Any:
-    """pandas gives an empty column a type of numbers, and text one of two types."""
-    if column.null_count == len(column):
-        return pa.nulls(len(column))
-    return column.cast(pa.string()) if _is_text(column.type) else column
+class _Lines(io.RawIOBase):
+    """Chunks of lines as a file. It ends at an error and keeps that, so that the lines before it can be parsed."""
 
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self.start = next(chunks, b"")
+        self.error: Exception | None = None
+        self._chunks, self._chunk = chunks, io.BytesIO(self.start)
 
-def _is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            while not (count := self._chunk.readinto(buffer)) and (chunk := next(self._chunks, None)) is not None:
+                self._chunk = io.BytesIO(chunk)
+        except Exception as error:
+            self.error, count = error, 0
+        return count

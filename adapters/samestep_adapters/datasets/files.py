@@ -6,7 +6,7 @@ import io
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 import pyarrow as pa
 from datasets import Features
@@ -15,16 +15,20 @@ from samestep.checks import suggest
 from samestep.errors import ConfigError, DataError
 from samestep.sources import Piece
 from samestep_adapters.datasets.parts import Part, counted, cut
-from samestep_adapters.datasets.schemas import conform, refuse_other_columns
+from samestep_adapters.datasets.schemas import cast, conform, features_of
 from samestep_adapters.datasets.storage import Storage
 
 CHUNK_BYTES = 256 << 10
 _SAMPLED_FILES = 16
 _SAMPLE_BYTES = 2 << 20
+_LONGEST_LINE_BYTES = 512 << 20
+T = TypeVar("T")
 
 
 class Files(Part):
-    """Files of one format. Their tables have one schema: the declared one, or else the one found in a sample."""
+    """Files of one format. Their tables have the declared columns, or else at least those found in a sample."""
+
+    values_changed_since_format_1 = False
 
     def __init__(self, storage: Storage, builder: Any, features: Any, columns: list[str] | None) -> None:
         self.storage, self.config, self.columns = storage, builder.config, columns
@@ -32,7 +36,7 @@ class Files(Part):
         # Ranks may have folders of their own with equal names and sizes. Remote rows would cost too much to compare.
         self.may_split_by_rank = storage.is_local(0)
         self.declared = builder.config.features is not None
-        self.features = features or Features.from_arrow_schema(self.infer_schema())
+        self.features = features or features_of(self.infer_schema())
         if columns and self.features:
             if unknown := [name for name in columns if name not in self.features]:
                 raise ConfigError(
@@ -54,9 +58,7 @@ class Files(Part):
 
     def conformed(self, table: pa.Table) -> pa.Table:
         """A file's table in the stream's schema."""
-        if not (self.columns or self.declared):
-            refuse_other_columns(table.column_names, self.schema)
-        return conform(table, self.schema, declared=self.declared)
+        return cast(table, self.schema) if self.declared else conform(table, self.schema, keep_others=not self.columns)
 
     def file_of(self, unit: int) -> int:
         return unit
@@ -94,7 +96,7 @@ class LineFiles(Files):
                 'Save it as UTF-8, or pass its `encoding`, or encoding_errors="replace".'
             ) from None
 
-    def sample(self, infer: Callable[[IO[bytes], int], pa.Schema | None], first_bytes: int = 0) -> Iterator[pa.Schema]:
+    def sample(self, infer: Callable[[IO[bytes], int], Iterator[T]], first_bytes: int = 0) -> Iterator[T]:
         """What `infer` finds in a few files from all over the list, given the bytes that it may read from each."""
         indices = [index for index, size in enumerate(self.storage.sizes) if size != 0]
         indices = indices[:: -(-len(indices) // _SAMPLED_FILES) or 1]
@@ -109,8 +111,7 @@ class LineFiles(Files):
             with contextlib.suppress(DataError), self.storage.naming_errors(self.name(index)):
                 member = self.storage.members(index)[0] if self.storage.is_archive(index) else None
                 with self.storage.open(index, member, budget) as file:
-                    if (schema := infer(file, budget)) is not None:
-                        yield schema
+                    yield from infer(file, budget)
 
     def text(self, file: IO[bytes], newline: str | None = None) -> IO[str]:
         """A file as text, without its byte order mark."""
@@ -126,10 +127,10 @@ class LineFiles(Files):
             elif file.seekable():
                 file.seek(offset)
             position = offset if file.seekable() else 0
-            lines = iter(lambda: file.read(size) + file.readline(), b"")
+            lines = self._whole_lines(file.read1, file.readline, size, position)  # type: ignore[attr-defined]
         else:
             text, position = self.text(file, newline=""), 0
-            lines = iter(lambda: (text.read(size) + text.readline()).encode(), b"")
+            lines = map(str.encode, self._whole_lines(text.read, text.readline, size, position))
         for chunk in lines:
             start, position = position, position + len(chunk)
             if position > offset:
@@ -137,6 +138,39 @@ class LineFiles(Files):
                     (chunk[max(offset - start, 0) :] if start or offset else chunk.removeprefix(codecs.BOM_UTF8)),
                     position,
                 )
+
+    def is_one_document(self, start: bytes) -> bool:
+        """Whether a file that starts so is parsed whole, and so may be one line of any length."""
+        return False
+
+    def _whole_lines(
+        self, read: Callable[[int], Any], read_line: Callable[[int], Any], size: int, position: int
+    ) -> Iterator[Any]:
+        """`size` bytes or characters at a time, and the rest of the line. The lines before an error come before it."""
+        empty = read(0)
+        newline, limit = "\n" if isinstance(empty, str) else b"\n", _LONGEST_LINE_BYTES
+        while True:
+            parts, length = [], 0
+            try:
+                while length < size and (part := read(size - length)):
+                    parts.append(part)
+                    length += len(part)
+                if not parts:
+                    return
+                if not position and self.is_one_document(parts[0].encode() if isinstance(empty, str) else parts[0]):
+                    limit = -1
+                parts.append(read_line(limit))
+                if len(parts[-1]) == limit:
+                    raise DataError(
+                        f"It has a line of more than {limit >> 20} MiB, which is the limit. Split that line or document."
+                    )
+            except Exception:
+                before, found, _ = empty.join(parts[:-1] if parts and len(parts[-1]) == limit else parts).rpartition(newline)
+                if found:
+                    yield before + found
+                raise
+            position += length
+            yield empty.join(parts)
 
     def _refuse_wide_text(self, file: Any) -> None:
         """UTF-16 without a byte order mark can be valid UTF-8."""

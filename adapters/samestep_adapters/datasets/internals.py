@@ -12,12 +12,16 @@ import pyarrow as pa
 from datasets import DownloadConfig, load, packaged_modules
 from datasets import iterable_dataset as nodes
 from datasets.utils import file_utils
+from pandas._libs.parsers import STR_NA_VALUES
 
+from samestep.batching.rows import as_list
 from samestep.errors import ConfigError
 from samestep.sources import Rows
-from samestep_adapters.datasets.parts import as_list, compact
+from samestep_adapters.datasets.parts import compact
 
 Node: TypeAlias = Any
+Formatted: Any = nodes.FormattedExamplesIterable
+NA_WORDS: set[str] = STR_NA_VALUES
 
 _KINDS = {
     "ArrowExamplesIterable": "leaf",
@@ -91,10 +95,6 @@ def formatted(node: Node, features: Any, formatting: Any = None, tokens: dict[st
     return nodes.FormattedExamplesIterable(node, formatting, features, tokens or {})
 
 
-def decoded(node: Node, features: Any) -> Node:
-    return nodes.FormattedExamplesIterable(node, None, features, {}, force_convert_to_python=True)
-
-
 def selected(node: Node, columns: list[str]) -> Node:
     return nodes.SelectColumnsIterable(node, columns)
 
@@ -151,7 +151,7 @@ class Columns(nodes._BaseExamplesIterable):  # type: ignore[misc]
         self.ex_iterable, self.change = ex_iterable, change
 
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
-        return ((key, row) for key, table in self._iter_arrow() for row in table.to_pylist())
+        return ((key, row) for key, table in self._iter_arrow() for row in as_list(table))
 
     def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
         renamed = {old: new for old, new in self.change.items() if new is not None}
@@ -206,10 +206,15 @@ def collect(node: Node, as_tables: bool) -> Rows:
 def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0) -> Rows:
     """`rows` after a chain of nodes, given from the top down. Only the top one may call a function."""
     node = fed(chain[-1], [[rows]])
+    known = getattr(chain[1], "names", ()) if len(chain) > 1 else ()
     for upper in reversed(chain[:-1]):
         node = with_children(upper, [node])
     if getattr(node, "with_indices", False):
         node.function = _with_offset(node.function, first_index)
+    if kind(node) == "map" and node.remove_columns and known and set(known) <= set(node.remove_columns):
+        # `remove_columns=data.column_names` means all of them, also the keys that only these rows have.
+        found = set().union(*rows) if isinstance(rows, list) else rows.column_names
+        node.remove_columns = list({*node.remove_columns, *found})
     loops: list[tuple[asyncio.AbstractEventLoop, Any]] = []
     node._owned_loops_and_tasks = loops
     try:
@@ -246,6 +251,14 @@ def format_of(builder: Any) -> str:
     generate = getattr(builder, "_generate_tables", None) or getattr(builder, "_generate_examples", None)
     package, _, name = getattr(generate, "__module__", "").rpartition(".")
     return str(name) if package == f"datasets.packaged_modules.{name}" and name != "generator" else ""
+
+
+def has_own_reader(builder: Any) -> bool:
+    """Whether samestep reads a builder's files itself. Agent traces are JSON, but `datasets` converts them."""
+    name = format_of(builder)
+    if name == "json" and builder.config.features is None:
+        return not {"harness", "trace"} <= set(builder.info.features or ())
+    return name in ("arrow", "csv", "json", "parquet", "text")
 
 
 def reads_folder(leaf: Node) -> bool:

@@ -1,199 +1,156 @@
-"""Reads JSON Lines, and files that hold one JSON array."""
+"""Reads JSON Lines, and files that hold one JSON array. Every value is the one that Python's `json` gives."""
 
-import contextlib
-import functools
 import json
-import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import IO, Any
 
+import msgspec
 import pyarrow as pa
-import pyarrow.json
-from datasets.utils.json import (
-    find_mixed_struct_types_field_paths,
-    get_json_field_paths_from_feature,
-    json_encode_field,
-)
 
+from samestep.batching.objects import ABSENT, exact, objects
+from samestep.batching.rows import concat
 from samestep.errors import DataError
+from samestep.faults import Damaged
 from samestep.sources import Piece
+from samestep.stream.columns import untyped
 from samestep_adapters.datasets.files import CHUNK_BYTES, LineFiles
-from samestep_adapters.datasets.schemas import REMEDY, conform, has_unknown_type, merged
+from samestep_adapters.datasets.schemas import cast
 
-# Python and pandas write NaN for a missing value, although JSON has no such word.
-_DECODER = json.JSONDecoder(parse_constant={"NaN": None, "Infinity": math.inf, "-Infinity": -math.inf}.get)
-_ENCODER = json.JSONEncoder(ensure_ascii=False)
+_FAST, _PYTHON = msgspec.json.Decoder(), json.JSONDecoder()
+_ARRAY, _OBJECTS_OVER_LINES = re.compile(rb"(\xef\xbb\xbf)?\s*\["), re.compile(rb"\s*\{\s*\n")
+_NEXT_LINE, _NEXT_ITEM = re.compile(r"\s*"), re.compile(r"\s*[\[,]\s*")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_MOST_BYTES_TO_COMPARE = 16 << 20
 
 
 class JsonFiles(LineFiles):
-    """Lines are parsed straight into the stream's types, so that a value of another type is an error, not a cast."""
+    """Only the names of the columns are known in advance. A row that has other keys keeps them."""
 
     label = "json"
-
-    @staticmethod
-    def can_read(builder: Any) -> bool:
-        """False for agent traces, which `datasets` converts as it reads."""
-        return builder.config.features is not None or not {"harness", "trace"} <= set(builder.info.features or ())
 
     def infer_schema(self) -> pa.Schema:
         read_whole = False
 
-        def infer(file: IO[bytes], budget: int) -> pa.Schema | None:
+        def names_at_start(file: IO[bytes], budget: int) -> Iterator[str]:
             nonlocal read_whole
-            if read_whole:  # A long array has to be read whole, so one of them is enough.
-                return None
-            lines, length = next(self._lines(file, 0, budget), (b"{}", 0))
-            read_whole = length > min(64 * budget, 2 * self.config.chunksize)
-            with contextlib.suppress(pa.ArrowInvalid):
-                schema = _parse(lines).schema
-                if not any(
-                    "struct<" in str(each.type) for each in schema if each.name in (self.columns or schema.names)
-                ):
-                    return schema
-            return self._schema_by_column(_rows(lines))
+            if not read_whole:  # A long array has to be read whole, so one of them is enough.
+                rows, length = next(self._runs(file, 0, budget), ([], 0))
+                read_whole = length > min(64 * budget, 2 * self.config.chunksize)
+                yield from dict.fromkeys(chain.from_iterable(rows))
 
         # Of the first file, as much as `datasets` looks at.
-        schemas = list(self.sample(infer, self.config.chunksize))
-        found = {(field.name, str(field.type)) for schema in schemas for field in schema}
-
-        def widest(field: pa.Field) -> pa.DataType:
-            if (field.name, str(pa.json_())) in found or has_unknown_type(field.type):
-                return pa.json_()
-            # Arrow takes a file's strings for times if they all look like one.
-            return pa.string() if pa.types.is_timestamp(field.type) and (field.name, "string") in found else field.type
-
-        return pa.schema({field.name: widest(field) for field in merged(schemas)})
+        names = self.sample(names_at_start, self.config.chunksize)
+        return pa.schema({_column_name(name): pa.null() for name in names})
 
     def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]:
-        for lines, offset in self._lines(file, mark or 0, CHUNK_BYTES):
-            try:
-                yield Piece(self._table(lines), offset)
-            except (pa.ArrowInvalid, json.JSONDecodeError) as error:
-                raise self._explain(error, lines, offset) from None
+        return (Piece(self._table(rows), offset) for rows, offset in self._runs(file, mark or 0, CHUNK_BYTES))
 
-    def _lines(self, file: IO[bytes], offset: int, size: int) -> Iterator[tuple[bytes, int]]:
-        chunks = ((chunk, after) for chunk, after in self.chunks(file, offset, size) if chunk.strip())
+    @cached_property
+    def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
+        """Format 1 cast each column to one type. Only reading all rows shows that this changed none of them."""
+        if self.declared:
+            return False
+        if not self.storage.is_local(0) or sum(filter(None, self.storage.sizes)) > _MOST_BYTES_TO_COMPARE:
+            return True
+        with suppress(DataError):
+            table: Any = concat([rows for unit in range(self.units) for rows, _ in self.read(unit, None, 4096, 0)])
+            return not len(table) or not all(map(_needs_no_cast, table.columns, self.schema.types + [None] * table.num_columns))
+        return True
+
+    def is_one_document(self, start: bytes) -> bool:
+        return self.config.field is not None or bool(_ARRAY.match(start))
+
+    def _table(self, rows: list[dict[str, Any]]) -> pa.Table:
+        names = self.schema.names
+        columns = [exact([row.get(name) for row in rows]) for name in names]
+        fields = [untyped(name, column.type) for name, column in zip(names, columns, strict=True)]
+        if not (self.columns or self.declared):
+            for name in sorted(set().union(*rows).difference(names)):
+                columns.append(objects([row.get(name, ABSENT) for row in rows]))
+                fields.append(untyped(_column_name(name), columns[-1].type, optional=True))
+        table = pa.Table.from_arrays(columns, schema=pa.schema(fields))
+        return cast(table, self.schema) if self.declared else table
+
+    def _runs(self, file: IO[bytes], offset: int, size: int) -> Iterator[tuple[list[Any], int]]:
+        """Rows, and the offset after them. The rows before a damaged one come before the error."""
+        chunks = ((chunk, after) for chunk, after in self.chunks(file, offset, size) if chunk and not chunk.isspace())
         for chunk, after in chunks:
-            if not offset and (self.config.field is not None or re.match(rb"\s*(\[|\{\s*\n)", chunk)):
+            is_document = not offset and self.is_one_document(chunk)
+            if is_document or (not offset and _OBJECTS_OVER_LINES.match(chunk)):
                 rest = list(chunks)
                 chunk, after = b"".join([chunk, *(more for more, _ in rest)]), rest[-1][1] if rest else after
-                chunk = self._document_as_lines(chunk)
-            if chunk:
-                yield chunk, (offset := after)
+            rows, error = self._values(chunk, after, is_document)
+            if is_document:
+                rows = self._rows_of_document(rows if error else rows[0], whole=not error)
+            if rows:
+                # A mark must not lie beyond damage, or a resume would pass over it.
+                yield rows, offset if error else after
+            if error:
+                raise error
+            offset = after
 
-    def _document_as_lines(self, document: bytes) -> bytes:
-        if self.config.field is None and document.lstrip().startswith(b"{"):
-            return document  # Objects that span lines, which Arrow reads if it gets them whole.
-        rows = json.loads(document.decode())
-        if self.config.field is not None:
-            if not isinstance(rows, dict) or self.config.field not in rows:
-                raise DataError(f"It has no field {self.config.field!r}.")
+    def _values(self, chunk: bytes, after: int, is_document: bool) -> tuple[list[Any], Exception | None]:
+        """The objects of some lines, or a whole document as one value. With an error, the rows before it."""
+        with suppress(msgspec.MsgspecError, UnicodeError):
+            values = [_FAST.decode(chunk)] if is_document else _FAST.decode_lines(chunk)
+            if is_document or set(map(type, values)) <= {dict}:
+                return values, None
+        # msgspec refuses some of what Python takes, such as NaN and half a surrogate pair.
+        text = chunk.decode(errors="surrogateescape")
+        if is_document:
+            with suppress(json.JSONDecodeError):
+                return [self._repaired(json.loads(chunk.decode()))], None
+        values, end, gap = [], 0, _NEXT_ITEM if is_document else _NEXT_LINE
+        while (start := match.end() if (match := gap.match(text, end)) else end) < len(text) or is_document:
+            try:
+                value, end = _PYTHON.raw_decode(text, start)
+                if not (match and (is_document or isinstance(value, dict))):
+                    raise json.JSONDecodeError("Expecting an object" if match else "Expecting a comma", text, start)
+                text[start:end].encode(errors="surrogateescape").decode()
+            except UnicodeError as error:
+                return values, error
+            except json.JSONDecodeError as error:
+                line = text[start : start + 80].partition("\n")[0].rstrip()
+                what = "Its item" if is_document else "The line"
+                return values, Damaged(
+                    f"{what} {line!r}, before byte {after}, is not one JSON object ({error.msg}). Repair or remove it."
+                )
+            values.append(self._repaired(value))
+        return values, None
+
+    def _repaired(self, value: Any) -> Any:
+        """`encoding_errors` also decides on half a surrogate pair, which JSON can spell and UTF-8 cannot."""
+        if (errors := self.config.encoding_errors) in (None, "strict"):
+            return value
+        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors=errors))
+
+    def _rows_of_document(self, rows: Any, whole: bool) -> list[Any]:
+        if whole and self.config.field is not None:
+            if not isinstance(rows, dict) or not isinstance(rows.get(self.config.field), dict | list):
+                raise DataError(f"It has no field {self.config.field!r} that holds rows.")
             rows = rows[self.config.field]
         if isinstance(rows, dict):
             rows = [dict(zip(rows, values, strict=True)) for values in zip(*rows.values(), strict=True)]
         name = next(iter(self.config.features or ["text"]))
-        return _as_lines(row if isinstance(row, dict) else {name: row} for row in rows)
-
-    def _schema_by_column(self, rows: list[dict[str, Any]]) -> pa.Schema:
-        """As in `datasets`, a column whose types or inner keys vary within a file holds any JSON."""
-        types = dict.fromkeys((name for row in rows for name in row), pa.json_())
-        for name in self.columns or list(types):
-            column = [{name: row[name]} for row in rows if name in row]
-            if column and not find_mixed_struct_types_field_paths(column):
-                with contextlib.suppress(pa.ArrowInvalid):
-                    types[name] = _parse(_as_lines(column, "replace")).schema.types[0]
-        return pa.schema(types)
-
-    @cached_property
-    def _options(self) -> Any:
-        others = "ignore" if self.columns or self.declared else "error"
-        schema = pa.schema({field.name: _as_parsed(field.type) for field in self.schema})
-        return pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior=others)
-
-    @cached_property
-    def _json_paths(self) -> list[list[Any]]:
-        paths: list[list[Any]] = get_json_field_paths_from_feature(self.features)
-        return paths
-
-    def _rewritten(self, lines: bytes) -> bytes:
-        """Lines without what Arrow refuses in columns that are left out, and with the values of `Json` as text."""
-        rows = _rows(lines)
-        if self.columns or self.declared:
-            names = self.schema.names
-            rows = [{name: row.get(name) for name in names} if isinstance(row, dict) else row for row in rows]
-        # Only where the user has declared a column as JSON is a string such as "7" taken for the JSON that it spells.
-        encode = json_encode_field if self.declared else _encoded
-        rows = [functools.reduce(encode, self._json_paths, row) for row in rows]
-        return _as_lines(rows, self.config.encoding_errors or "strict")
-
-    def _table(self, lines: bytes) -> pa.Table:
-        if not self._json_paths:
-            with contextlib.suppress(pa.ArrowInvalid):
-                return self._typed(lines)
-        return self._typed(self._rewritten(lines))
-
-    def _typed(self, lines: bytes) -> pa.Table:
-        try:
-            table = _parse(lines, self._options)
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            if self.schema and not self.declared:
-                raise
-            table = _parse(lines)  # A declared type may ask for a cast, such as from a label to its number.
-        return conform(table, self.schema, declared=True)
-
-    def _explain(self, error: Exception, lines: bytes, offset: int) -> DataError:
-        """Arrow counts rows from the start of a chunk, so find the line and show it."""
-        lines.decode()
-        for line in filter(bytes.strip, lines.splitlines()):
-            try:
-                is_object = isinstance(json.loads(line), dict)
-                if self.schema or not is_object:
-                    self._table(line)
-            except (json.JSONDecodeError, pa.ArrowInvalid) as found:
-                where = f"The line {line.decode()[:80]!r}, before byte {offset},"
-                if isinstance(found, json.JSONDecodeError) or not is_object:
-                    return DataError(f"{where} is not one JSON object ({found}). Repair or remove that line.")
-                cause = re.sub(r"JSON parse error: | in row \d+", "", str(found))
-                types = ", ".join(f"{field.name}: {field.type}" for field in self.schema)
-                return DataError(f"{where} does not fit the data set's columns ({types}): {cause}. {REMEDY}")
-        return DataError(f"{error}. {REMEDY}")
+        return [row if isinstance(row, dict) else {name: row} for row in rows]
 
 
-def _parse(lines: bytes, options: Any = None) -> pa.Table:
-    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
-    table = pyarrow.json.read_json(pa.BufferReader(lines), reading, options)
-    table.validate(full=True)  # The parser lets invalid UTF-8 through.
-    return table
+def _column_name(key: str) -> str:
+    """Arrow's names are UTF-8, which has no half surrogate pairs."""
+    return key.encode(errors="backslashreplace").decode()
 
 
-def _rows(lines: bytes) -> list[Any]:
-    return [_DECODER.decode(line.decode()) for line in lines.splitlines() if line.strip()]
-
-
-def _as_lines(rows: Iterable[Any], errors: str = "backslashreplace") -> bytes:
-    """`errors` decides on half of a surrogate pair, which JSON can spell and UTF-8 cannot."""
-    return "\n".join(map(_ENCODER.encode, rows)).encode(errors=errors)
-
-
-def _encoded(value: Any, path: list[Any]) -> Any:
-    """`value` with what lies at `path` as JSON text. A step of the path is a key, or 0 for all items of a list."""
-    if value is None or not path:
-        return None if value is None else _ENCODER.encode(value)
-    if isinstance(value, list) and path[0] == 0:
-        return [_encoded(item, path[1:]) for item in value]
-    if isinstance(value, dict) and path[0] in value:
-        return {**value, path[0]: _encoded(value[path[0]], path[1:])}
-    return value
-
-
-def _as_parsed(kind: pa.DataType) -> pa.DataType:
-    """The type that Arrow's parser can fill for a feature's type."""
-    if isinstance(kind, pa.BaseExtensionType):
-        return _as_parsed(kind.storage_type)
-    if pa.types.is_struct(kind):
-        return pa.struct({field.name: _as_parsed(field.type) for field in kind})
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind):
-        return pa.list_(_as_parsed(kind.value_type))
-    return kind
+def _needs_no_cast(column: pa.ChunkedArray, guessed: pa.DataType | None) -> bool:
+    """Whether a column holds only integers, booleans or text that is no date, and nothing else was guessed for it."""
+    if guessed not in (pa.null(), column.type):
+        return False
+    values = column.combine_chunks()
+    while pa.types.is_list(values.type):
+        values = values.flatten()
+    if values.type == pa.string():
+        return not any(map(_DATE.match, values.drop_null().to_pylist()))
+    return values.type in (pa.int64(), pa.bool_())

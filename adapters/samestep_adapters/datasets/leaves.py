@@ -3,7 +3,6 @@
 from typing import Any
 
 import datasets
-from datasets.features.features import require_decoding
 
 from samestep.errors import DataError
 from samestep_adapters.datasets import internals
@@ -24,15 +23,15 @@ _MOST_PATHS_TO_SAMPLE = 256
 class Leaves:
     """Opens the leaves of one data set, which have `all_shards` shards together."""
 
-    def __init__(self, all_shards: int) -> None:
-        self._all_shards, self.decodes = all_shards, False
+    def __init__(self, all_shards: int, dropped_by_format_1: bool | None) -> None:
+        self._all_shards, self._dropped = all_shards, dropped_by_format_1
         self._features: dict[tuple[int, str], Any] = {}
 
     def open(self, leaf: internals.Node, columns: list[str] | None, *, in_order: bool, shuffled: bool) -> Part:
         """Only `columns` need to be read, if they are given."""
         builder = internals.builder_of(leaf)
         name = internals.format_of(builder)
-        if name not in _READERS or (name == "json" and not JsonFiles.can_read(builder)):
+        if not internals.has_own_reader(builder):
             return open_generated(leaf, name, columns)
         paths = internals.paths_of(leaf)
         shards = list(zip(paths, leaf.kwargs.get("row_groups_list") or [None] * len(paths), strict=True))
@@ -44,19 +43,9 @@ class Leaves:
         reader: Files = _READERS[name](storage, builder, features, columns)
         if isinstance(reader, ParquetFiles):
             reader.divide([groups for _, groups in shards], None if in_order else self._all_shards)
+        if isinstance(reader, CsvFiles):
+            reader.dropped_by_format_1 = self._dropped
         return reader
-
-    def decoded(self, node: internals.Node) -> internals.Node:
-        """`datasets` has no features for JSON arrays, and so would hand out columns of mixed types as JSON text."""
-        if internals.kind(node) != "leaf":
-            return internals.with_children(node, [self.decoded(child) for child in internals.children(node)])
-        builder = internals.builder_of(node)
-        if internals.format_of(builder) == "json" and not builder.info.features:
-            features = self._found_features(builder, internals.paths_of(node)[0], None)
-            if require_decoding(features):
-                self.decodes = True
-                return internals.decoded(node, features)
-        return node
 
     def _found_features(self, builder: Any, path: str, columns: list[str] | None) -> Any:
         """From all files of the split, of which a shuffle or `shard()` may have left this leaf a single one."""

@@ -51,10 +51,6 @@ class Part(ABC):
             yield from child.walk()
 
 
-def as_list(rows: Rows) -> list[Any]:
-    return rows if isinstance(rows, list) else rows.to_pylist()
-
-
 def compact(runs: Sequence[Rows]) -> Rows:
     """Many short runs as one. A table of one chunk per row would slow down all that follows."""
     rows = concat(runs)
@@ -231,6 +227,16 @@ class Sliced(Part):
             rows = piece.rows[max(self._start - count, 0) : None if self._stop is None else self._stop - count]
             count += len(piece.rows)
             yield Piece(rows, [count, piece.mark])
+
+
+class Emptied(Part):
+    """A part's units without their rows."""
+
+    def __init__(self, child: Part) -> None:
+        self.children, self.units = [child], child.units
+
+    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        return iter(())
 
 
 class Changed(Part):

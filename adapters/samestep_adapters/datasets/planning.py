@@ -11,12 +11,14 @@ from samestep.errors import ConfigError
 from samestep.order.keys import key
 from samestep.sources import Rows
 from samestep_adapters.datasets import internals
+from samestep_adapters.datasets.guesses import without_guesses
 from samestep_adapters.datasets.internals import Node, children, kind, walk
 from samestep_adapters.datasets.leaves import Leaves
 from samestep_adapters.datasets.orders import EACH_ROW_ONCE, Buffered, Interleaved, Zipped
 from samestep_adapters.datasets.parts import (
     Changed,
     Concatenated,
+    Emptied,
     Joined,
     Mapped,
     Part,
@@ -47,13 +49,13 @@ class _Needs:
 class Planner:
     """Plans one data set, and notes what it has left to the loader."""
 
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: Node, dropped_by_format_1: bool | None = None) -> None:
+        self._only_dropped = bool(dropped_by_format_1)
         self.shuffled = self.endless = False
-        self._leaves = Leaves(sum(node.num_shards for node in walk(root) if kind(node) == "leaf"))
+        self._leaves = Leaves(sum(node.num_shards for node in walk(root) if kind(node) == "leaf"), dropped_by_format_1)
         # A shuffle's order depends on whether it gets tables or rows, so nothing may change where one is kept.
         self._keeps_shuffle = any(_holds(node, "shuffle") for node in _topmost_in_order(root))
-        root = self._leaves.decoded(root)
-        self.root = root if self._keeps_shuffle or self._leaves.decodes else simplified(root)
+        self.root = root if self._keeps_shuffle else simplified(root)
 
     def plan(self, root: Node) -> Part:
         """The parts for `self.root`, perhaps under a last format. Only that makes plain iteration ask for tables."""
@@ -61,6 +63,13 @@ class Planner:
         return self._plan(root, _Needs(tables))
 
     def _plan(self, node: Node, needs: _Needs) -> Part:
+        part = self._part(node, needs)
+        # A step that depends on the order would pick other rows from the dropped ones, such as held-out rows.
+        if self._only_dropped and (_needs_order(node) or (kind(node) == "leaf" and part.label != "csv")):
+            return Emptied(part)
+        return part
+
+    def _part(self, node: Node, needs: _Needs) -> Part:
         match kind(node):
             case "leaf":
                 leaf = self._leaves.open(node, needs.columns, in_order=needs.in_order, shuffled=self.shuffled)
@@ -95,7 +104,7 @@ class Planner:
         while kind(node := chain[-1].ex_iterable) in _PASSIVE:
             chain.append(node)
             needs = _below(node, needs)
-        return chain, self._plan(node, needs)
+        return list(map(without_guesses, chain)), self._plan(node, needs)
 
     def _passive(self, node: Node, needs: _Needs) -> Part:
         if kind(node) == "rebatch" and node.ex_iterable.iter_arrow:
@@ -103,10 +112,10 @@ class Planner:
         # Tables can pass from node to node at any length. Rows are formatted in the batches that lie beneath.
         alone = needs.tables and node.ex_iterable.iter_arrow
         chain, child = (
-            ([node], self._plan(node.ex_iterable, _below(node, needs))) if alone else self._chain(node, needs)
+            ([without_guesses(node)], self._plan(node.ex_iterable, _below(node, needs))) if alone else self._chain(node, needs)
         )
         run = functools.partial(internals.run, chain, needs.tables)
-        if alone and kind(node) == "format":
+        if alone and kind(chain[0]) == "format":
             schema = node.features.arrow_schema if node.features else None
             return Changed(child, functools.partial(_unless_it_fits, schema, run))
         return Changed(child, run)

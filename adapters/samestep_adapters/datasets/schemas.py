@@ -1,17 +1,27 @@
-"""Brings a file's table to the stream's schema without changing a value."""
+"""Brings a table to the stream's columns. Only a type that the user declared may change a value."""
 
+import json
 from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+from typing import Any
 
 import pyarrow as pa
+from datasets import Features, Value
 from datasets.table import table_cast
+from datasets.utils.json import json_encode_field
 
+from samestep.batching.objects import as_numbers, is_objects, objects
+from samestep.batching.spans import is_list
 from samestep.errors import DataError
+from samestep.stream.columns import untyped
 
+_CAST_ERRORS = (TypeError, ValueError, NotImplementedError, OverflowError)
 REMEDY = "Make the files agree, or declare `features`, or keep only the columns that you need (`columns` in a config)."
 
 
 def merged(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """A schema that fits all of these. Where none does the earlier type stays, and the later file fails when read."""
+    """A schema that fits all of these. Where none does the earlier type stays, and the later file keeps its own."""
     fields: dict[str, pa.Field] = {}
     for field in (field for schema in schemas for field in schema):
         both = [pa.schema([fields.get(field.name, field)]), pa.schema([field])]
@@ -27,28 +37,111 @@ def has_unknown_type(kind: pa.DataType) -> bool:
     return pa.types.is_null(kind) or any(has_unknown_type(kind.field(index).type) for index in range(kind.num_fields))
 
 
-def refuse_other_columns(names: Iterable[str], schema: pa.Schema) -> None:
-    if other := [name for name in names if name not in schema.names]:
-        raise DataError(f"It has the columns {other}, but the data set's columns are {schema.names}. {REMEDY}")
+def features_of(schema: pa.Schema) -> Any:
+    """A type that `datasets` has no feature for, such as a map, counts as unknown. Its values are read all the same."""
+    features = {}
+    for field in schema:
+        try:
+            features |= Features.from_arrow_schema(pa.schema([field], schema.metadata))
+        except _CAST_ERRORS:
+            features[field.name] = Value("null")
+    return Features(features)
 
 
-def conform(table: pa.Table, schema: pa.Schema, *, declared: bool) -> pa.Table:
-    """`table` with this schema, null where a column is missing. Only a declared type may change a value."""
+def refuse_foreign(names: list[str], schema: pa.Schema) -> None:
+    if not set(names) & set(schema.names):
+        raise DataError(f"It has the columns {names}, and none of the data set's columns {schema.names}. {REMEDY}")
+
+
+def conform(table: pa.Table, schema: pa.Schema, *, keep_others: bool) -> pa.Table:
+    """`table` in this schema, with nulls for a missing column. A column that the cast would change keeps its type."""
     if table.schema == schema:
         return table.replace_schema_metadata(schema.metadata)
-    table = table.select([name for name in schema.names if name in table.column_names])
-    if not table.num_columns:
-        raise DataError(f"It has none of the data set's columns {schema.names}. {REMEDY}")
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        wanted = schema.field(name).type
-        if not (declared or column.null_count == len(column) or _keeps_values(column.type, wanted)):
-            raise DataError(f"Its column {name!r} holds {column.type}, but the data set's holds {wanted}. {REMEDY}")
-        if column.null_count == len(column):
-            table = table.set_column(table.column_names.index(name), name, pa.nulls(len(table), wanted))
+    refuse_foreign(table.column_names, schema)
+    fields, columns = [], []
+    for field in schema:
+        column = table[field.name] if field.name in table.column_names else pa.nulls(len(table))
+        if column.null_count == len(column) or _keeps_values(column.type, field.type):
+            with suppress(*_CAST_ERRORS):
+                column = _cast(column, field, schema)
+        fields.append(field if column.type == field.type else untyped(field.name, column.type))
+        columns.append(column)
+    for name in table.column_names if keep_others else ():
+        if name not in schema.names:
+            columns.append(objects(table[name].to_pylist()))
+            fields.append(untyped(name, columns[-1].type, optional=True))
+    return pa.Table.from_arrays(columns, schema=pa.schema(fields, schema.metadata))
+
+
+def cast(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The columns of a declared schema, cast as `datasets` casts them, with nulls for a missing one."""
+    if table.schema == schema:
+        return pa.Table.from_arrays(table.columns, schema=schema)
+    refuse_foreign(table.column_names, schema)
+    columns = []
+    for field in schema:
+        column = table[field.name] if field.name in table.column_names else pa.nulls(len(table))
+        try:
+            columns.append(_cast_any(column, field, schema))
+        except _CAST_ERRORS as error:
+            raise DataError(
+                f"Its column {field.name!r} does not fit the declared type {field.type} ({str(error)[:300]}). "
+                "Declare another type, or none."
+            ) from None
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def for_format(table: pa.Table, *, is_table: bool) -> pa.Table:
+    """Tensors have one type for all numbers. A data frame or Arrow table has one for any column, or else JSON text."""
+    for place, field in enumerate(table.schema):
+        if is_objects(field):
+            column = as_numbers(table.column(place))
+            if is_table and is_objects(column):
+                try:
+                    column = pa.array(values := column.to_pylist())
+                except _CAST_ERRORS:
+                    column = pa.array([None if value is None else json.dumps(value, default=str) for value in values])
+            table = table.set_column(place, field.with_type(column.type), column)
+    return table
+
+
+def _cast(column: Any, field: pa.Field, schema: pa.Schema) -> Any:
+    if column.type == field.type:
+        return column
+    if column.null_count == len(column):
+        return pa.nulls(len(column), field.type)
+    return table_cast(pa.table({field.name: column}), pa.schema([field], schema.metadata))[field.name]
+
+
+def _cast_any(column: Any, field: pa.Field, schema: pa.Schema) -> Any:
+    if column.type == field.type or not (is_objects(column) or "arrow.json" in str(field.type)):
+        with suppress(*_CAST_ERRORS):
+            return _cast(column, field, schema)
+    values = [_prepared(value, field.type) for value in column.to_pylist()]
     try:
-        return table_cast(table, schema)
-    except (TypeError, ValueError, NotImplementedError) as error:
-        raise DataError(f"Its values do not fit the data set's types ({error}). {REMEDY}") from None
+        column = pa.array(values)
+    except (OverflowError, pa.ArrowInvalid):
+        if "uint64" not in str(field.type):
+            raise
+        column = pa.array(values, field.type)
+    return _cast(column, field, schema)
+
+
+def _prepared(value: Any, kind: pa.DataType) -> Any:
+    """A Python value in a form that Arrow can cast to a declared type."""
+    if value is None or (value != value and not pa.types.is_floating(kind)):  # pandas writes NaN for a missing value.
+        return None
+    if kind == pa.json_():
+        return json_encode_field(value, [])
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {field.name: _prepared(value.get(field.name), field.type) for field in kind}
+    if isinstance(value, list) and is_list(kind):
+        return [_prepared(item, kind.value_type) for item in value]
+    if isinstance(value, str) and pa.types.is_timestamp(kind):
+        return datetime.fromisoformat(value)
+    if isinstance(value, int | float | dict | list) and (pa.types.is_string(kind) or pa.types.is_large_string(kind)):
+        return json.dumps(value, ensure_ascii=False)
+    return float(value) if isinstance(value, int) and pa.types.is_floating(kind) else value
 
 
 def _keeps_values(found: pa.DataType, wanted: pa.DataType) -> bool:

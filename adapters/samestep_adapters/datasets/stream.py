@@ -3,18 +3,23 @@
 import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 from datasets.features.features import cast_to_python_objects, require_decoding
 from datasets.formatting import get_formatter
 
-from samestep.faults import back_off, is_passing
+from samestep.batching.rows import as_list
+from samestep.faults import retrying
 from samestep.order.keys import key
 from samestep.seeding import borrowed_generators
 from samestep.sources import Piece, Rows, Stream
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.parts import Changed, Part, as_list
+from samestep_adapters.datasets.csv_files import CsvFiles
+from samestep_adapters.datasets.files import Files
+from samestep_adapters.datasets.guesses import declared, has_hidden_guesses
+from samestep_adapters.datasets.parts import Changed, Part
 from samestep_adapters.datasets.planning import Planner
 
 _COMPARED_ROWS = 32
@@ -29,13 +34,14 @@ class DatasetStream(Stream):
 
     marks_fit_any_size = True
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, dropped_by_format_1: bool | None = None) -> None:
         pipeline, features = internals.pipeline_of(dataset), dataset.features
-        planner = Planner(pipeline.root)
+        planner = Planner(pipeline.root, dropped_by_format_1)
         root, formatting = planner.root, pipeline.formatting
-        self._dataset, self._decodes = dataset, bool(features) and require_decoding(features)
+        applied = declared(features, root)
+        self._arguments, self._decodes = (dataset, dropped_by_format_1), bool(applied) and require_decoding(applied)
         self._format = formatting.format_type if formatting else None
-        self._formatter = get_formatter(self._format, features=features, token_per_repo_id=pipeline.tokens)
+        self._formatter = get_formatter(self._format, features=applied, token_per_repo_id=pipeline.tokens)
         wants_tables = bool(formatting and formatting.is_table)
         if formatting or (features and root.features != features):
             root = internals.formatted(root, features, formatting, pipeline.tokens)
@@ -51,7 +57,17 @@ class DatasetStream(Stream):
         self.pure = not (self._decodes or any(each.runs_user_code for each in part.walk()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return DatasetStream, (self._dataset,)
+        return DatasetStream, self._arguments
+
+    @cached_property
+    def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
+        steps = internals.walk(internals.pipeline_of(self._arguments[0]).root)
+        readers = (part for part in self._part.walk() if isinstance(part, Files))
+        return any(map(has_hidden_guesses, steps)) or any(each.values_changed_since_format_1 for each in readers)
+
+    def format_1_rows(self, dropped: bool) -> Stream | None:
+        has_csv = any(isinstance(part, CsvFiles) for part in self._part.walk())
+        return DatasetStream(self._arguments[0], dropped) if has_csv else None
 
     def identity(self) -> dict[str, Any]:
         steps = " < ".join(part.label for part in self._part.walk() if part.label)
@@ -89,7 +105,7 @@ class DatasetStream(Stream):
     def to_rows(self, table: pa.Table) -> list[Any]:
         if self._format is None:
             return (
-                [self._formatter.python_features_decoder.decode_row(row) for row in table.to_pylist()]
+                [self._formatter.python_features_decoder.decode_row(row) for row in as_list(table)]
                 if self._decodes
                 else as_list(table)
             )
@@ -98,14 +114,7 @@ class DatasetStream(Stream):
 
 def open_stream(load: Callable[[], Any]) -> DatasetStream:
     """The stream of the data set that `load` gives. Listing files and reading footers get a few tries."""
-    for attempt in range(_RETRIES):
-        try:
-            return DatasetStream(load())
-        except OSError as error:
-            if not is_passing(error):
-                raise
-            back_off(attempt)
-    return DatasetStream(load())
+    return retrying(lambda: DatasetStream(load()), _RETRIES)
 
 
 def _suspects(part: Part) -> Iterator[Part]:

@@ -11,7 +11,7 @@ from samestep.errors import ConfigError
 from samestep.sources import Piece
 from samestep_adapters.datasets.files import CHUNK_BYTES, LineFiles
 from samestep_adapters.datasets.parts import counted
-from samestep_adapters.datasets.schemas import conform
+from samestep_adapters.datasets.schemas import cast
 
 _WAYS = ("line", "paragraph", "document")
 
@@ -41,7 +41,7 @@ class TextFiles(LineFiles):
 
     def _table(self, rows: list[str]) -> pa.Table:
         table = pa.table([pa.array(rows, pa.string())], names=self.schema.names[:1])
-        return conform(table, self.schema, declared=True)
+        return cast(table, self.schema)
 
 
 def _paragraphs(text: IO[str]) -> Iterator[list[str]]:

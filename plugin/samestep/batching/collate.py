@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from samestep.batching.nested import map_tensors
+from samestep.batching.objects import as_numbers, is_objects
 from samestep.batching.rows import columns_of, whole
 from samestep.batching.spans import Spans, is_list, is_number, spans_of
 from samestep.sources import Ints, Rows
@@ -46,11 +47,19 @@ class Columns:
     """A table made ready for cutting many batches from it."""
 
     def __init__(self, table: pa.Table) -> None:
-        self._pickers = {name: _picker(column) for name, column in zip(table.column_names, table.columns, strict=True)}
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        self._pickers = {name: _picker(column) for name, column in columns.items()}
+        self._present = {
+            name: column.is_valid().to_numpy() for name, column in columns.items() if column.null_count and is_objects(column)
+        }
 
     def batch(self, indices: Ints) -> dict[str, Any]:
         """The batch of these rows, in memory of its own."""
-        return {name: pick(indices) for name, pick in self._pickers.items()}
+        batch = {name: pick(indices) for name, pick in self._pickers.items()}
+        for name, present in self._present.items():
+            if not present[indices].any():
+                del batch[name]
+        return batch
 
 
 def batch_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -59,6 +68,8 @@ def batch_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def _picker(column: pa.ChunkedArray) -> Callable[[Ints], Any]:
+    if not (numbers := as_numbers(column)).null_count:  # So that a batch of whole numbers among floats is floats too.
+        column = numbers
     if is_number(column.type) and not column.null_count:
         return _array_picker(whole(column).to_numpy(zero_copy_only=False))
     spans = spans_of(column)

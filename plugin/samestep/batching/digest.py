@@ -8,6 +8,7 @@ import pyarrow as pa
 import torch
 import xxhash
 
+from samestep.batching.objects import is_objects, plain
 from samestep.batching.rows import columns_of, whole
 from samestep.batching.spans import is_list, is_number, list_parts, spans_of
 from samestep.sources import Rows
@@ -33,11 +34,16 @@ def _add_numbers(hasher: xxhash.xxh3_64, values: Any) -> None:
 
 
 def _add_column(hasher: xxhash.xxh3_64, column: pa.ChunkedArray) -> None:
-    if (spans := spans_of(column)) is None:
+    if is_objects(column):
+        if (array := plain(values := column.to_pylist())) is None:
+            hasher.update(ascii(values).encode())
+        else:
+            _add_array(hasher, whole(array))
+    elif (spans := spans_of(column)) is None:
         _add_array(hasher, whole(column))
     else:  # The same, without copying the chunks together.
-        for values in (spans.lengths, *spans.arrays):
-            _add_numbers(hasher, values)
+        for numbers in (spans.lengths, *spans.arrays):
+            _add_numbers(hasher, numbers)
 
 
 def _add_array(hasher: xxhash.xxh3_64, array: pa.Array) -> None:
