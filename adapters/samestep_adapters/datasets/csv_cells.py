@@ -25,7 +25,9 @@ class Cells:
         asked = asked if isinstance(asked, list | tuple | set) else [] if asked is None else [asked]
         words = {*map(str, asked), *(str(float(each)) for each in asked if isinstance(each, int))}
         self.missing_text = (words | {""} if config.keep_default_na else words) if config.na_filter else set()
-        self.missing = self.missing_text | (internals.NA_WORDS if config.keep_default_na and config.na_filter else set())
+        self.missing = self.missing_text | (
+            internals.NA_WORDS if config.keep_default_na and config.na_filter else set()
+        )
         """The cells that stand for no value among numbers. Among text, words such as NA are text."""
         self._booleans = dict.fromkeys(["True", "TRUE", "true", *(config.true_values or ())], True)
         self._booleans |= dict.fromkeys(["False", "FALSE", "false", *(config.false_values or ())], False)

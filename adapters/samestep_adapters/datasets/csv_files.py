@@ -128,7 +128,9 @@ class CsvFiles(LineFiles):
         columns = {str(name): values.fillna("").tolist() for name, values in frame.items()}
         names, config = list(columns), self.config
         if len(names) == 1 and (others := [each for each in _SEPARATORS if each in names[0] and each != sep]):
-            raise DataError(f"Its header {names[0][:80]!r} is one column. Pass sep={others[0]!r} if that separates them.")
+            raise DataError(
+                f"Its header {names[0][:80]!r} is one column. Pass sep={others[0]!r} if that separates them."
+            )
         if len(names) > 1 and all(name.startswith(" ") for name in names[1:]):
             raise DataError(f"Its header {names} has a space after each separator. Pass skipinitialspace=True.")
         unnamed = [name for place, name in enumerate(names) if place and name == f"Unnamed: {place}"]
@@ -184,7 +186,9 @@ class CsvFiles(LineFiles):
         if self.dropped_by_format_1:
             return {name: [cells[row] for row in sorted(dropped)] for name, cells in columns.items()}
         unwanted = empty - dropped if self.dropped_by_format_1 is None else empty
-        return {name: [cell for row, cell in enumerate(cells) if row not in unwanted] for name, cells in columns.items()}
+        return {
+            name: [cell for row, cell in enumerate(cells) if row not in unwanted] for name, cells in columns.items()
+        }
 
 
 class _Lines(io.RawIOBase):

@@ -165,7 +165,9 @@ class LineFiles(Files):
                         f"It has a line of more than {limit >> 20} MiB, which is the limit. Split that line or document."
                     )
             except Exception:
-                before, found, _ = empty.join(parts[:-1] if parts and len(parts[-1]) == limit else parts).rpartition(newline)
+                before, found, _ = empty.join(parts[:-1] if parts and len(parts[-1]) == limit else parts).rpartition(
+                    newline
+                )
                 if found:
                     yield before + found
                 raise

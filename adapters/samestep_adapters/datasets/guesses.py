@@ -92,9 +92,9 @@ class Uncast(internals.Formatted):  # type: ignore[misc]
         return ((key, missing | row) for key, row in super().__iter__())
 
     def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
-        return ((key, self._fitted(table)) for key, table in self.ex_iterable.iter_arrow())
+        return ((key, self.fitted(table)) for key, table in self.ex_iterable.iter_arrow())
 
-    def _fitted(self, table: pa.Table) -> pa.Table:
+    def fitted(self, table: pa.Table) -> pa.Table:
         for name in self.names:
             if table.schema.get_field_index(name) < 0:
                 table = table.append_column(name, pa.nulls(len(table)))

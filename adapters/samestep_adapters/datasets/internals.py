@@ -23,6 +23,7 @@ Node: TypeAlias = Any
 Formatted: Any = nodes.FormattedExamplesIterable
 NA_WORDS: set[str] = STR_NA_VALUES
 
+_MASK = nodes.FilteredExamplesIterable.mask_column_name
 _KINDS = {
     "ArrowExamplesIterable": "leaf",
     "ExamplesIterable": "leaf",
@@ -206,12 +207,12 @@ def collect(node: Node, as_tables: bool) -> Rows:
 def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0) -> Rows:
     """`rows` after a chain of nodes, given from the top down. Only the top one may call a function."""
     node = fed(chain[-1], [[rows]])
-    known = getattr(chain[1], "names", ()) if len(chain) > 1 else ()
+    known = {name for each in chain[1:2] for name in getattr(each, "names", ())} - {_MASK}
     for upper in reversed(chain[:-1]):
         node = with_children(upper, [node])
     if getattr(node, "with_indices", False):
         node.function = _with_offset(node.function, first_index)
-    if kind(node) == "map" and node.remove_columns and known and set(known) <= set(node.remove_columns):
+    if kind(node) == "map" and node.remove_columns and known and known <= set(node.remove_columns):
         # `remove_columns=data.column_names` means all of them, also the keys that only these rows have.
         found = set().union(*rows) if isinstance(rows, list) else rows.column_names
         node.remove_columns = list({*node.remove_columns, *found})

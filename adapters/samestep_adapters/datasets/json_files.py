@@ -58,7 +58,9 @@ class JsonFiles(LineFiles):
             return True
         with suppress(DataError):
             table: Any = concat([rows for unit in range(self.units) for rows, _ in self.read(unit, None, 4096, 0)])
-            return not len(table) or not all(map(_needs_no_cast, table.columns, self.schema.types + [None] * table.num_columns))
+            return not len(table) or not all(
+                map(_needs_no_cast, table.columns, self.schema.types + [None] * table.num_columns)
+            )
         return True
 
     def is_one_document(self, start: bytes) -> bool:

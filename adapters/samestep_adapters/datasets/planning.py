@@ -11,7 +11,7 @@ from samestep.errors import ConfigError
 from samestep.order.keys import key
 from samestep.sources import Rows
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.guesses import without_guesses
+from samestep_adapters.datasets.guesses import Uncast, without_guesses
 from samestep_adapters.datasets.internals import Node, children, kind, walk
 from samestep_adapters.datasets.leaves import Leaves
 from samestep_adapters.datasets.orders import EACH_ROW_ONCE, Buffered, Interleaved, Zipped
@@ -112,10 +112,14 @@ class Planner:
         # Tables can pass from node to node at any length. Rows are formatted in the batches that lie beneath.
         alone = needs.tables and node.ex_iterable.iter_arrow
         chain, child = (
-            ([without_guesses(node)], self._plan(node.ex_iterable, _below(node, needs))) if alone else self._chain(node, needs)
+            ([without_guesses(node)], self._plan(node.ex_iterable, _below(node, needs)))
+            if alone
+            else self._chain(node, needs)
         )
         run = functools.partial(internals.run, chain, needs.tables)
-        if alone and kind(chain[0]) == "format":
+        if alone and isinstance(chain[0], Uncast):
+            return Changed(child, chain[0].fitted)
+        if alone and kind(node) == "format":
             schema = node.features.arrow_schema if node.features else None
             return Changed(child, functools.partial(_unless_it_fits, schema, run))
         return Changed(child, run)

@@ -50,7 +50,9 @@ class Columns:
         columns = dict(zip(table.column_names, table.columns, strict=True))
         self._pickers = {name: _picker(column) for name, column in columns.items()}
         self._present = {
-            name: column.is_valid().to_numpy() for name, column in columns.items() if column.null_count and is_objects(column)
+            name: column.is_valid().to_numpy()
+            for name, column in columns.items()
+            if column.null_count and is_objects(column)
         }
 
     def batch(self, indices: Ints) -> dict[str, Any]:

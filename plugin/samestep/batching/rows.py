@@ -92,7 +92,9 @@ def concat(parts: Sequence[Rows]) -> Rows:
     fields = {field.name: field for table in tables for field in table.schema if field.metadata}
     names = dict.fromkeys(name for table in tables for name in table.column_names)
     columns = [_joined_column(tables, name) for name in names]
-    schema = [fields.get(name, pa.field(name, pa.null())).with_type(c.type) for name, c in zip(names, columns, strict=True)]
+    schema = [
+        fields.get(name, pa.field(name, pa.null())).with_type(c.type) for name, c in zip(names, columns, strict=True)
+    ]
     return pa.Table.from_arrays(columns, schema=pa.schema(schema, tables[0].schema.metadata))
 
 
