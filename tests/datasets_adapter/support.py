@@ -9,6 +9,7 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from samestep import Loader
 from samestep.config import SourceConfig
 from samestep.data.opening import open_data
 from samestep.order.keys import key
@@ -65,6 +66,12 @@ def read_all(data, size=8, pass_index=0):
     stream = open_data(data)
     units = (pieces(stream, unit, size, pass_index=pass_index) for unit in range(stream.units))
     return [row for unit in units for rows, _ in unit for row in rows]
+
+
+def loaded(data, **options):
+    """The rows of a pass through a loader, in the order of the files."""
+    with Loader(data, 1, shuffle=False, lanes=1, collate_fn=list, **options) as loader:
+        return [row for (row,) in loader]
 
 
 def check_marks(data, size=8, most=6):

@@ -4,7 +4,6 @@ import bz2
 import codecs
 import gzip
 import json
-import math
 import os
 import re
 import shutil
@@ -21,7 +20,7 @@ from samestep.config import SourceConfig
 from samestep.data.opening import open_data
 from samestep.errors import DataError
 from samestep.faults import is_damage
-from tests.datasets_adapter.support import FORMATS, bag, check_marks, configured, load, pieces, read_all, write
+from tests.datasets_adapter.support import FORMATS, bag, check_marks, configured, load, loaded, pieces, read_all, write
 
 TEXTS = ["plain", "naïve 日本語 עברית 🙂", 'a "quoted", word', "line\u2028separator\x0c", "007"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -82,9 +81,8 @@ def test_a_column_that_is_null_in_the_first_file_takes_the_later_type(tmp_path, 
     write(tmp_path / f"a.{suffix}", [{"id": 0, "note": None}])
     write(tmp_path / f"b.{suffix}", [{"id": 1, "note": "x"}])
     write(tmp_path / f"c.{suffix}", [{"id": 2}])
-    assert [row["note"] for row in read_all(configured(tmp_path, suffix))] == [None, "x", None]
-    with pytest.raises(DataError, match=rf"b\.{suffix}.*note.*declare `features`"):
-        read_all(load(tmp_path, suffix))
+    for source in load, configured:
+        assert [row["note"] for row in read_all(source(tmp_path, suffix))] == [None, "x", None]
 
 
 def test_json_keys_may_be_missing_in_any_file(tmp_path):
@@ -97,8 +95,7 @@ def test_json_keys_may_be_missing_in_any_file(tmp_path):
         {"id": None, "meta": {"b": "x"}},
         {"id": None, "meta": "7"},
     ]
-    with pytest.raises(DataError, match=r"b\.jsonl.*meta.*unexpected field"):
-        read_all(load(tmp_path, "jsonl"))
+    assert read_all(load(tmp_path, "jsonl")) == [{"id": 0}, *read_all(configured(tmp_path, "jsonl"))[1:]]
     assert read_all(load(tmp_path, "jsonl").select_columns("id")) == [{"id": id} for id in (0, 1, None, None)]
 
 
@@ -107,11 +104,10 @@ def test_json_keys_may_be_missing_in_any_file(tmp_path):
 @pytest.mark.parametrize(
     ("first", "second"), [(7, "007"), ("x", 7), (True, 1), (1, True), ([1], ["1"]), ({"a": 1}, {"a": "1"})]
 )
-def test_files_that_disagree_on_a_type_are_named(tmp_path, source, suffix, first, second):
+def test_files_that_disagree_on_a_type_keep_their_values(tmp_path, source, suffix, first, second):
     write(tmp_path / f"a.{suffix}", [{"code": first, "text": "a"}])
     write(tmp_path / f"b.{suffix}", [{"code": second, "text": "b"}])
-    with pytest.raises(DataError, match=rf"b\.{suffix}.*code.*Make the files agree"):
-        read_all(source(tmp_path, suffix))
+    assert repr([row["code"] for row in loaded(source(tmp_path, suffix))]) == repr([first, second])
     assert read_all(configured(tmp_path, suffix, columns=["text"])) == [{"text": "a"}, {"text": "b"}]
 
 
@@ -132,8 +128,7 @@ def test_values_keep_their_spelling_and_precision(tmp_path):
     assert read_all(load(tmp_path, "parquet")) == [{"n": 1}, {"n": 2}]
     for value in 2**40, 2.5:
         write(tmp_path / "b.parquet", [{"n": value}])
-        with pytest.raises(DataError, match=r"b\.parquet"):
-            read_all(load(tmp_path, "parquet"))
+        assert loaded(load(tmp_path, "parquet")) == [{"n": 1}, {"n": value}]
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
@@ -146,8 +141,8 @@ def test_declared_features_cast_as_in_datasets(tmp_path, suffix):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ("id;text\n1;a\n", "sep=';'"),
-        ("id\ttext\n1\ta, b\n", r"sep='\\t'"),
+        ("id;text\n1,5;a\n", "decimal=','"),
+        ("id;text,x\n1;a,b\n", "delimiter"),
         ("Export\nid,text\n1,a\n", "skiprows"),
         ("Export,\nid,text\n1,a\n", "skiprows"),
         ("id,text\n1,a\n2,b,c\n", "line 3"),
@@ -178,7 +173,7 @@ def test_a_line_that_is_no_json_object_is_shown(tmp_path, first, line):
 
 
 def test_options_of_the_builders_are_honoured(tmp_path, corpus):
-    (tmp_path / "a.csv").write_text('title\n1;"two\nlines"\n2;NA\n')
+    (tmp_path / "a.csv").write_text('title\n1;"two\nlines"\n2;\n')
     (tmp_path / "a.txt").write_text("one\ntwo\n\nthree\n")
     (tmp_path / "a.jsonl").write_text(json.dumps({"version": 1, "data": ROWS}, indent=1))
     for name, content in [("array", json.dumps(ROWS, indent=1)), ("strings", json.dumps(TEXTS))]:
@@ -316,20 +311,13 @@ def test_arrow_files_of_both_forms_are_read_and_never_cast(tmp_path):
     assert read_all(source) == ROWS * 2
     check_marks(source, size=3)
     save("c.arrow", [{"id": "007", "text": ""}])
-    with pytest.raises(DataError, match=r"c\.arrow.*'id' holds string"):
-        read_all(source)
+    assert loaded(source) == [*ROWS, *ROWS, {"id": "007", "text": ""}]
 
 
-def test_nan_is_a_missing_value_and_half_a_surrogate_pair_is_named(tmp_path):
-    write(tmp_path / "a.jsonl", [{"text": "a", "score": 0.5, "title": "t"}])
-    (tmp_path / "b.jsonl").write_text(json.dumps({"text": "b", "score": math.nan, "title": math.nan}))
-    for source in load, configured:
-        assert read_all(source(tmp_path, "jsonl"))[1] == {"text": "b", "score": None, "title": None}
-    (tmp_path / "c.jsonl").write_text(json.dumps({"text": "c", "score": 1, "title": "cut \ud83d"}))
-    assert read_all(configured(tmp_path, "jsonl", columns=["text"])) == [{"text": text} for text in "abc"]
-    with pytest.raises(DataError, match=r"c\.jsonl.*surrogates.*encoding_errors"):
-        read_all(configured(tmp_path, "jsonl"))
-    assert read_all(configured(tmp_path, "jsonl", encoding_errors="replace"))[2]["title"] == "cut ?"
+def test_encoding_errors_can_replace_half_a_surrogate_pair(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"title": "cut \ud83d"}))
+    assert read_all(configured(tmp_path, "jsonl")) == [{"title": "cut \ud83d"}]
+    assert read_all(configured(tmp_path, "jsonl", encoding_errors="replace")) == [{"title": "cut ?"}]
 
 
 def test_a_config_finds_the_columns_that_load_dataset_finds(tmp_path):

@@ -10,7 +10,7 @@ from PIL import Image
 from samestep import Loader
 from samestep.config import SourceConfig
 from samestep.data.opening import open_data
-from samestep.errors import DataError, StateError
+from samestep.errors import StateError
 from tests.datasets_adapter.support import check_marks, read_all, write, write_tar
 
 
@@ -65,9 +65,8 @@ def test_webdataset_passes_over_an_empty_shard_and_casts_no_value(tmp_path):
     (tmp_path / "b.tar").touch()
     assert [row["json"] for row in read_all(source())] == rows
     check_marks(source(), size=2)
-    write_tar(tmp_path / "c.tar", other := [{"codes": ["007"], "score": 1}])
-    with pytest.raises(DataError, match=r"c\.tar.*'json/codes' holds '007'"):
-        read_all(source())
+    write_tar(tmp_path / "c.tar", other := [{"codes": ["007"], "score": 1, "rare": {"a": None}}])
+    assert repr([row["json"] for row in read_all(source())]) == repr(rows + other)
     assert len(read_all(source(columns=["__key__"]))) == 10
     assert [row["json"] for row in read_all(source(features={"json": {"_type": "Json"}}))] == rows + other
 

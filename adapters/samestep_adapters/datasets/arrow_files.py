@@ -1,9 +1,11 @@
 """Reads Arrow files, such as those of `save_to_disk`."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import pyarrow as pa
 
+from samestep.faults import Damaged
 from samestep.sources import Piece
 from samestep_adapters.datasets.files import Files
 from samestep_adapters.datasets.parts import counted, cut
@@ -16,7 +18,7 @@ class ArrowFiles(Files):
 
     def infer_schema(self) -> pa.Schema:
         for unit in range(self.units):
-            with self.storage.naming_errors(self.name(unit)):
+            with suppress(Damaged), self.storage.naming_errors(self.name(unit)):
                 for table in self._tables(unit):
                     return table.schema
         return pa.schema([])

@@ -1,5 +1,6 @@
 """Gives the cells of a CSV file their values. Only a column of numbers or of booleans has any but text."""
 
+import math
 import re
 from contextlib import suppress
 from typing import Any
@@ -10,9 +11,10 @@ import pyarrow.compute as pc
 from samestep.batching.objects import exact
 from samestep_adapters.datasets import internals
 
-# A leading zero or plus sign marks a code, such as a postcode or a phone number.
-_INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,999})")
-_DECIMAL = re.compile(r"-?(((0|[1-9][0-9]{0,300})(\.[0-9]*)?|\.[0-9]+)(e\+?[0-9]{1,2}|e-[0-9]+)?|inf|infinity)", re.I)
+# A leading zero marks a code, such as a postcode, and a plus sign before several digits a phone number.
+_INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,999})|\+[0-9]")
+_DECIMAL = re.compile(r"(?!\+[0-9]+$)[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_INFINITY = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
 _SHORT_NUMBERS = {pa.int64(): r"^-?(0|[1-9][0-9]{0,17})$", pa.float64(): r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?$"}
 
 
@@ -61,7 +63,10 @@ class Cells:
         digits = cell.strip().replace(self._config.thousands or "", "")
         if self._config.decimal != ".":
             digits = digits.replace(".", "?").replace(self._config.decimal, ".")
-        return int(digits) if _INTEGER.fullmatch(digits) else float(digits) if _DECIMAL.fullmatch(digits) else cell
+        if _INTEGER.fullmatch(digits):
+            return int(digits)
+        is_float = (_DECIMAL.fullmatch(digits) and math.isfinite(float(digits))) or _INFINITY.fullmatch(digits)
+        return float(digits) if is_float else cell
 
 
 def _if_equal(wanted: type, value: Any) -> Any:

@@ -92,6 +92,7 @@ class CsvFiles(LineFiles):
         if options.get("engine") in (None, "c") and options["sep"] and len(options["sep"]) == 1:
             options["low_memory"] = False
         text = io.TextIOWrapper(io.BufferedReader(lines), "utf-8", newline="")
+        size = 1
         try:
             with (
                 contextlib.suppress(pd.errors.EmptyDataError, StopIteration),
@@ -165,7 +166,7 @@ class CsvFiles(LineFiles):
 
     def _read(self, reader: Cells, name: str, cells: list[str]) -> pa.Array:
         kind = self.schema.field(name).type if name in self.schema.names else pa.string()
-        if not self.declared:
+        if not self.declared and kind in (pa.string(), pa.bool_(), pa.int64(), pa.float64()):
             return reader.read(cells, kind)
         if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_decimal(kind):
             return reader.read(cells, pa.string())

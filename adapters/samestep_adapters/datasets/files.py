@@ -28,8 +28,6 @@ T = TypeVar("T")
 class Files(Part):
     """Files of one format. Their tables have the declared columns, or else at least those found in a sample."""
 
-    values_changed_since_format_1 = False
-
     def __init__(self, storage: Storage, builder: Any, features: Any, columns: list[str] | None) -> None:
         self.storage, self.config, self.columns = storage, builder.config, columns
         self.units = len(storage.sizes)
@@ -127,10 +125,10 @@ class LineFiles(Files):
             elif file.seekable():
                 file.seek(offset)
             position = offset if file.seekable() else 0
-            lines = self._whole_lines(file.read1, file.readline, size, position)  # type: ignore[attr-defined]
+            lines = self._whole_lines(file, size, not position)
         else:
             text, position = self.text(file, newline=""), 0
-            lines = map(str.encode, self._whole_lines(text.read, text.readline, size, position))
+            lines = self._whole_lines(text, size, True)
         for chunk in lines:
             start, position = position, position + len(chunk)
             if position > offset:
@@ -143,36 +141,28 @@ class LineFiles(Files):
         """Whether a file that starts so is parsed whole, and so may be one line of any length."""
         return False
 
-    def _whole_lines(
-        self, read: Callable[[int], Any], read_line: Callable[[int], Any], size: int, position: int
-    ) -> Iterator[Any]:
+    def _whole_lines(self, file: Any, size: int, at_start: bool) -> Iterator[bytes]:
         """`size` bytes or characters at a time, and the rest of the line. The lines before an error come before it."""
-        empty = read(0)
-        newline, limit = "\n" if isinstance(empty, str) else b"\n", _LONGEST_LINE_BYTES
+        is_text, limit = isinstance(file, io.TextIOBase), _LONGEST_LINE_BYTES
+        read, as_bytes = (file.read, str.encode) if is_text else (file.read1, bytes)
         while True:
-            parts, length = [], 0
+            parts: list[bytes] = []
             try:
-                while length < size and (part := read(size - length)):
-                    parts.append(part)
-                    length += len(part)
+                wanted = size
+                while wanted and (part := read(wanted)):
+                    parts.append(as_bytes(part))
+                    wanted -= len(part)
                 if not parts:
                     return
-                if not position and self.is_one_document(parts[0].encode() if isinstance(empty, str) else parts[0]):
+                if at_start and self.is_one_document(parts[0]):
                     limit = -1
-                parts.append(read_line(limit))
-                if len(parts[-1]) == limit:
-                    raise DataError(
-                        f"It has a line of more than {limit >> 20} MiB, which is the limit. Split that line or document."
-                    )
+                if len(rest := file.readline(limit)) == limit:
+                    raise DataError(f"It has a line of more than {limit >> 20} MiB, which is the limit. Split it.")
             except Exception:
-                before, found, _ = empty.join(parts[:-1] if parts and len(parts[-1]) == limit else parts).rpartition(
-                    newline
-                )
-                if found:
-                    yield before + found
+                yield b"".join(b"".join(parts).rpartition(b"\n")[:2])
                 raise
-            position += length
-            yield empty.join(parts)
+            at_start = False
+            yield b"".join([*parts, as_bytes(rest)])
 
     def _refuse_wide_text(self, file: Any) -> None:
         """UTF-16 without a byte order mark can be valid UTF-8."""

@@ -10,6 +10,7 @@ from samestep.errors import DataError
 from samestep.faults import public
 from samestep.order.keys import key
 from samestep_adapters.datasets import internals
+from samestep_adapters.datasets.guesses import is_guess
 from samestep_adapters.datasets.parts import Part, Replayed
 from samestep_adapters.datasets.storage import Storage
 from samestep_adapters.datasets.tar_members import tar_members
@@ -37,6 +38,8 @@ def open_generated(leaf: internals.Node, format_name: str, columns: list[str] | 
 
     storage = Storage(paths, internals.download_config(builder))
     features = {name: each for name, each in (builder.info.features or {}).items() if not columns or name in columns}
+    guessed = [name for name, each in features.items() if is_guess(format_name, name, each)]
+    features = {name: each for name, each in features.items() if name not in guessed}
 
     def start_file(unit: int, size: int, seed: int) -> Iterator[Any]:
         with storage.naming_errors(storage.name(unit)):
@@ -47,7 +50,9 @@ def open_generated(leaf: internals.Node, format_name: str, columns: list[str] | 
                 yield item
 
     label = "folder" if internals.reads_folder(leaf) else format_name
-    return Replayed(start_file, storage.name, bool(gives_tables), len(paths), label, stored=storage.files())
+    part = Replayed(start_file, storage.name, bool(gives_tables), len(paths), label, stored=storage.files())
+    part.values_changed_since_format_1 = bool(guessed)
+    return part
 
 
 def _refuse_casts(value: Any, feature: Any, path: str) -> None:

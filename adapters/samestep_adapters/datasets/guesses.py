@@ -13,6 +13,7 @@ from samestep_adapters.datasets.internals import Node, children, kind, walk
 from samestep_adapters.datasets.schemas import cast, for_format
 
 _TYPED_FORMATS, _TEXT_FORMATS = ("arrow", "parquet"), ("csv", "json")
+_UNTYPED_MEMBERS = ("json", "jsn", "json.gz", "mp", "msg", "msgpack", "cbor")
 # `string` is not among them: casting to it is how users make the ids of several data sets agree.
 _GUESSABLE = [*map(Value, ("null", "bool", "int64", "uint64", "float64", "large_string", "timestamp[s]")), Json()]
 
@@ -107,20 +108,28 @@ class Uncast(internals.Formatted):  # type: ignore[misc]
         return for_format(table, is_table=self.formatting.is_table) if self._format else table
 
 
+def is_guess(format_name: str, column: str, feature: Any) -> bool:
+    """Whether a builder's feature says no more than what its first rows held, unlike an image or a card's label."""
+    if format_name in _TYPED_FORMATS:
+        return not require_decoding(feature, ignore_decode_attribute=True)
+    is_member = format_name == "webdataset" and column.endswith(_UNTYPED_MEMBERS)
+    return (format_name in _TEXT_FORMATS or is_member) and _is_guessable(feature, nested=True)
+
+
 def _format_if_guessed(node: Node) -> str:
     """The format of a leaf whose features, if it has any, were guessed."""
-    builder = internals.builder_of(node) if kind(node) == "leaf" else None
+    builder: Any = internals.builder_of(node) if kind(node) == "leaf" else None
     name = internals.format_of(builder)
-    is_guessed = name in _TYPED_FORMATS + _TEXT_FORMATS and builder.config.features is None  # type: ignore[union-attr]
-    return name if is_guessed and internals.has_own_reader(builder) else ""
+    if name in _TYPED_FORMATS + _TEXT_FORMATS:
+        return name if builder.config.features is None and internals.has_own_reader(builder) else ""
+    return name if name == "webdataset" else ""
 
 
 def _guesses(node: Node) -> Iterator[tuple[str, Any]]:
     """The guessed features, under the names that they have above a node."""
     if name := _format_if_guessed(node):
         for column, feature in (internals.builder_of(node).info.features or {}).items():
-            # Typed files also say which of their columns hold images and the like.
-            if name in _TEXT_FORMATS or not require_decoding(feature, ignore_decode_attribute=True):
+            if is_guess(name, column, feature):
                 yield column, feature
     change = node.change if kind(node) == "columns" else internals.column_change(node)
     if kind(node) != "map" or change is not None:

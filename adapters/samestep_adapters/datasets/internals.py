@@ -16,8 +16,10 @@ from pandas._libs.parsers import STR_NA_VALUES
 
 from samestep.batching.rows import as_list
 from samestep.errors import ConfigError
+from samestep.faults import is_damage
 from samestep.sources import Rows
 from samestep_adapters.datasets.parts import compact
+from samestep_adapters.datasets.salvage import CutShort, count_good
 
 Node: TypeAlias = Any
 Formatted: Any = nodes.FormattedExamplesIterable
@@ -218,8 +220,21 @@ def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0
         node.remove_columns = list({*node.remove_columns, *found})
     loops: list[tuple[asyncio.AbstractEventLoop, Any]] = []
     node._owned_loops_and_tasks = loops
+    found: list[Any] = []
     try:
-        return collect(node, as_tables)
+        found.extend(items(node, as_tables))
+        return compact(found) if as_tables else found
+    except Exception as error:
+        if not is_damage(error) or kind(node) not in ("map", "filter") or column_change(node) is not None:
+            raise
+        runs = found if as_tables else [found]
+        if node.batched and len(chain) > 1:
+            # If a row could not be decoded, the function has not seen the rows before it in its batch.
+            good = count_good(functools.partial(run, chain[1:], False), rows)
+            start = good - good % node.batch_size if (node.batch_size or 0) > 0 else 0
+            if start < good < len(rows):
+                runs.append(run(chain, as_tables, rows[start:good], first_index + start))
+        raise CutShort(compact(runs), error) from None
     finally:
         for loop, _ in loops:
             if not loop.is_running():

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -25,6 +25,11 @@ _ARRAY, _OBJECTS_OVER_LINES = re.compile(rb"(\xef\xbb\xbf)?\s*\["), re.compile(r
 _NEXT_LINE, _NEXT_ITEM = re.compile(r"\s*"), re.compile(r"\s*[\[,]\s*")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _MOST_BYTES_TO_COMPARE = 16 << 20
+
+
+class _Stop(NamedTuple):
+    cause: Exception
+    bytes_left: int
 
 
 class JsonFiles(LineFiles):
@@ -85,44 +90,46 @@ class JsonFiles(LineFiles):
             if is_document or (not offset and _OBJECTS_OVER_LINES.match(chunk)):
                 rest = list(chunks)
                 chunk, after = b"".join([chunk, *(more for more, _ in rest)]), rest[-1][1] if rest else after
-            rows, error = self._values(chunk, after, is_document)
+            rows: list[Any] = []
+            if error := self._parse_into(rows, chunk, is_document):
+                # The mark stays before the damage, so that a resume meets it too.
+                after -= error.bytes_left
             if is_document:
                 rows = self._rows_of_document(rows if error else rows[0], whole=not error)
             if rows:
-                # A mark must not lie beyond damage, or a resume would pass over it.
-                yield rows, offset if error else after
+                yield rows, (offset := after)
             if error:
-                raise error
-            offset = after
+                raise error.cause
 
-    def _values(self, chunk: bytes, after: int, is_document: bool) -> tuple[list[Any], Exception | None]:
-        """The objects of some lines, or a whole document as one value. With an error, the rows before it."""
+    def _parse_into(self, values: list[Any], chunk: bytes, is_document: bool) -> _Stop | None:
+        """Add the objects of some lines, or a whole document as one value. If that fails, add the rows before."""
         with suppress(msgspec.MsgspecError, UnicodeError):
-            values = [_FAST.decode(chunk)] if is_document else _FAST.decode_lines(chunk)
-            if is_document or set(map(type, values)) <= {dict}:
-                return values, None
+            found = [_FAST.decode(chunk)] if is_document else _FAST.decode_lines(chunk)
+            if is_document or set(map(type, found)) <= {dict}:
+                values += found
+                return None
         # msgspec refuses some of what Python takes, such as NaN and half a surrogate pair.
-        text = chunk.decode(errors="surrogateescape")
         if is_document:
             with suppress(json.JSONDecodeError):
-                return [self._repaired(json.loads(chunk.decode()))], None
-        values, end, gap = [], 0, _NEXT_ITEM if is_document else _NEXT_LINE
+                values.append(self._repaired(json.loads(chunk.decode())))
+                return None
+        text, end, gap = chunk.decode(errors="surrogateescape"), 0, _NEXT_ITEM if is_document else _NEXT_LINE
         while (start := match.end() if (match := gap.match(text, end)) else end) < len(text) or is_document:
             try:
                 value, end = _PYTHON.raw_decode(text, start)
                 if not (match and (is_document or isinstance(value, dict))):
                     raise json.JSONDecodeError("Expecting an object" if match else "Expecting a comma", text, start)
                 text[start:end].encode(errors="surrogateescape").decode()
-            except UnicodeError as error:
-                return values, error
-            except json.JSONDecodeError as error:
+            except (json.JSONDecodeError, UnicodeError) as error:
+                # The rest of an array might parse as lines, but its last character cannot.
+                rest = text[len(text.rstrip()) - 1 if is_document else start :].encode(errors="surrogateescape")
+                if isinstance(error, UnicodeError):
+                    return _Stop(error, len(rest))
                 line = text[start : start + 80].partition("\n")[0].rstrip()
-                what = "Its item" if is_document else "The line"
-                return values, Damaged(
-                    f"{what} {line!r}, before byte {after}, is not one JSON object ({error.msg}). Repair or remove it."
-                )
+                place = f"The {'item' if is_document else 'line'} {line!r}"
+                return _Stop(Damaged(f"{place} is not one JSON object ({error.msg}). Repair or remove it."), len(rest))
             values.append(self._repaired(value))
-        return values, None
+        return None
 
     def _repaired(self, value: Any) -> Any:
         """`encoding_errors` also decides on half a surrogate pair, which JSON can spell and UTF-8 cannot."""

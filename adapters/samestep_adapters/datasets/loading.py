@@ -16,10 +16,12 @@ from samestep.errors import ConfigError, DataError, SamestepError
 from samestep.faults import public
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.leaves import find_features
+from samestep_adapters.datasets.paths import files_in, literal_files
 from samestep_adapters.datasets.storage import redacted
 from samestep_adapters.datasets.stream import DatasetStream, open_stream
 
 _FORMATS = ("arrow", "csv", "json", "parquet", "text", "webdataset")
+_FOLDER_FORMATS = ("audiofolder", "imagefolder", "videofolder")
 _LOAD_ARGUMENTS = set(inspect.signature(datasets.load_dataset_builder).parameters) - {"config_kwargs"}
 
 
@@ -52,11 +54,19 @@ def _load(path: str, arguments: dict[str, Any]) -> Any:
     _check_path(path, arguments)
     if path in _FORMATS:
         _check_names(arguments, internals.config_class(path))
+    found = {}
+    if path in _FORMATS + _FOLDER_FORMATS or Path(path).is_dir():
+        base = Path("" if path in _FORMATS + _FOLDER_FORMATS else path, arguments.get("data_dir") or "")
+        base = base.expanduser().resolve()
+        if arguments.get("data_files"):
+            arguments["data_files"] = literal_files(arguments["data_files"], base)
+        elif files := files_in(base):
+            found["data_files"] = files
     # For a format, `datasets` would report a download to its makers: behind a firewall that takes seconds.
     counts = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts and path not in _FORMATS
     try:
-        builder = datasets.load_dataset_builder(path, **arguments)
+        builder = datasets.load_dataset_builder(path, **arguments | found)
     finally:
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
     if internals.format_of(builder) == "pandas":
@@ -76,7 +86,11 @@ def _check_path(path: str, arguments: dict[str, Any]) -> None:
         if not (arguments.get("data_files") or arguments.get("data_dir")):
             _check_names(arguments, internals.config_class(path))
             raise ConfigError(f'The {path} data has no files. Add "data_files": a path, a pattern or a list of them.')
-    elif path in ("jsonl", "txt", "tsv") or Path(path).is_file() or re.search(r"\*|^(?!hf:)\w+://", path):
+    elif (
+        path in ("jsonl", "txt", "tsv")
+        or Path(path).is_file()
+        or (re.search(r"\*|^(?!hf:)\w+://", path) and not Path(path).is_dir())
+    ):
         raise ConfigError(
             f'"path" is {public(path)!r}, but must be a format ({", ".join(_FORMATS)}), a folder or a name on the '
             'Hugging Face Hub. Files go in "data_files", as in {"path": "json", "data_files": "web/*.jsonl"}.'

@@ -9,6 +9,7 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 
 from samestep.errors import DataError
+from samestep.faults import is_damage
 from samestep.sources import Piece
 from samestep_adapters.datasets.files import CHUNK_BYTES, Files
 from samestep_adapters.datasets.parts import cut
@@ -131,7 +132,7 @@ class ParquetFiles(Files):
         for run in _runs(left, lambda group: footer.row_group(group).total_byte_size, _REQUEST_BYTES):
             if remote:
                 _hold(file, footer, run, columns)
-            for batch in reader.iter_batches(batch_rows, run, columns, use_threads=False):
+            for batch in _batches(reader, batch_rows, run, columns):
                 if len(batch) > skip:
                     yield pa.Table.from_batches([batch[skip:]])
                 skip = max(skip - len(batch), 0)
@@ -149,7 +150,25 @@ class ParquetFiles(Files):
     def _filtered(self, table: pa.Table) -> pa.Table:
         if self._filter is None:
             return table
-        return pyarrow.dataset.dataset(table).to_table(filter=self._filter, use_threads=False)
+        try:
+            return pyarrow.dataset.dataset(table).to_table(filter=self._filter, use_threads=False)
+        except pa.ArrowException as error:
+            raise DataError(f"`filters` does not fit its columns {table.column_names}: {error!s:.200}") from None
+
+
+def _batches(reader: Any, batch_rows: int, run: list[int], columns: list[str] | None) -> Iterator[pa.RecordBatch]:
+    done = 0
+    try:
+        for batch in reader.iter_batches(batch_rows, run, columns, use_threads=False):
+            done += len(batch)
+            yield batch
+    except Exception as error:
+        # A batch can span row groups, so the failed one may have begun with good rows.
+        for group in run if is_damage(error) else ():
+            for batch in reader.iter_batches(batch_rows, [group], columns, use_threads=False):
+                yield batch[done:]
+                done = max(done - len(batch), 0)
+        raise
 
 
 def _runs(groups: Sequence[int], weight: Callable[[int], int], least: float) -> list[list[int]]:

@@ -18,6 +18,7 @@ from samestep.order.keys import key
 from samestep.progress import catching_up
 from samestep.seeding import seed_generators
 from samestep.sources import Piece, Rows
+from samestep_adapters.datasets.salvage import changed_until_damage, salvaged
 
 
 class Part(ABC):
@@ -29,6 +30,7 @@ class Part(ABC):
     """What this part adds to the stream's identity."""
     runs_user_code: bool = False
     may_split_by_rank: bool = False
+    values_changed_since_format_1: bool = False
 
     @abstractmethod
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
@@ -246,8 +248,11 @@ class Changed(Part):
         self.children, self.units, self._change = [child], child.units, change
 
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
-        for rows, after in self.children[0].read(unit, mark, size, seed):
-            yield Piece(self._change(rows) if len(rows) else [], after)
+        def changed(inner: Any) -> Iterator[Piece]:
+            for rows, after in self.children[0].read(unit, inner, size, seed):
+                yield Piece(changed_until_damage(self._change, rows) if len(rows) else [], after)
+
+        return salvaged(changed, mark)
 
     def locate(self, unit: int, row: int) -> tuple[str, int]:
         return self.children[0].locate(unit, row)
@@ -267,6 +272,9 @@ class Mapped(Part):
         self.runs_user_code, self.may_split_by_rank = True, self.label.startswith("filter")
 
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        return salvaged(lambda inner: self._mapped(unit, inner, size, seed), mark)
+
+    def _mapped(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         count, inner = mark or (0, None)
         for rows, after in self._batches(unit, inner, size, key(seed, "input")):
             seed_generators(key(seed, count))

@@ -39,7 +39,7 @@ def has_unknown_type(kind: pa.DataType) -> bool:
 
 def features_of(schema: pa.Schema) -> Any:
     """A type that `datasets` has no feature for, such as a map, counts as unknown. Its values are read all the same."""
-    features = {}
+    features: dict[str, Any] = {}
     for field in schema:
         try:
             features |= Features.from_arrow_schema(pa.schema([field], schema.metadata))

@@ -17,7 +17,6 @@ from samestep.seeding import borrowed_generators
 from samestep.sources import Piece, Rows, Stream
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.csv_files import CsvFiles
-from samestep_adapters.datasets.files import Files
 from samestep_adapters.datasets.guesses import declared, has_hidden_guesses
 from samestep_adapters.datasets.parts import Changed, Part
 from samestep_adapters.datasets.planning import Planner
@@ -62,8 +61,8 @@ class DatasetStream(Stream):
     @cached_property
     def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
         steps = internals.walk(internals.pipeline_of(self._arguments[0]).root)
-        readers = (part for part in self._part.walk() if isinstance(part, Files))
-        return any(map(has_hidden_guesses, steps)) or any(each.values_changed_since_format_1 for each in readers)
+        parts = self._part.walk()
+        return any(map(has_hidden_guesses, steps)) or any(each.values_changed_since_format_1 for each in parts)
 
     def format_1_rows(self, dropped: bool) -> Stream | None:
         has_csv = any(isinstance(part, CsvFiles) for part in self._part.walk())

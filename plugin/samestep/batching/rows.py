@@ -45,6 +45,8 @@ def retyped(kind: pa.DataType, leaves: Mapping[Any, Any], list_of: Callable[[Any
     if isinstance(kind, pa.ListType | pa.LargeListType):
         same = pa.list_ if isinstance(kind, pa.ListType) else pa.large_list
         return (list_of or same)(retyped(kind.value_type, leaves, list_of))
+    if isinstance(kind, pa.MapType):
+        return pa.map_(retyped(kind.key_type, leaves, list_of), retyped(kind.item_type, leaves, list_of))
     if isinstance(kind, pa.FixedSizeListType):
         return pa.list_(retyped(kind.value_type, leaves, list_of), kind.list_size)
     return kind if isinstance(kind, pa.BaseExtensionType) else leaves.get(kind, kind)

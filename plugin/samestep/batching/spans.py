@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from samestep.batching.objects import as_numbers
 from samestep.sources import Ints
 
 _LONG = 64
@@ -78,6 +79,7 @@ class Spans:
 
 def spans_of(column: pa.Array | pa.ChunkedArray) -> Spans | None:
     """The rows of a column that holds lists of numbers and no nulls. None for any other column."""
+    column = as_numbers(column)
     if not is_list(column.type) or not is_number(column.type.value_type) or column.null_count or not len(column):
         return None
     parts = [list_parts(chunk) for chunk in (column.chunks if isinstance(column, pa.ChunkedArray) else [column])]

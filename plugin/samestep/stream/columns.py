@@ -24,6 +24,10 @@ def is_untyped(field: pa.Field) -> bool:
     return _KEY in (field.metadata or ())
 
 
+def is_optional(field: pa.Field) -> bool:
+    return is_untyped(field) and field.metadata[_KEY] == _OPTIONAL
+
+
 def kinds_of(rows: Rows) -> Kinds | None:
     if not isinstance(rows, list):
         return {field.name: _kind(field) for field in rows.schema}
@@ -52,6 +56,4 @@ def agreed(known: Kinds, known_place: str, found: Kinds, place: str) -> Kinds:
 
 
 def _kind(field: pa.Field) -> Any:
-    if not is_untyped(field):
-        return kind_of(field.type)
-    return _OPTIONAL if field.metadata[_KEY] == _OPTIONAL else None
+    return _OPTIONAL if is_optional(field) else None if is_untyped(field) else kind_of(field.type)

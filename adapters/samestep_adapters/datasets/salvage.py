@@ -1,0 +1,53 @@
+"""Saves the good rows of a piece in which a step meets damage, such as an image that cannot be decoded."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from samestep.faults import is_damage
+from samestep.sources import Piece, Rows
+
+
+class CutShort(Exception):
+    """A step has met `damage`, after it had made `rows`."""
+
+    def __init__(self, rows: Rows, damage: Exception) -> None:
+        self.rows, self.damage = rows, damage
+
+
+def count_good(change: Callable[[Rows], Any], rows: Rows) -> int:
+    """How many rows come before the first that `change` fails on. It must run no user code, as it runs again here."""
+    for count in range(len(rows)):
+        try:
+            change(rows[count : count + 1])
+        except Exception:
+            return count
+    return len(rows)
+
+
+def changed_until_damage(change: Callable[[Rows], Rows], rows: Rows) -> Rows:
+    try:
+        return change(rows)
+    except Exception as error:
+        if not is_damage(error):
+            raise
+        good = count_good(change, rows)
+        raise CutShort(change(rows[:good]) if good else [], error) from None
+
+
+def salvaged(read: Callable[[Any], Iterator[Piece]], mark: Any) -> Iterator[Piece]:
+    """A reader's pieces, then the rows that it was cut short after, then the damage.
+
+    The mark of those last rows is the mark before them and their number. No other mark is a dict.
+    """
+    before, skip = (mark["before"], mark["rows"]) if isinstance(mark, dict) else (mark, 0)
+    try:
+        for rows, before in read(before):  # noqa: B020
+            if len(rows) >= skip:
+                yield Piece(rows[skip:] if skip else rows, before)
+            skip = max(skip - len(rows), 0)
+        return
+    except CutShort as cut_short:
+        rows, damage = cut_short.rows, cut_short.damage
+    if len(rows) > skip:
+        yield Piece(rows[skip:], {"before": before, "rows": len(rows)})
+    raise damage
