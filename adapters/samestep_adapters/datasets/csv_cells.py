@@ -47,17 +47,19 @@ class Cells:
 
     def read(self, cells: list[str], kind: pa.DataType) -> pa.Array:
         """A cell that is not of the column's type stays the text that it is."""
+        texts = pa.array(cells, pa.string())
+        missing = pa.array(list(self.missing_text if kind == pa.string() else self.missing), pa.string())
+        if (is_missing := pc.is_in(texts, missing)).true_count:
+            texts = pc.if_else(is_missing, None, texts)
         if kind == pa.string():
-            return pa.array([None if cell in self.missing_text else cell for cell in cells], kind)
-        present = [None if cell in self.missing else cell for cell in cells]
+            return texts
         if kind == pa.bool_():
-            return exact([self._booleans.get(cell, cell) for cell in present])
-        if self._config.decimal == "." and not self._config.thousands:
-            texts = pa.array(present, pa.string())
-            if pc.all(pc.match_substring_regex(texts, _SHORT_NUMBERS[kind]), min_count=0).as_py():
-                return texts.cast(kind)
+            return exact([self._booleans.get(cell, cell) for cell in texts.to_pylist()])
+        is_usual = self._config.decimal == "." and not self._config.thousands
+        if is_usual and not pc.match_substring_regex(texts, _SHORT_NUMBERS[kind]).false_count:
+            return texts.cast(kind)
         wanted = int if kind == pa.int64() else float
-        return exact([None if cell is None else _if_equal(wanted, self._number(cell)) for cell in present])
+        return exact([None if cell is None else _if_equal(wanted, self._number(cell)) for cell in texts.to_pylist()])
 
     def _number(self, cell: str) -> int | float | str:
         digits = cell.strip().replace(self._config.thousands or "", "")

@@ -126,7 +126,7 @@ class CsvFiles(LineFiles):
 
     def _checked(self, frame: Any, sep: str) -> Columns:
         """The columns under the real header, without the empty one that a separator at each line's end gives."""
-        columns = {str(name): values.fillna("").tolist() for name, values in frame.items()}
+        columns = {str(name): values.to_numpy(na_value="").tolist() for name, values in frame.items()}
         names, config = list(columns), self.config
         if len(names) == 1 and (others := [each for each in _SEPARATORS if each in names[0] and each != sep]):
             raise DataError(

@@ -75,7 +75,8 @@ class JsonFiles(LineFiles):
         names = self.schema.names
         columns = [exact([row.get(name) for row in rows]) for name in names]
         fields = [untyped(name, column.type) for name, column in zip(names, columns, strict=True)]
-        if not (self.columns or self.declared):
+        is_even = sum(map(len, rows)) == len(names) * len(rows) and not any(column.null_count for column in columns)
+        if not (self.columns or self.declared or is_even):
             for name in sorted(set().union(*rows).difference(names)):
                 columns.append(objects([row.get(name, ABSENT) for row in rows]))
                 fields.append(untyped(_column_name(name), columns[-1].type, optional=True))

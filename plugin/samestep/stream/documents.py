@@ -7,17 +7,19 @@ import numpy as np
 import pyarrow as pa
 
 from samestep.batching.labels import MASKS
+from samestep.batching.objects import as_numbers, is_objects
 from samestep.batching.rows import columns_of
 from samestep.batching.spans import is_list, is_number, list_array, spans_of
 from samestep.errors import DataError
 from samestep.sources import Ints, Rows
+from samestep.stream.columns import is_optional, untyped
 
 _REMADE = ("attention_mask", "position_ids")
 
 
 def documents(rows: Rows, column: str) -> tuple[pa.Table, Ints]:
     """The columns that get packed, and each document's length."""
-    table = _from_dicts(rows, column) if isinstance(rows, list) else rows
+    table = _from_dicts(rows, column) if isinstance(rows, list) else _without_objects(rows)
     _require(column, table.column_names)
     if table[column].type == pa.list_(pa.null()):  # All documents are empty.
         table = pa.table({column: table[column].cast(pa.list_(pa.int32()))})
@@ -37,6 +39,15 @@ def documents(rows: Rows, column: str) -> tuple[pa.Table, Ints]:
         if name == "attention_mask" and not spans.joined().all():
             raise DataError("The documents are padded already (attention_mask has zeros). Tokenize without padding.")
     return table.select([column, *(name for name in others if name not in _REMADE)]), tokens.lengths
+
+
+def _without_objects(table: pa.Table) -> pa.Table:
+    """Lists that mix integers and floats become floats. A key that only some rows have is no part of a document."""
+    for place, field in enumerate(table.schema):
+        if is_objects(field) and (not is_optional(field) or field.name.endswith(("labels", "mask", "masks"))):
+            column = as_numbers(table.column(place))
+            table = table.set_column(place, untyped(field.name, column.type), column)
+    return table
 
 
 def _from_dicts(rows: list[Any], column: str) -> pa.Table:
