@@ -1,6 +1,7 @@
 """The one place that touches private names of `datasets`: its chain of nodes, and how a node is run alone."""
 
 import asyncio
+import contextlib
 import copy
 import functools
 import inspect
@@ -208,16 +209,14 @@ def collect(node: Node, as_tables: bool) -> Rows:
 
 def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0) -> Rows:
     """`rows` after a chain of nodes, given from the top down. Only the top one may call a function."""
-    node = fed(chain[-1], [[rows]])
+    node = _over(chain, rows)
     known = {name for each in chain[1:2] for name in getattr(each, "names", ())} - {_MASK}
-    for upper in reversed(chain[:-1]):
-        node = with_children(upper, [node])
-    if getattr(node, "with_indices", False):
-        node.function = _with_offset(node.function, first_index)
     if kind(node) == "map" and node.remove_columns and known and known <= set(node.remove_columns):
         # `remove_columns=data.column_names` means all of them, also the keys that only these rows have.
-        found = set().union(*rows) if isinstance(rows, list) else rows.column_names
-        node.remove_columns = list({*node.remove_columns, *found})
+        names = set().union(*rows) if isinstance(rows, list) else rows.column_names
+        node.remove_columns = list({*node.remove_columns, *names})
+    if getattr(node, "with_indices", False):
+        node.function = _with_offset(node.function, first_index)
     loops: list[tuple[asyncio.AbstractEventLoop, Any]] = []
     node._owned_loops_and_tasks = loops
     found: list[Any] = []
@@ -227,18 +226,32 @@ def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0
     except Exception as error:
         if not is_damage(error) or kind(node) not in ("map", "filter") or column_change(node) is not None:
             raise
-        runs = found if as_tables else [found]
-        if node.batched and len(chain) > 1:
-            # If a row could not be decoded, the function has not seen the rows before it in its batch.
-            good = count_good(functools.partial(run, chain[1:], False), rows)
-            start = good - good % node.batch_size if (node.batch_size or 0) > 0 else 0
-            if start < good < len(rows):
-                runs.append(run(chain, as_tables, rows[start:good], first_index + start))
-        raise CutShort(compact(runs), error) from None
+        start, stop = _unseen(chain, rows)
+        rest = run(chain, as_tables, rows[start:stop], first_index + start) if start < stop else []
+        raise CutShort(compact([*found, rest] if as_tables else [found, rest]), error) from None
     finally:
         for loop, _ in loops:
             if not loop.is_running():
                 loop.close()
+
+
+def _over(chain: Sequence[Node], rows: Rows) -> Node:
+    node = fed(chain[-1], [[rows]])
+    for upper in reversed(chain[:-1]):
+        node = with_children(upper, [node])
+    return node
+
+
+def _unseen(chain: Sequence[Node], rows: Rows) -> tuple[int, int]:
+    """The range of good rows that never reached the top node's function, because a later one could not be decoded."""
+    top, *passive = chain
+    if not passive or (good := count_good(functools.partial(run, passive, False), rows)) == len(rows):
+        return 0, 0
+    given: list[Any] = []
+    with contextlib.suppress(Exception):
+        given.extend(items(_over(passive, rows), False))
+    batch_size = (top.batch_size if (top.batch_size or 0) > 0 else len(rows)) if top.batched else 1
+    return len(given) // batch_size * batch_size, good
 
 
 def _with_offset(function: Callable[..., Any], offset: int) -> Callable[..., Any]:

@@ -23,8 +23,9 @@ def digest(rows: Rows) -> str:
         _add_values(hasher, rows, 0)
     elif len(rows):
         for name, column in sorted(zip(rows.column_names, rows.columns, strict=True), key=lambda pair: pair[0]):
-            hasher.update(name.encode())
-            _add_column(hasher, column)
+            if not (column.null_count == len(column) and is_objects(column)):  # No row has that column.
+                hasher.update(name.encode())
+                _add_column(hasher, column)
     return hasher.hexdigest()[:8]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from samestep.batching.labels import MASKS
+from samestep.batching.objects import ABSENT, as_numbers, is_objects, objects
 from samestep.batching.spans import is_list, is_number
 from samestep.data.encoders import Encoder, open_encoder
 from samestep.data.opening import open_stream
@@ -15,6 +16,7 @@ from samestep.errors import DataError
 from samestep.faults import Damaged
 from samestep.settings import Settings
 from samestep.sources import Piece, Rows, Stream
+from samestep.stream.columns import is_untyped, untyped
 
 IDS = "input_ids"
 _PER_TOKEN = ("labels", *MASKS)
@@ -38,8 +40,11 @@ class Tokenized(Stream):
         self._texts, self._encoder, self._column = texts, encoder, column
         self.units, self.shuffled, self.endless, self.pure = texts.units, texts.shuffled, texts.endless, texts.pure
         self.marks_fit_any_size = texts.marks_fit_any_size
-        self.values_changed_since_format_1 = texts.values_changed_since_format_1
         self.recognises_itself = texts.recognises_itself
+
+    @property
+    def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
+        return self._texts.values_changed_since_format_1
 
     def decode(self, ids: Any) -> str:
         """The text of a list, array or tensor of ids, with its special tokens."""
@@ -107,7 +112,7 @@ class Tokenized(Stream):
             lists = [name for name in _PER_TOKEN if name in names and any(_has_numbers(row.get(name)) for row in rows)]
         else:
             names = rows.column_names
-            kinds = {name: rows[name].type for name in _PER_TOKEN if name in names}
+            kinds = {name: as_numbers(rows[name]).type for name in _PER_TOKEN if name in names}
             lists = [name for name, kind in kinds.items() if is_list(kind) and is_number(kind.value_type)]
         if self._column not in names:
             raise DataError(
@@ -128,16 +133,27 @@ class Tokenized(Stream):
             values = rows[self._column].cast(pa.large_binary()).to_pylist()
             return [None if value is None else value.decode(errors="surrogateescape") for value in values]
 
+    def _kept(self, field: pa.Field, column: Any) -> tuple[pa.Field, Any] | None:
+        """A column beside the text, without what is no single value."""
+        if field.name in (self._column, IDS):
+            return None
+        is_single = not (pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType))
+        if not is_untyped(field):
+            return (field, column) if is_single else None
+        if is_objects(field):
+            cells = zip(column.to_pylist(), column.is_valid().to_pylist(), strict=True)
+            column = objects([value if is_there and _is_single(value) else ABSENT for value, is_there in cells])
+        elif not is_single:
+            column = objects([ABSENT] * len(column))
+        # Other rows may hold single values there, or lack the column.
+        return untyped(field.name, column.type, optional=True), column
+
     def _with_ids(self, rows: Rows, texts: list[str]) -> Rows:
         ids = self._encoder.encode(texts)
         if not isinstance(rows, list):
-            kept = {
-                field.name: values
-                for field, values in zip(rows.schema, rows.columns, strict=True)
-                if field.name != self._column
-                and not (pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType))
-            }
-            return pa.table({**kept, IDS: ids})
+            others = [found for each in zip(rows.schema, rows.columns, strict=True) if (found := self._kept(*each))]
+            fields, columns = zip(*others, (pa.field(IDS, ids.type), ids), strict=True)
+            return pa.Table.from_arrays(list(columns), schema=pa.schema(fields))
         # Python rows stay Python rows: Arrow would cast, or refuse, a column whose type differs from row to row.
         values, ends = ids.values.to_numpy(), ids.offsets.to_numpy()
         return [

@@ -44,7 +44,7 @@ def documents(rows: Rows, column: str) -> tuple[pa.Table, Ints]:
 def _without_objects(table: pa.Table) -> pa.Table:
     """Lists that mix integers and floats become floats. A key that only some rows have is no part of a document."""
     for place, field in enumerate(table.schema):
-        if is_objects(field) and (not is_optional(field) or field.name.endswith(("labels", "mask", "masks"))):
+        if is_objects(field) and (not is_optional(field) or field.name in ("labels", *MASKS)):
             column = as_numbers(table.column(place))
             table = table.set_column(place, untyped(field.name, column.type), column)
     return table
