@@ -214,8 +214,7 @@ class BaseLoader(ABC):
         if self._lookout and self._lookout[0] != self.topology:
             self._close_lookout()
         if not self._lookout and len(self.topology.members) > 1 and (channel := self._lookout_channel):
-            # A rank that stalls reports that at the timeout, and the others must still be listening then.
-            self._lookout = self.topology, Lookout(self.topology.connect(2 * self.timeout, channel))
+            self._lookout = self.topology, Lookout(self.topology.connect(self.timeout, channel))
             finalize(self, self._lookout[1].close)
         if not self._lookout:
             return self._fetch(batches)

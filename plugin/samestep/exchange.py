@@ -149,7 +149,9 @@ class GlooExchange(Exchange):
         """The group. A collective that fails or is interrupted leaves the ranks out of step, so it ends the group."""
         try:
             if self._group is None:
-                self._meeting = Meeting(self._members, self.rank, self._channel, self._timeout)
+                # A rank whose reading stalls says so at the timeout, and the others must still be listening then.
+                patience = self._timeout + min(self._timeout / 2, 5.0)
+                self._meeting = Meeting(self._members, self.rank, self._channel, patience)
                 self._group = self._meeting.group()
             yield self._group
         except BaseException as error:

@@ -106,8 +106,8 @@ class IndexedFeed(Feed):
                     batch = watchdog.call(partial(fetcher.batch, task))
                 except Stalled:
                     raise DataError(
-                        f"The loader has read nothing for {settings.timeout:g} s, in the rows {task[1].tolist()!s:.200} "
-                        "of the data set. Check the storage and the transforms, or raise `timeout`."
+                        f"The loader has read nothing for {settings.timeout:g} s, in the rows "
+                        f"{task[1].tolist()!s:.200}. Check the storage and the transforms, or raise `timeout`."
                     ) from None
                 yield pin(batch) if settings.pin_memory else batch
 

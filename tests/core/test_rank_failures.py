@@ -184,3 +184,19 @@ def test_several_tasks_with_no_process_group_are_refused(monkeypatch, name):
     with pytest.raises(TopologyError, match=f"{name} says that the job has 4 ranks"):
         next(iter(Loader(ROWS, 2)))
     assert len(list(Loader(ROWS, 2, topology=Topology.simulated(0, 1)))) == 24
+
+
+def stall(row):
+    if row["id"] == 33:
+        threading.Event().wait()
+    return row
+
+
+def stall_on_one_rank():
+    dist.barrier()
+    with pytest.raises(DataError, match=r"read nothing for 3 s.*file-1"):
+        list(Loader(Files([30, 30], change=stall), 2, shuffle_buffer=4, timeout=3))
+
+
+def test_a_stall_on_one_rank_is_named_on_all():
+    run_processes(2, stall_on_one_rank, timeout=60)
