@@ -31,26 +31,28 @@ def with_labels(batch: Any) -> Any:
 
 def collate_checked(collate_fn: Any, rows: list[Any], pack: Pack | None = None) -> Any:
     """`collate_fn(rows)`, held to the rows' loss masks and, if they are packed, to their documents' borders."""
-    positions = torch.stack([row["position_ids"] for row in rows]) if pack and pack.require_borders else None
-    batch = _collate_with_labels(collate_fn, rows, packed=pack is not None)
-    if positions is not None:
-        check_borders(positions, batch)
-    return batch
-
-
-def _collate_with_labels(collate_fn: Any, rows: list[Any], *, packed: bool) -> Any:
-    """Collators often drop the masks, or make new labels from the tokens. That is put right here."""
-    masked = any(map(_has_mask, rows))
-    if not (masked or (packed and "input_ids" in rows[0])):
-        return collate_fn(rows)
-    # Taken first, because a collate_fn may change its rows.
-    wanted = [
-        (_tensor(row["input_ids"]).clone(), labels)
-        for row in rows
-        if "input_ids" in row and (labels := _labels(row)) is not None and labels.ndim == 1
-    ]
+    # What is wanted is copied first, because a collate_fn may change its rows.
+    if pack is None:
+        if not any(map(_has_mask, rows)) or not all(isinstance(row, Mapping) and "input_ids" in row for row in rows):
+            return collate_fn(rows)
+        wanted = [(_tensor(row["input_ids"]).clone(), each) for row in rows if (each := _labels(row)) is not None]
+        if len(wanted) < len(rows) or wanted[0][0].ndim != 1:
+            return collate_fn(rows)
+        return _with_wanted(collate_fn(rows), wanted, masked=True)
+    masked = not rows[0].keys().isdisjoint(MASKS)
+    names = pack.column, "labels", "position_ids"
+    tokens, labels, positions = (torch.stack([row[name] for row in rows]) for name in names)
     batch = collate_fn(rows)
-    if len(wanted) < len(rows) or not isinstance(batch, MutableMapping) or not (masked or "labels" in batch):
+    if pack.require_borders:
+        check_borders(positions, batch)
+    if isinstance(batch, Mapping) and isinstance(made := batch.get("labels"), torch.Tensor) and made.equal(labels):
+        return batch
+    return _with_wanted(batch, list(zip(tokens, labels, strict=True)), masked=masked)
+
+
+def _with_wanted(batch: Any, wanted: list[tuple[torch.Tensor, torch.Tensor]], *, masked: bool) -> Any:
+    """Collators often drop the masks, or make new labels from the tokens. `wanted` has each row's tokens and labels."""
+    if not isinstance(batch, MutableMapping) or not (masked or "labels" in batch):
         return batch
     if (labels := _placed(wanted, batch)) is not None:
         batch["labels"] = labels
