@@ -53,7 +53,7 @@ def source_for(data):
     formats = sorted({FORMATS.get(suffix, "text") for suffix in suffixes})
     if len(formats) > 1:
         sys.exit(f"The files at {data!r} are of several formats, {formats}. Pick one with a pattern: 'web/*.jsonl'.")
-    return {"path": formats[0], "data_files": [glob.escape(str(file)) for file in files]}
+    return {"path": formats[0], "data_files": list(map(str, files))}
 
 
 def launch(folder, ranks, arguments):
