@@ -102,7 +102,8 @@ def test_json_keys_may_be_missing_in_any_file(tmp_path):
 @both_ways
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 @pytest.mark.parametrize(
-    ("first", "second"), [(7, "007"), ("x", 7), (True, 1), (1, True), ([1], ["1"]), ({"a": 1}, {"a": "1"})]
+    ("first", "second"),
+    [(7, "007"), ("x", 7), (True, 1), (1, True), ([1], ["1"]), ({"a": 1}, {"a": "1"}), ({"a": 1}, {"b": 1})],
 )
 def test_files_that_disagree_on_a_type_keep_their_values(tmp_path, source, suffix, first, second):
     write(tmp_path / f"a.{suffix}", [{"code": first, "text": "a"}])

@@ -211,6 +211,12 @@ def test_csv_text_beyond_the_sample_stays_as_written(tmp_path, source):
     assert repr([row["n"] for row in loaded(source(tmp_path, "csv"))]) == repr([1, "007", "abc", 1.5, 2**64, *[1] * 15])
 
 
+def test_a_declared_label_may_be_a_word_for_no_value(tmp_path):
+    (tmp_path / "a.csv").write_text("label,n\nNone,007\nmild,NA\n")
+    features = Features(label=datasets.ClassLabel(names=["mild", "None"]), n=Value("int32"))
+    assert read_all(load(tmp_path, "csv", features=features)) == [{"label": 1, "n": 7}, {"label": 0, "n": None}]
+
+
 def test_csv_options_for_values_are_honoured(tmp_path):
     (tmp_path / "a.csv").write_text("n;ok;word;code\n1.234,5;ja;-;007\n-;nein;x;008\n")
     options = {"decimal": ",", "thousands": ".", "true_values": ["ja"], "false_values": ["nein"], "na_values": ["-"]}
@@ -269,6 +275,7 @@ def test_a_path_that_exists_is_no_pattern(tmp_path, monkeypatch, name, suffix):
         write(tmp_path / decoy / f"{decoy}.{suffix}", [{"text": "decoy"}])
     (folder := tmp_path / name).mkdir()
     path, kind = write(folder / f"{name}.{suffix}", rows := [{"text": "meant"}]), FORMATS[suffix]
+    assert rows[0] in read_all(SourceConfig(path=kind, data_files=f"{tmp_path}/*/*"))
     monkeypatch.chdir(folder)
     for files_given in str(path), [path.name], f"{folder}/*.{suffix}", {"train": f"*.{suffix}"}:
         assert read_all(SourceConfig(path=kind, data_files=files_given)) == rows

@@ -168,7 +168,8 @@ class CsvFiles(LineFiles):
         kind = self.schema.field(name).type if name in self.schema.names else pa.string()
         if not self.declared and kind in (pa.string(), pa.bool_(), pa.int64(), pa.float64()):
             return reader.read(cells, kind)
-        if pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_decimal(kind):
+        has_word_label = not reader.missing.isdisjoint(getattr(self.features[name], "names", ()))
+        if has_word_label or pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_decimal(kind):
             return reader.read(cells, pa.string())
         # Where numbers are declared, "007" is one and "NA" is none. The cast does the rest.
         return reader.read(["" if cell in reader.missing else cell for cell in cells], reader.type_of(set(cells)))

@@ -35,17 +35,13 @@ def _literal(pattern: Any, base: Path) -> list[Any]:
         return [pattern]
     path = base / pattern
     existing = next(each for each in (path, *path.parents) if each.exists())
-    if not _is_special(existing):
-        return [pattern]
     escaped = str(glob.escape(str(existing)) / path.relative_to(existing))
-    if "::" not in escaped:
-        return [escaped]
+    files = sorted(glob.glob(escaped, recursive=True))  # noqa: PTH207
+    if not any("::" in file for file in files):
+        return [escaped if _is_special(existing) else pattern]
     # fsspec splits every path at "::", and has no way to escape that.
     fsspec.register_implementation(_PROTOCOL, _QuotedFiles, clobber=True)
-    files = [file for file in sorted(glob.glob(escaped, recursive=True)) if Path(file).is_file()]  # noqa: PTH207
-    if not files:
-        raise FileNotFoundError(f"Unable to find {str(path)!r}")
-    return [f"{_PROTOCOL}://{quote(file)}" for file in files]
+    return [f"{_PROTOCOL}://{quote(file)}" for file in files if Path(file).is_file()]
 
 
 def _is_special(path: Path) -> bool:

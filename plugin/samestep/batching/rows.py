@@ -126,7 +126,9 @@ def _joined_column(tables: list[pa.Table], name: str) -> pa.ChunkedArray:
     """In a common Arrow type where there is one, and otherwise as objects."""
     parts = [table.select([name] if name in table.column_names else []) for table in tables]
     fields = [field for part in parts for field in part.schema]
-    if not any(map(is_objects, fields)):
+    # Arrow would give each struct the keys of the others. Fields with metadata are those whose type may vary.
+    structs = {str(field.type) for field in fields if "struct<" in str(field.type)}
+    if not (any(map(is_objects, fields)) or (len(structs) > 1 and any(field.metadata for field in fields))):
         with suppress(TypeError, pa.ArrowException):
             reduce(common_kind, (kind_of(field.type) for field in fields))
             return pa.concat_tables(parts, promote_options="permissive")[name]
