@@ -92,6 +92,29 @@ def test_a_transform_with_its_own_generator_does_not_stop_an_indexed_resume():
     assert rest == Job(1, 4).run(Rows(0), 5)[0][12:]
 
 
+class Remembering(Rows):
+    """Reading moves its open shard and its count of reads, and opens a handle once."""
+
+    shard, reads, handle = -1, 0, None
+
+    def __getitem__(self, index):
+        self.shard, self.reads, self.handle = index // 10, self.reads + 1, self.handle or 3
+        return self.rows[index]
+
+
+class Flipping(Rows):
+    def __getitem__(self, index):
+        return {"id": self.rows[index]["id"], "flipped": random.SystemRandom().random()}
+
+
+@pytest.mark.parametrize("kind", [Remembering, Flipping])
+@pytest.mark.parametrize("batches", [1, 30])
+def test_other_data_is_refused_although_reading_changes_the_data_set_or_some_fields(kind, batches):
+    state = saved(kind(0), batches, repeat=True)
+    assert_refused(Loader(kind(500), 4), state, "digest of sample rows")
+    Loader(kind(0), 4).load_state_dict(state)
+
+
 def test_rows_that_changed_in_a_file_of_the_same_size_name_the_file():
     state, changed = saved(Files([20, 9])), Files([20, 9])
     changed.content[1][4]["input_ids"][0] += 1

@@ -225,6 +225,14 @@ def test_an_endless_stream_goes_on_resumes_and_leaves_no_worker(workers, already
     assert set(multiprocessing.active_children()) <= others
 
 
+@pytest.mark.parametrize("kind", [ways.Rewinding, ways.SlicingOneGenerator, ways.ShufflingInPlace, ways.Strided])
+def test_a_loaders_order_is_the_same_with_a_worker(kind):
+    def make(topology):
+        return Loader(kind(range(10)), 2, shuffle=False, collate_fn=list, num_workers=2, topology=topology)
+
+    assert epochs_with_resumes(make, 1, 0, resumes=1) == bare_epochs(DataLoader(kind(range(10)), 2, collate_fn=list))
+
+
 def test_a_loader_names_the_workers_that_a_stream_needs():
     class Tolerant(ways.Stream):
         def __iter__(self):

@@ -2,12 +2,13 @@ import json
 import random
 from pathlib import Path
 
+import datasets
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 from samestep import ConfigError, DataError, StateError, Topology, prepare
 from tests.foreign.helpers import Declared, TokenBudget, flat, megatron_samplers, on_ranks, over, plain, saved, take
@@ -179,6 +180,22 @@ def test_another_rank_count_is_refused_where_the_order_does_not_allow_it(make, r
 def test_a_state_of_other_data_or_settings_is_refused(other, message):
     with pytest.raises(StateError, match=message):
         other().load_state_dict(saved(prepare(plain(13, 2, shuffle=True))))
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        list,
+        lambda rows: TensorDataset(torch.tensor(rows)),
+        lambda rows: Subset(range(99), rows),
+        lambda rows: datasets.Dataset.from_dict({"x": rows}).with_transform(dict),
+    ],
+)
+def test_a_state_of_other_rows_is_refused_where_reading_them_runs_no_user_code(kind):
+    state = saved(prepare(DataLoader(kind(range(20)), 2)))
+    prepare(DataLoader(kind(range(20)), 2)).load_state_dict(state)
+    with pytest.raises(StateError, match="digest of sample rows"):
+        prepare(DataLoader(kind(range(1, 21)), 2)).load_state_dict(state)
 
 
 @pytest.mark.parametrize("batches", [2, 7, 14])

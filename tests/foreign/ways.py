@@ -114,6 +114,26 @@ class WithState(Stream):
         self.done = 0
 
 
+class GoingOnFromItsState(WithState):
+    """Each epoch has the next rows of an endless source."""
+
+    def __iter__(self):
+        for row in self.rows[self.done % len(self.rows) :]:
+            self.done += 1
+            yield row + 1000 * ((self.done - 1) // len(self.rows))
+
+
+class StartingAtTheLoadedState(WithState):
+    start = 0
+
+    def load_state_dict(self, state):
+        self.start = self.done = state["done"]
+
+    def __iter__(self):
+        for self.done, row in enumerate(self.rows[self.start :], self.start + 1):  # noqa: B020
+            yield row
+
+
 class TooShort(Stream):
     def __len__(self):
         return 1
@@ -184,6 +204,8 @@ WHOLE_STREAMS = [
     ShufflingInPlace,
     WithSetEpoch,
     WithState,
+    GoingOnFromItsState,
+    StartingAtTheLoadedState,
     TooShort,
     TooLong,
 ]

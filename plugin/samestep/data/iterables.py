@@ -25,6 +25,8 @@ class _Start(NamedTuple):
     draws: bool
     asked: set[str]
     """What the stream wanted to know about its worker."""
+    moves_on: bool = False
+    """True if a second trip was seen to begin with other rows."""
 
 
 class OpenPass:
@@ -57,6 +59,7 @@ class Reiterable(Stream):
     """One unit, with one `iter()` for each pass. A resume replays the pass up to its place."""
 
     recognises_itself = True
+    _identifying = False
     _paused: OpenPass | None
 
     def __init__(self, data: Any) -> None:
@@ -88,9 +91,17 @@ class Reiterable(Stream):
         return f"the {type(self._data).__name__}"
 
     def identity(self) -> dict[str, Any]:
-        return {_RANDOM_DIGEST if self._start.draws else _DIGEST: self._start.digest}
+        if self._identifying:
+            return {}  # A signal handler saves a state while the first rows are being read.
+        try:
+            self._identifying = True
+            return {_RANDOM_DIGEST if self._start.draws else _DIGEST: self._start.digest}
+        finally:
+            self._identifying = False
 
     def matches(self, identity: dict[str, Any]) -> bool:
+        if not identity:
+            return True
         if self._start.draws:
             # Format 1 drew these rows under another seed. The digests of its open round still tell other data.
             return _DIGEST in identity or identity.get(_RANDOM_DIGEST) == self._start.digest
@@ -102,12 +113,16 @@ class Reiterable(Stream):
         if paused:
             paused.trip.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_paused": None}
+
     def _trip(self, pass_index: int) -> Trip:
         return LocalTrip(self._data, self._seeds, pass_index)
 
     def _keeps_history(self) -> bool:
-        """Whether one stream object serves all passes. A loader's workers get a new copy in each epoch."""
-        return self._settings is None or self._settings.repeat or not self._settings.num_workers
+        """Whether a pass may depend on those before it. A loader's workers get a new copy of the stream each epoch."""
+        settings = self._settings
+        return not (settings and settings.num_workers) or settings.repeat or self._start.moves_on
 
     def _forget(self) -> None:
         vars(self).pop("_start", None)
@@ -140,7 +155,8 @@ class Reiterable(Stream):
     def _probe(self, _: None) -> _Start:
         pose_as(info := WorkerInfo(0, 1, 0, self._data))
         current = retrying(lambda: self._open(0), self._retries)
-        return _Start(current.digest, current.trip.draws, info.asked)
+        moves_on = current.trip.changes and OpenPass(self._trip(0), 0).digest != current.digest
+        return _Start(current.digest, current.trip.draws, info.asked, moves_on)
 
     def _check_workers(self) -> None:
         start = vars(self).get("_start")

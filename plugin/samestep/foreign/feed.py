@@ -2,15 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from samestep.errors import TopologyError
 from samestep.state import differences
 
 
-@dataclass
-class Cursor:
+class Cursor(NamedTuple):
     """A place in a foreign order."""
 
     pass_index: int = 0
@@ -43,6 +41,9 @@ class Feed(ABC):
     drop_last: bool
     loop_workers: bool
     """Whether there are workers that must end when a loop is left."""
+    talks_within_a_pass: bool
+    """Whether `turns` needs the other ranks even to go on with a pass that it had begun before."""
+    borrows_generators = True
     settings: dict[str, Any]
     """What decides the order, apart from the rank count and the batch size."""
     stream_workers = 1
@@ -76,6 +77,13 @@ class Feed(ABC):
 
     def keep_steps_whole(self) -> None:  # noqa: B027
         """Drop a last micro-step that lacks a batch for some rank, unless the user has asked to keep it."""
+
+    def compare_again(self) -> None:  # noqa: B027
+        """The loader is being moved, so the next `turns` must check that all ranks are at one place."""
+
+    def abandon(self) -> None:
+        """Forget all that an error or an interrupt may have left half done."""
+        self.close()
 
     def close(self) -> None:  # noqa: B027
         """Stop the workers that outlive a pass."""

@@ -1,7 +1,9 @@
 """Turns a sampler's yields into batches, here or in torch's workers, as the user's DataLoader would."""
 
 import os
+import signal
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -10,8 +12,10 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from samestep.batching.digest import digest
 from samestep.batching.nested import pin
+from samestep.errors import DataError
 from samestep.foreign.adapters import LoaderParts
 from samestep.order.keys import key
+from samestep.progress import Stalled, Watchdog
 from samestep.seeding import borrowed_generators, seed_generators, seeded_call
 from samestep.workers import results_of, tie_to_parent, unchanged
 
@@ -51,11 +55,16 @@ class Fetcher:
 
     def _fetch_here(self, tasks: Iterable[Task]) -> Iterator[Any]:
         reader, pinned = self._reader, pins(self._parts)
-        for indices, seed, pass_index in tasks:
-            if pass_index != reader.epoch:
-                reader.set_epoch(pass_index)
-            batch = seeded_call(seed, reader.read, indices)
-            yield pin(batch) if pinned else batch
+        timeout = self._parts.worker_options["timeout"]
+        with closing(Watchdog(timeout)) as watchdog:
+            for indices, seed, pass_index in tasks:
+                if pass_index != reader.epoch:
+                    reader.set_epoch(pass_index)
+                try:
+                    batch = watchdog.call(partial(seeded_call, seed, reader.read, indices))
+                except Stalled:
+                    raise stalled(timeout) from None
+                yield pin(batch) if pinned else batch
 
     def _fetch_in_workers(self, tasks: Iterable[Task]) -> Iterator[Any]:
         self._tasks.current = tasks
@@ -71,6 +80,12 @@ class Fetcher:
 def from_one_worker(parts: LoaderParts, reader: Dataset[Any], seed: int, **options: Any) -> Generator[Any, None, None]:
     """The items of `reader`, from a worker that ends with them."""
     return results_of(_worker_loader(parts, reader, seed, num_workers=1, persistent_workers=False, **options))
+
+
+def stalled(timeout: float) -> DataError:
+    return DataError(
+        f"The data set has given nothing for {timeout:g} s. Check the storage and the transforms, or raise `timeout`."
+    )
 
 
 def pins(parts: LoaderParts) -> bool:
@@ -149,6 +164,9 @@ class _Probe(Dataset[str | None]):
 
 def _start_worker(parent: int, dataset: Any, own_init: Callable[[int], None] | None, worker_id: int) -> None:
     tie_to_parent(parent)
+    signal.signal(
+        signal.SIGINT, signal.SIG_IGN
+    )  # After Ctrl-C the loop may go on. If not, the parent ends its workers.
     # User code looks for its own data set in the worker info, which torch has made read-only.
     object.__setattr__(get_worker_info(), "dataset", dataset)
     if own_init:

@@ -57,7 +57,9 @@ class SamplerFeed(Feed):
         self._grid: Grid | None = None
         if info.samples is not None and self.batch_size:
             self._grid = Grid(info, info.samples, self.batch_size, self._size)
-        self._negotiates = self._sharded and self._grid is None
+        self._negotiates = self.talks_within_a_pass = self._sharded and self._grid is None
+        self._compared: tuple[int, str] | None = None
+        """The pass that the ranks have agreed on, and the digest of this rank's first yields in it."""
         self.settings = {"seed": seed, **{f"sampler {name}": value for name, value in info.settings.items()}}
         if isinstance(parts.dataset, Sized) and not self._negotiates:
             self.settings["rows"] = len(parts.dataset)
@@ -70,7 +72,8 @@ class SamplerFeed(Feed):
             self._lengths = exchange().all_gather(self._length(0))
 
     def turns(self, start: Cursor) -> Iterator[Turn]:
-        if not start.batches and start.bookmark not in ((), self.end_bookmark):
+        is_new = self._compared is None or self._compared[0] != start.pass_index
+        if is_new and not start.batches and start.bookmark not in ((), self.end_bookmark):
             # Saved between two passes: the bookmark is that of the earlier one, which must be replayed in any case.
             for _ in self._turns(Cursor(start.pass_index - 1), start.bookmark):
                 pass
@@ -115,6 +118,13 @@ class SamplerFeed(Feed):
         if self._info.drop_last is None:
             self._info, self.drop_last = replace(self._info, drop_last=True), True
 
+    def compare_again(self) -> None:
+        self._compared = None
+
+    def abandon(self) -> None:
+        self._run.abandon()
+        self.close()
+
     def close(self) -> None:
         self._fetcher.close()
 
@@ -126,9 +136,16 @@ class SamplerFeed(Feed):
         chunks = self._run.chunks(pass_index, skipped, done) if self._grid else self._run.chunks(pass_index)
         yields: Iterator[Any] = chain.from_iterable(map(self._checked, chunks))
         head = self._take(yields, _COMPARED_YIELDS)
-        bookmark = self.end_bookmark = self._compare(start, head, saved)
-        if not (self._trusted or self._negotiates or pass_index or done or saved) and self._exchange().size > 1:
-            self._compare_data(head[:1])
+        # A rank may come back into a pass alone, as after an interrupt. It then cannot ask the others.
+        compared = pass_index, "" if self._grid else _digest(head)
+        if self._negotiates or self._compared is None or self._compared[0] != pass_index:
+            bookmark = self._compare(start, head, saved)
+            if not (self._trusted or self._negotiates or pass_index or done or saved) and self._exchange().size > 1:
+                self._compare_data(head[:1])
+            self.end_bookmark, self._compared = bookmark, compared
+        elif self._compared != compared:
+            raise self._other_indices(pass_index)
+        bookmark = self.end_bookmark
         yields, spare = chain(head, yields), list[Any]()
         if not self._grid:
             yields = islice(_noting(yields, spare) if self._negotiates else yields, skipped, None)
@@ -221,12 +238,14 @@ class SamplerFeed(Feed):
             return ()
         bookmark = (_digest(heads if self._sharded else heads[:1]),)
         if saved not in ((), bookmark):
-            raise StateError(
-                f"{self._name} does not yield the indices that it did in pass {start.pass_index} when the state was "
-                "saved. Build it with the same data, arguments and seed as then, and let it change "
-                "only through set_epoch()."
-            )
+            raise self._other_indices(start.pass_index)
         return bookmark
+
+    def _other_indices(self, pass_index: int) -> StateError:
+        return StateError(
+            f"{self._name} does not yield the indices that it did before in pass {pass_index}. Build it with the same "
+            "data, arguments and seed as then, and let it change only through set_epoch() or by being iterated."
+        )
 
     def _compare_data(self, first: list[Any]) -> None:
         """Refuse a data set that was cut by rank, where equal lengths hide that. User code is run for one row."""

@@ -48,7 +48,11 @@ class OwnStream:
         """None before the first pass. Then the stream's state at that time, if it could give one."""
         serves_all_passes = not parts.num_workers or parts.worker_options.get("persistent_workers")
         # A pass that ends with the shortest rank cannot be repeated alone.
-        self._keeps_history = serves_all_passes and not self._stateful and not (info.drop_last and topology.size > 1)
+        self._keeps_history = serves_all_passes and not (info.drop_last and topology.size > 1)
+        # With set_epoch() a stream's first state begins any pass. Without, its state may lead from pass to pass.
+        self._keeps_history = self._keeps_history and not (self._stateful and hasattr(self._dataset, "set_epoch"))
+        self._has_ended = False
+        """Whether the latest trip ran to the stream's end."""
         self._due = self._pass_index = 0
         self._reseeds = False
         self._worker: Workplace | None = None
@@ -59,14 +63,15 @@ class OwnStream:
         # A stream's own state does not hold the generators, so a jump needs seeds that depend on the place alone.
         self._reseeds = reseeds or self._stateful
         self._worker, role = worker, worker.role if worker else Role(0, 1)
-        if self._keeps_history:
-            repeat_passes(self._due, pass_index, self._repeat)
-        self._pass_index, self._due = pass_index, pass_index + 1
+        due, self._due, self._pass_index = self._due, pass_index + 1, pass_index
         groups = self._groups(place.state, place.number) if place.state else iter(())
         group = next(groups, None)
         # A stream's own state can be inexact, as that of datasets is after shuffle(). Replaying is the sure way.
         if not (group and digest(group[0]) == place.digest):
-            groups = self._groups("", 0)
+            if self._stateful and not (self._has_ended and due <= pass_index):
+                due, self._has_ended = 0, False
+            repeat_passes(due, pass_index if self._keeps_history else 0, self._repeat)
+            self._pass_index, groups = pass_index, self._groups("", 0)
             for number, _ in enumerate(islice(groups, max(place.number, 0)), 1):
                 if not number % _BATCHES_PER_TICK:
                     yield []
@@ -102,6 +107,7 @@ class OwnStream:
     def _groups(self, own_state: str, first: int) -> Iterator[tuple[list[Any], str]]:
         """Each batch's rows, with the stream's state before them."""
         size = self._info.batch_size or 1 if self._batched else 1
+        goes_on = self._goes_on
         with borrowed_generators():
             seed_generators(self._stream_key("open"))
             rows, states = self._open(own_state), generator_states()
@@ -116,11 +122,19 @@ class OwnStream:
                 group = list(islice(rows, size))
                 states = states if self._reseeds else generator_states()
             if not group or (len(group) < size and self._info.drop_last):
-                return
+                break
             yield group, state
+        if goes_on and not number:
+            yield from self._groups("", 0)  # The stream stays at its end until it is given its first state.
+        self._has_ended = True
+
+    @property
+    def _goes_on(self) -> bool:
+        return bool(self._stateful and self._keeps_history and self._has_ended)
 
     def _open(self, own_state: str) -> Iterator[Any]:
         self._begin()
+        self._has_ended = False
         if own_state and self._stateful:
             self._dataset.load_state_dict(json.loads(own_state))
         return rows_of(self._dataset)
@@ -132,6 +146,9 @@ class OwnStream:
             self._first_state = []
             with suppress(AttributeError):  # Some streams have a state only once they run, and then rewind themselves.
                 self._first_state = [copy.deepcopy(self._dataset.state_dict())] if self._stateful else []
+        elif self._goes_on:
+            # Some streams begin every trip at the state that was loaded last.
+            self._dataset.load_state_dict(self._dataset.state_dict())
         elif self._first_state:
             self._dataset.load_state_dict(copy.deepcopy(self._first_state[0]))
         if hasattr(self._dataset, "set_epoch"):

@@ -2,8 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import asdict, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple, NoReturn
 from weakref import finalize, proxy
 
 from pydantic import Field
@@ -37,6 +36,22 @@ class _State(Record):
     stream_workers: Annotated[int, Field(ge=1, le=1024, strict=True)] = 1
     reseeds_stream: bool = True
     data_digest: str | None = None
+
+
+class _Counters(NamedTuple):
+    position: int
+    epoch: int
+    next_epoch: int
+    ends_epoch: bool
+    in_epoch: int
+    in_step: int
+    cursor: Cursor
+    real: tuple[int | None, ...] | None
+    real_samples: int | None
+
+
+class _NoCopy(ConfigError, TypeError):
+    """A TypeError too, which is what code that tries to pickle expects."""
 
 
 class Prepared(BaseLoader):
@@ -105,6 +120,7 @@ class Prepared(BaseLoader):
             reached = not position or self._feed.locate(position - 1) != cursor
         else:
             cursor, before, reached = self._walk(position)
+            self._feed.compare_again()
         if not reached:
             raise ConfigError(
                 f"Cannot seek to position {position}, which is inside a micro-step of {width} samples. Seek to a "
@@ -143,6 +159,28 @@ class Prepared(BaseLoader):
         self._feed.close()
         super().close()
 
+    def __getstate__(self) -> NoReturn:
+        raise _NoCopy(
+            "A prepared loader cannot be copied or pickled, because its sampler or stream is under way. Prepare a new "
+            "DataLoader, and pass this loader's state_dict() to its load_state_dict()."
+        )
+
+    @property
+    def _borrows_generators(self) -> bool:
+        return self._feed.borrows_generators
+
+    def _counters(self) -> _Counters:
+        epoch = self.epoch, self._next_epoch, self.ends_epoch, self._in_epoch
+        return _Counters(self.position, *epoch, self._in_step, self._cursor, self._real, self.real_samples)
+
+    def _roll_back(self, at: _Counters) -> None:
+        self.position, self.epoch, self._next_epoch, self.ends_epoch, self._in_epoch = at[:5]
+        self._in_step, self._cursor, self._real, self.real_samples = at[5:]
+        if self.ends_epoch:
+            self._begin_epoch(self._next_epoch)
+        self._close_order()
+        self._feed.abandon()
+
     def _new_feed(self) -> Feed:
         # Weak references, here and for `_order`: the workers must stop as soon as the loader is dropped.
         loader = proxy(self)
@@ -150,6 +188,9 @@ class Prepared(BaseLoader):
 
     def _batches(self) -> Generator[Any, None, None]:
         try:
+            # An interrupt may have ended the order on some ranks only, and a new one begins with a collective.
+            if self._feed.talks_within_a_pass and not all(self.exchange.all_gather(self._order is not None)):
+                self._close_order()
             while not self.ends_epoch:
                 # Taken out while it runs: after an error it is dead, and the next call starts again from the cursor.
                 order, self._order = self._order or Prepared._passes(proxy(self)), None
@@ -165,7 +206,7 @@ class Prepared(BaseLoader):
     def _passes(self) -> Generator[Any, None, None]:
         while True:
             cursor = self._cursor
-            plan = _Plan(self._feed.turns(replace(cursor)))
+            plan = _Plan(self._feed.turns(cursor))
             coming = plan.coming
             if not plan.extend(self.grad_accum_steps):
                 self._leave_empty_pass()
@@ -194,9 +235,7 @@ class Prepared(BaseLoader):
         self.position += samples
         cursor = self._cursor
         if coming:
-            cursor.batches += 1
-            cursor.samples += samples
-            cursor.bookmark = coming[0].bookmark
+            self._cursor = Cursor(cursor.pass_index, cursor.batches + 1, cursor.samples + samples, coming[0].bookmark)
         else:
             self._cursor = self._after(cursor)
         self._in_epoch += 1
@@ -236,11 +275,10 @@ class Prepared(BaseLoader):
         """Go through the order up to a position: the cursor, the batches in earlier passes, and whether it is exact."""
         cursor, before, left = Cursor(), 0, position
         while left > 0:
-            for turn in self._feed.turns(replace(cursor)):
+            for turn in self._feed.turns(cursor):
                 if left <= 0:
-                    return replace(cursor, bookmark=turn.bookmark), before, not left
-                cursor.batches += 1
-                cursor.samples += turn.samples
+                    return cursor._replace(bookmark=turn.bookmark), before, not left
+                cursor = Cursor(cursor.pass_index, cursor.batches + 1, cursor.samples + turn.samples)
                 left -= turn.samples
             if not cursor.samples:
                 raise DataError(f"Cannot seek to position {position}: pass {cursor.pass_index} is empty.")
@@ -252,19 +290,20 @@ class Prepared(BaseLoader):
         return batches - batches % steps if self._feed.drop_last else batches + -batches % steps
 
     def _state(self) -> _State:
+        at = self._before or self._counters()
         return _State(
             settings=self._feed.settings,
             ranks=self.topology.size,
             batch_size=self._feed.batch_size,
-            position=self.position,
+            position=at.position,
             # After an epoch's last batch the state opens the next epoch, so that no loop after a resume is empty.
-            epoch=self._next_epoch if self.ends_epoch else self.epoch,
-            batches_in_epoch=0 if self.ends_epoch else self._in_epoch,
-            batches_in_step=self._in_step,
+            epoch=at.next_epoch if at.ends_epoch else at.epoch,
+            batches_in_epoch=0 if at.ends_epoch else at.in_epoch,
+            batches_in_step=at.in_step,
             stream_workers=self._feed.stream_workers,
             reseeds_stream=self._feed.reseeds_stream,
             data_digest=self._feed.data_digest,
-            **asdict(self._cursor),
+            **at.cursor._asdict(),
         )
 
     def _restore(self, state: _State) -> None:
@@ -315,6 +354,7 @@ class Prepared(BaseLoader):
     def _stop(self) -> None:
         self._interrupt()
         self._close_order()
+        self._feed.compare_again()
 
     def _close_order(self) -> None:
         order, self._order = self._order, None

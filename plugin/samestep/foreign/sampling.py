@@ -90,6 +90,10 @@ class SamplerRun:
         self._due, self._counted = pass_index + 1, {pass_index: yields}
         yield chunk
 
+    def abandon(self) -> None:
+        """The sampler may have been stopped at any instant, so the next pass is reached from the first."""
+        self._due = self._begun = None
+
     def _draw_like_a_dataloader(self, pass_index: int) -> None:
         # A DataLoader takes its workers' seed from its generator, and so moves a sampler that has the same one.
         if self._shares_generator and not (pass_index and self._parts.worker_options.get("persistent_workers")):

@@ -13,11 +13,11 @@ from samestep.exchange import Exchange
 from samestep.faults import public
 from samestep.foreign.adapters import LoaderParts, SamplerInfo
 from samestep.foreign.feed import Cursor, Feed, Turn, require_agreement
-from samestep.foreign.fetching import pins
+from samestep.foreign.fetching import pins, stalled
 from samestep.foreign.own_stream import OwnStream, Place, Request
 from samestep.foreign.shares import Item, Role, Workers
 from samestep.order.keys import key
-from samestep.progress import listening, tick
+from samestep.progress import Stalled, Watchdog, listening, tick
 from samestep.topology import Topology
 
 _SEVERAL = "*"
@@ -30,6 +30,8 @@ class ShardedStreamFeed(Feed):
     Where several workers take turns, a star and the places of all of them stand for that state.
     """
 
+    talks_within_a_pass = True
+
     def __init__(
         self, topology: Topology, exchange: Callable[[], Exchange], *, parts: LoaderParts, info: SamplerInfo, seed: int
     ) -> None:
@@ -38,6 +40,7 @@ class ShardedStreamFeed(Feed):
         self._topology, self._exchange, self._parts, self._seed = topology, exchange, parts, seed
         self.batch_size, self.drop_last = info.batch_size, bool(info.drop_last)
         self.loop_workers, self.stream_workers = parts.num_workers > 0, max(parts.num_workers, 1)
+        self.borrows_generators, self._timeout = not parts.num_workers, parts.worker_options["timeout"]
         self.settings = {"seed": seed, "stream": "already sharded"}
         self._stream = OwnStream(parts, info, seed, topology)
         self._workers = Workers(parts, self._stream.read)
@@ -47,9 +50,9 @@ class ShardedStreamFeed(Feed):
     def turns(self, start: Cursor) -> Iterator[Turn]:
         exchange, size = self._exchange(), self._topology.size
         require_agreement(exchange.all_gather({**self.settings, "pass": start.pass_index, "position": start.samples}))
-        with closing(self._batches(start)) as batches:
+        with closing(self._batches(start)) as batches, closing(Watchdog(self._timeout)) as watchdog:
             for number in count(start.batches):
-                batch, report = self._next(batches)
+                batch, report = self._next(partial(watchdog.call, partial(next, batches, None)))
                 reports = exchange.all_gather(report)
                 if not (all(reports) if self.drop_last else any(reports)):
                     return
@@ -80,10 +83,12 @@ class ShardedStreamFeed(Feed):
         received = exchange.all_to_all([batch if lender == exchange.rank else None for lender in lenders])
         return batch if reports[exchange.rank] else received[lenders[exchange.rank]]
 
-    def _next(self, batches: Iterator[tuple[Any, int, str]]) -> tuple[Any, Any]:
+    def _next(self, read: Callable[[], tuple[Any, int, str] | None]) -> tuple[Any, Any]:
         """A batch, and what to tell the other ranks: its size and bookmark, None at the end, or an error."""
         try:
-            found = listening(self._exchange().still_working, partial(next, batches, None))
+            found = listening(self._exchange().still_working, read)
+        except Stalled:
+            return None, stalled(self._timeout)
         except SamestepError as error:
             return None, error
         except Exception as error:

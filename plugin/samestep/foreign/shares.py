@@ -135,6 +135,9 @@ class Workers:
         while self.running:
             self.running.popitem()[1].close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"running": {}, "_unfinished": None}
+
     def _alone(
         self, first: _Share, count: int, start: Callable[[Role], _Share], begun: bool
     ) -> Generator[Item, None, list[_Share]]:

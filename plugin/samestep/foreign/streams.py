@@ -90,7 +90,12 @@ class _OfBatches(BaseLoader):
         return len(self._inner)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._inner.state_dict()
+        inner = self._inner
+        own, inner._before = inner._before, self._before or inner._before
+        try:
+            return inner.state_dict()
+        finally:
+            inner._before = own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._inner.load_state_dict(state)
@@ -127,6 +132,22 @@ class _OfBatches(BaseLoader):
     def close(self) -> None:
         super().close()
         self._inner.close()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._follow()
+
+    @property
+    def _lookout_channel(self) -> None:
+        return None  # The inner loader has a lookout.
+
+    def _counters(self) -> Any:
+        return self._inner._counters()
+
+    def _roll_back(self, counters: Any) -> None:
+        self._inner._interrupt()
+        self._inner._roll_back(counters)
+        self._follow()
 
     def _batches(self) -> Generator[Any, None, None]:
         self._inner.repeat = self.repeat

@@ -32,7 +32,7 @@ class WorkerStream(Reiterable):
 
     def identity(self) -> dict[str, Any]:
         identity = super().identity()
-        if self._layout[0] and (self._workers.asked or self._workers.has_init_fn):
+        if identity and self._layout[0] and (self._workers.asked or self._workers.has_init_fn):
             identity |= zip((_WORKERS, _TURN), self._layout, strict=True)
         return identity
 
@@ -40,7 +40,7 @@ class WorkerStream(Reiterable):
         layout = identity.get(_WORKERS, 0), identity.get(_TURN, self._layout[1])
         if not all(type(number) is int for number in layout) or not (0 <= layout[0] <= 1024 and layout[1] > 0):
             raise StateError(f"The state is damaged: it has {layout[0]!r:.40} workers. Use another checkpoint.")
-        if layout == self._layout:
+        if layout == self._layout or not identity:
             return super().matches(identity)
         other = copy.copy(self)
         other._layout = layout
@@ -48,6 +48,8 @@ class WorkerStream(Reiterable):
         other._workers.asked |= self._workers.asked
         if found := other.matches(identity):
             self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+            # The other workers' rows follow the first one's, in what may be the saved round.
+            self.values_changed_since_format_1 = not layout[0] and self._workers.asked == {"id"}
         other.stop_workers()
         return found
 

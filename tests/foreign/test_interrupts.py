@@ -1,0 +1,158 @@
+"""Signals, errors on one rank, stalls and copies of a prepared loader."""
+
+import copy
+import pickle
+import random
+import threading
+from itertools import islice
+
+import pytest
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from samestep import ConfigError, DataError, prepare
+from tests.core.test_interrupts import at_call, interrupt
+from tests.core.test_rank_failures import Holed, picky, train
+from tests.foreign import ways
+from tests.foreign.helpers import TokenBudget, over, plain, take
+from tests.foreign.test_resume import Restless, seeded
+from tests.support.ranks import run_processes, run_threads
+
+STREAMS = {
+    "stream": lambda: prepare(DataLoader(ways.Rewinding(range(13)), 2, collate_fn=list)),
+    "stream of batches": lambda: prepare(DataLoader(ways.WithSetEpoch([n, n] for n in range(7)), None)),
+}
+LOADERS = STREAMS | {
+    "shuffled": lambda: prepare(plain(13, 2, shuffle=True, drop_last=True), grad_accum_steps=4),
+    "own generator": lambda: prepare(seeded(), grad_accum_steps=2),
+    "unknown sampler": lambda: prepare(over(Restless())),
+    "own stream": lambda: prepare(DataLoader(ways.WithState(range(13)), 2, collate_fn=list), already_sharded=True),
+}
+
+
+def endless(loader):
+    while True:
+        for batch in loader:
+            yield loader.epoch, loader.position, batch
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_loop_that_goes_on_after_an_interrupt_gets_the_same_batches(name):
+    expected, draw, interrupts = list(islice(endless(LOADERS[name]()), 20)), random.Random(0), 0
+    for _ in range(40):
+        loader, got = LOADERS[name](), []
+        while len(got) < len(expected):
+            try:
+                with at_call(draw.randrange(1, 2500), interrupt):
+                    for each in islice(endless(loader), len(expected) - len(got)):
+                        got.append(each)
+            except KeyboardInterrupt:
+                interrupts += 1
+        assert got == expected
+    assert interrupts > 10
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_state_saved_in_a_signal_handler_goes_on_with_the_batch_that_was_being_made(name):
+    expected, draw, saves = list(islice(endless(LOADERS[name]()), 30)), random.Random(1), []
+
+    def run():
+        loader, got = LOADERS[name](), []
+        with at_call(draw.randrange(1, 1200), lambda: saves.append((len(got), loader.state_dict()))):
+            for each in islice(endless(loader), 20):
+                got.append(each)
+        return got
+
+    assert all(run() == expected[:20] for _ in range(40))
+    assert len(saves) > 10
+    for done, state in saves:
+        resumed = LOADERS[name]()
+        resumed.load_state_dict(state)
+        assert list(islice(endless(resumed), 10)) == expected[done : done + 10]
+
+
+@pytest.mark.parametrize("sampler_splits", [False, True])
+def test_ranks_go_on_together_when_only_one_was_interrupted_inside_the_loader(sampler_splits):
+    def rank_main(topology, interrupts):
+        def collate(rows):
+            if topology.rank and loader.position and interrupts:
+                raise interrupts.pop()
+            return rows
+
+        sampler = TokenBudget(30, topology.rank, 2) if sampler_splits else TokenBudget(30)
+        dataloader = DataLoader(range(30), batch_sampler=sampler, collate_fn=collate)
+        loader, got = prepare(dataloader, already_sharded=sampler_splits, topology=topology), []
+        try:
+            for batch in loader:
+                got.append(batch)
+                if not (topology.rank and interrupts):
+                    break
+        except KeyboardInterrupt:
+            pass
+        return got + take(loader, 12)
+
+    assert run_threads(2, lambda t: rank_main(t, [KeyboardInterrupt()])) == run_threads(2, lambda t: rank_main(t, []))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
+@pytest.mark.parametrize("name", [*LOADERS, "workers"])
+def test_a_copy_goes_on_by_itself_or_is_refused_with_a_remedy(name, duplicate):
+    make = LOADERS.get(name, lambda: prepare(DataLoader(ways.Strided(range(99)), 2, collate_fn=list, num_workers=2)))
+    with make() as loader:
+        take(loader, 3)
+        if name in LOADERS.keys() - STREAMS.keys():
+            with pytest.raises(ConfigError, match="load_state_dict"):
+                duplicate(loader)
+        else:
+            with duplicate(loader) as twin:
+                assert take(twin, 9) == take(loader, 9)
+
+
+class HoledStream(ways.Stream):
+    def __iter__(self):
+        return (Holed(15)[row] for row in self.rows)
+
+
+def fail_on_one_rank():
+    rank = dist.get_rank()
+    loaders = {
+        "row": lambda: prepare(DataLoader(Holed(15), 2, collate_fn=list)),
+        "last row of a pass": lambda: prepare(DataLoader(Holed(47), 2, collate_fn=list), repeat=True),
+        "worker": lambda: prepare(DataLoader(Holed(15), 2, collate_fn=list, num_workers=1)),
+        "collate_fn": lambda: prepare(DataLoader(Holed(-1), 2, collate_fn=picky)),
+        "own split": lambda: prepare(
+            DataLoader(Holed(15), batch_sampler=TokenBudget(48, rank, 2), collate_fn=list), already_sharded=True
+        ),
+        "stream": lambda: prepare(DataLoader(HoledStream(range(48)), 2, collate_fn=list, num_workers=1)),
+        "batches": lambda: prepare(DataLoader(ways.Stream([{"id": n}] for n in range(48)), None, collate_fn=picky)),
+        "own stream": lambda: prepare(
+            DataLoader(HoledStream(range(rank, 48, 2)), 2, collate_fn=list), already_sharded=True
+        ),
+    }
+    return {name: train(make()) for name, make in loaders.items()}
+
+
+def test_an_error_on_one_rank_is_raised_on_all():
+    first, second = run_processes(2, fail_on_one_rank, timeout=90)
+    for name in first:
+        assert "no such picture" in first[name][0], name
+        assert "no such picture" in second[name][0], name
+        assert first[name][1] == second[name][1], name
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_data_that_stalls_is_an_error_at_the_timeout_and_loses_no_row(streams):
+    stalls = [5]
+
+    def collate(rows):
+        if stalls and stalls[0] in rows:
+            stalls.clear()
+            threading.Event().wait()
+        return rows
+
+    dataloader, got = DataLoader(ways.Stream(range(8)) if streams else range(8), 2, collate_fn=collate), []
+    loader = prepare(dataloader, already_sharded=streams, timeout=0.5)
+    with pytest.raises(DataError, match=r"nothing for 0.5 s"):
+        got += loader
+    assert [*got, *loader] == [[0, 1], [2, 3], [4, 5], [6, 7]]
