@@ -98,7 +98,7 @@ def seed_worker(_):
     random.seed(torch.initial_seed())
 
 
-@pytest.mark.parametrize("kind", [ways.Rewinding, ways.SlicingOneGenerator, ways.CountingItsEpochs])
+@pytest.mark.parametrize("kind", [ways.Rewinding, ways.SlicingOneGenerator, ways.CountingAtItsEnd])
 @pytest.mark.parametrize(("already_sharded", "persistent"), [(None, True), (True, True), (None, False)])
 def test_a_stream_that_ignores_its_workers_comes_once(kind, already_sharded, persistent):
     def dataloader(workers):

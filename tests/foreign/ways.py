@@ -76,6 +76,14 @@ class CountingItsEpochs(Stream):
         return iter(random.Random(self.epochs).sample(self.rows, len(self.rows)))
 
 
+class CountingAtItsEnd(Stream):
+    epochs = 0
+
+    def __iter__(self):
+        yield from random.Random(self.epochs).sample(self.rows, len(self.rows))
+        self.epochs += 1
+
+
 class ShufflingInPlace(Stream):
     def __init__(self, rows):
         self.rows, self.generator = list(rows), np.random.default_rng(1)
@@ -201,6 +209,7 @@ WHOLE_STREAMS = [
     Seeking,
     SlicingOneGenerator,
     CountingItsEpochs,
+    CountingAtItsEnd,
     ShufflingInPlace,
     WithSetEpoch,
     WithState,

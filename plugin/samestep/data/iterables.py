@@ -6,7 +6,17 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from samestep.batching.digest import digest
-from samestep.data.trips import LocalTrip, Seeds, Trip, WorkerInfo, pose_as, repeat_passes, snapshot
+from samestep.data.trips import (
+    LocalTrip,
+    Seeds,
+    Trip,
+    WorkerInfo,
+    file_offsets,
+    may_depend_on_history,
+    pose_as,
+    repeat_passes,
+    snapshot,
+)
 from samestep.errors import DataError, SamestepError
 from samestep.faults import read_error, retrying
 from samestep.progress import catching_up, tick
@@ -75,7 +85,7 @@ class Reiterable(Stream):
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
         taken = mark or 0
-        if self._paused and self._paused.left_as != snapshot(self._data):
+        if self._paused and self._paused.left_as != self._look():
             self.close()  # Somebody else has iterated or changed the object.
         while True:
             current = self._open_at(pass_index, taken)
@@ -118,6 +128,9 @@ class Reiterable(Stream):
 
     def _trip(self, pass_index: int) -> Trip:
         return LocalTrip(self._data, self._seeds, pass_index)
+
+    def _look(self) -> Any:
+        return snapshot(self._data), file_offsets(self._data)
 
     def _keeps_history(self) -> bool:
         """Whether a pass may depend on those before it. A loader's workers get a new copy of the stream each epoch."""
@@ -168,7 +181,7 @@ class Reiterable(Stream):
             )
 
     def _pause(self, current: OpenPass) -> None:
-        current.left_as, self._paused = snapshot(self._data), current
+        current.left_as, self._paused = self._look(), current
 
     def _open_at(self, pass_index: int, taken: int) -> OpenPass:
         """The pass after `taken` rows. It is not paused while it runs, so that an error or an interrupt drops it."""
@@ -183,7 +196,7 @@ class Reiterable(Stream):
 
     def _repeat(self, pass_index: int) -> str | None:
         earlier = self._resume(pass_index, None)
-        while earlier.trip.changes and earlier.take(_MAX_PIECE_ROWS):
+        while may_depend_on_history(self._data, earlier.trip.changes) and earlier.take(_MAX_PIECE_ROWS):
             tick()
         earlier.trip.close()
         return earlier.digest if earlier.trip.changes else None

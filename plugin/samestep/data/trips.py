@@ -1,5 +1,6 @@
 """One trip through a hand-written stream, made as a DataLoader would make it."""
 
+import io
 import operator
 import os
 import random
@@ -68,7 +69,7 @@ class Trip(Protocol):
     draws: bool
     """Whether its first rows drew from the global generators."""
     changes: bool
-    """Whether its first rows changed the stream object, so that later passes may depend on this one."""
+    """Whether its first rows or its end changed the stream object, so that later passes may depend on this one."""
 
     def fill(self, rows: list[Any], count: int) -> None:
         """Append `count` rows, or fewer at the end. After an error, `rows` has those before it."""
@@ -101,10 +102,11 @@ class LocalTrip:
             if callable(set_epoch := getattr(data, "set_epoch", None)):
                 set_epoch(pass_index)
             self._states = generator_states()
+        self._at_first = snapshot(data, sees_generators=True)
 
     def fill(self, rows: list[Any], count: int) -> None:
         is_first, before = self._rows is None, self._states
-        looked = snapshot(self._data, sees_generators=True) if is_first else None
+        wanted_length = len(rows) + count
         with borrowed_generators():
             set_generator_states(before)
             self._rows = self._rows or rows_of(self._data)
@@ -119,7 +121,8 @@ class LocalTrip:
             self._states = generator_states()
         if is_first:
             self.draws = have_moved(before, self._states)
-            self.changes = snapshot(self._data, sees_generators=True) != looked
+        if is_first or len(rows) < wanted_length:
+            self.changes = self.changes or snapshot(self._data, sees_generators=True) != self._at_first
 
     def close(self) -> None:
         self._rows = iter(())
@@ -128,7 +131,7 @@ class LocalTrip:
 def repeat_passes(first: int, stop: int, repeat: Callable[[int], str | None]) -> None:
     """Go through earlier passes, since a stream that counts its epochs or shuffles in place depends on them.
 
-    `repeat` reads a pass and gives the digest of its first rows. It gives None if those leave the stream unchanged.
+    `repeat` reads a pass and gives the digest of its first rows. It gives None if the stream stays unchanged.
     """
     previous = None
     for pass_index in range(first, stop):
@@ -136,6 +139,11 @@ def repeat_passes(first: int, stop: int, repeat: Callable[[int], str | None]) ->
         if found in (None, previous):
             return
         previous = found
+
+
+def may_depend_on_history(data: Any, first_rows_change_it: bool) -> bool:
+    """Whether an earlier pass is worth reading. Without `set_epoch`, a stream may count its epochs at their end."""
+    return first_rows_change_it or not hasattr(data, "set_epoch")
 
 
 def rows_of(data: Any) -> Iterator[Any]:
@@ -178,6 +186,15 @@ def copied(row: Any) -> Any:
     return row.copy() if kind is np.ndarray else row
 
 
+def file_offsets(data: Any) -> list[int]:
+    """How far the open files among an object's attributes have been read."""
+    offsets = []
+    for value in getattr(data, "__dict__", {}).values():
+        with suppress(OSError, ValueError):
+            offsets += [os.lseek(value.fileno(), 0, os.SEEK_CUR)] if isinstance(value, io.IOBase) else []
+    return offsets
+
+
 def snapshot(value: Any, sees_generators: bool = False, depth: int = 3) -> Any:
     """A cheap value that differs once an object has been changed, in the ways in which streams change themselves.
 
@@ -201,8 +218,6 @@ def snapshot(value: Any, sees_generators: bool = False, depth: int = 3) -> Any:
     place = None
     if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "_io", "itertools"):
         place = object() if sees_generators else operator.length_hint(value)
-        with suppress(AttributeError, OSError, ValueError):
-            place = place, os.lseek(value.fileno(), 0, os.SEEK_CUR)  # type: ignore[attr-defined]
     entries = value if isinstance(value, dict) else getattr(value, "__dict__", {})
     inner = list(islice(entries.values(), _SNAPSHOT_ATTRIBUTES if depth else 0))
     return id(value), place, len(entries), [snapshot(item, sees_generators, depth - 1) for item in inner]

@@ -8,7 +8,7 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 from samestep.batching.digest import digest
-from samestep.data.trips import repeat_passes, rows_of, snapshot
+from samestep.data.trips import may_depend_on_history, repeat_passes, rows_of, snapshot
 from samestep.errors import StateError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo
 from samestep.foreign.shares import Item, Role, Workplace
@@ -98,11 +98,12 @@ class OwnStream:
         seeded_call(self._stream_key("open"), self._begin, None)
         before = snapshot(self._dataset, sees_generators=True)
         first = next(groups, None)
-        if first is None or snapshot(self._dataset, sees_generators=True) == before:
+        changed = snapshot(self._dataset, sees_generators=True) != before
+        if first is None or not may_depend_on_history(self._dataset, changed):
             return None
         for _ in groups:
             tick()
-        return digest(first[0])
+        return digest(first[0]) if changed or snapshot(self._dataset, sees_generators=True) != before else None
 
     def _groups(self, own_state: str, first: int) -> Iterator[tuple[list[Any], str]]:
         """Each batch's rows, with the stream's state before them."""

@@ -11,7 +11,7 @@ from typing import Any
 from samestep.batching.digest import digest
 from samestep.batching.wire import dumps
 from samestep.data.iterables import OpenPass, Reiterable
-from samestep.data.trips import LocalTrip, Seeds, Trip
+from samestep.data.trips import LocalTrip, Seeds, Trip, snapshot
 from samestep.errors import StateError
 from samestep.foreign.adapters import LoaderParts
 from samestep.foreign.shares import Item, Workers, Workplace
@@ -67,6 +67,10 @@ class WorkerStream(Reiterable):
         read = partial(_read_share, self._data, self._seeds, self._layout[1])
         self._workers = Workers(replace(self._parts, pin_memory=False), read, prefetch_factor=_MESSAGES_AHEAD)
 
+    def _look(self) -> Any:
+        # Forked workers share the offsets of open files with this process, and move them as they read ahead.
+        return snapshot(self._data) if self._in_workers else super()._look()
+
     def _keeps_history(self) -> bool:
         return not self._in_workers or self._workers.persistent
 
@@ -115,4 +119,5 @@ def _read_share(data: Any, seeds: Seeds, size: int, place: Workplace, pass_index
             if rows:
                 yield [Item(dumps((part, trip.draws, trip.changes)), first, asked, role) for part in parts]
         if len(rows) < turns * size:
+            yield [Item(dumps(([], trip.draws, trip.changes)), f"the end of {role.number}", place.asked, role)]
             return
