@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from samestep.config import Config, parse_config
+from samestep.config.model import Config, parse_config
 
 ROOT = Path(__file__).parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])

@@ -20,10 +20,10 @@ from transformers import AutoTokenizer, ByT5Tokenizer, GPT2Config, PreTrainedTok
 
 import samestep
 from samestep import ConfigError, DataError, StateError, tokenize
-from samestep.data.encoders import FAST_PATTERNS, FastEncoder, PythonEncoder, RustEncoder, open_encoder
-from samestep.data.opening import open_stream
-from samestep.faults import Damaged
+from samestep.errors import Damaged
 from samestep.sources import Piece, Stream
+from samestep.sources.opening import open_stream
+from samestep.transforms.encoders import FAST_PATTERNS, FastEncoder, PythonEncoder, RustEncoder, open_encoder
 
 GPT2 = "openai-community/gpt2"
 # Each tokenizer's engine, whether its own ids lack the end-of-document token, and its digest in saved states.

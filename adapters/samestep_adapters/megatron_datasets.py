@@ -9,7 +9,8 @@ import torch
 import xxhash
 from torch.utils.data import default_collate
 
-from samestep.sources import DataAdapter, Indexed, Ints
+from samestep.order.arrays import Ints
+from samestep.sources import DataAdapter, Indexed
 
 if TYPE_CHECKING:
     from samestep.megatron.batches import Array, BatchForm

@@ -10,8 +10,8 @@ from benchmarks.corpora import files
 from benchmarks.setting import FOLDER, MICRO_BATCH
 from benchmarks.timing import Case, Clock
 from samestep import Topology
-from samestep.build import build_loader
-from samestep.config import read_config
+from samestep.config.build import build_loader
+from samestep.config.model import read_config
 
 CONFIG, STATE, STEP = FOLDER / "config.json", FOLDER / "state.json", 100
 

@@ -7,7 +7,7 @@ from benchmarks.ranks import on_ranks
 from benchmarks.setting import MICRO_BATCH
 from benchmarks.timing import Case, one_pass
 from samestep import Loader
-from samestep.data.opening import open_data
+from samestep.sources.opening import open_data
 
 
 def _rank():

@@ -4,22 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from samestep.data.tokenizing import tokenize as tokenize
     from samestep.errors import AdapterError as AdapterError
     from samestep.errors import BatchSizeNotFoundError as BatchSizeNotFoundError
     from samestep.errors import ConfigError as ConfigError
+    from samestep.errors import Damaged as Damaged
     from samestep.errors import DataError as DataError
     from samestep.errors import SamestepError as SamestepError
     from samestep.errors import StateError as StateError
     from samestep.errors import TopologyError as TopologyError
     from samestep.foreign import batch_layout as batch_layout
     from samestep.foreign import prepare as prepare
-    from samestep.loader import Loader as Loader
+    from samestep.loader.loader import Loader as Loader
     from samestep.order.mixing import mix as mix
     from samestep.order.packing import Pack as Pack
     from samestep.protocols import BatchLayout as BatchLayout
     from samestep.protocols import BatchSizeProvider as BatchSizeProvider
-    from samestep.topology import Topology as Topology
+    from samestep.runtime.topology import Topology as Topology
+    from samestep.transforms.tokenizing import tokenize as tokenize
 
 # Names are imported at first use, so that `import samestep` costs nothing and loads no framework.
 _HOMES = {
@@ -28,17 +29,18 @@ _HOMES = {
     "BatchSizeNotFoundError": "errors",
     "BatchSizeProvider": "protocols",
     "ConfigError": "errors",
+    "Damaged": "errors",
     "DataError": "errors",
-    "Loader": "loader",
+    "Loader": "loader.loader",
     "Pack": "order.packing",
     "SamestepError": "errors",
     "StateError": "errors",
-    "Topology": "topology",
+    "Topology": "runtime.topology",
     "TopologyError": "errors",
     "batch_layout": "foreign",
     "mix": "order.mixing",
     "prepare": "foreign",
-    "tokenize": "data.tokenizing",
+    "tokenize": "transforms.tokenizing",
 }
 _SUBMODULES = ("accelerate", "deepspeed", "megatron", "testing", "transformers")
 __all__ = list(_HOMES)

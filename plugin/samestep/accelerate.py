@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 from accelerate.utils import DeepSpeedSchedulerWrapper, recursively_apply
 
-from samestep.base import BaseLoader
-from samestep.batching.nested import join
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, StateError
-from samestep.state import MAX_STATE_BYTES, parse
-from samestep.topology import Topology
+from samestep.loader.base import BaseLoader
+from samestep.rows.nested import join
+from samestep.runtime.topology import Topology
+from samestep.state.envelope import MAX_STATE_BYTES, parse
 from samestep.transformers.borders import check_parallelism, keep_borders, requires_borders
 
 L = TypeVar("L", bound=BaseLoader)

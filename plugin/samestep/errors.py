@@ -25,5 +25,9 @@ class DataError(SamestepError):
     """The data cannot be read or batched."""
 
 
+class Damaged(DataError):
+    """The content of a file is damaged. This is the only kind of error that `skip_bad_units` may skip."""
+
+
 class StateError(SamestepError):
     """A saved state is missing, damaged, or does not fit this data and these settings."""

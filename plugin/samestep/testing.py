@@ -7,12 +7,12 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from samestep.base import BaseLoader
 from samestep.errors import StateError
 from samestep.foreign import describe, prepare
+from samestep.loader.base import BaseLoader
 from samestep.order.keys import key
-from samestep.seeding import borrowed_generators, seed_generators
-from samestep.topology import Topology
+from samestep.runtime.seeding import borrowed_generators, seed_generators
+from samestep.runtime.topology import Topology
 
 _EPOCHS = 2
 

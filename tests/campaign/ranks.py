@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import torch.distributed as dist
 
 from samestep import Loader, Topology
-from samestep.exchange import Exchange
+from samestep.runtime.exchange import Exchange
 from tests.campaign.corpus import parquet
 from tests.campaign.launcher import Launch, Loopback
 

@@ -22,8 +22,9 @@ import pytest
 import zstandard
 from PIL import Image
 
-from samestep import DataError, Loader, faults
-from samestep.faults import Damaged
+from samestep import DataError, Loader
+from samestep.errors import Damaged
+from samestep.runtime import faults
 from tests.support.data import Files, Job
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from samestep import ConfigError, Loader, Topology, prepare
-from samestep.build import build_loader
-from samestep.config import Config, parse_config, read_config
+from samestep.config.build import build_loader
+from samestep.config.model import Config, parse_config, read_config
 
 
 def build(section, data=range(64), **defaults):

@@ -14,7 +14,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from samestep import DataError, Loader, prepare
-from samestep.faults import Damaged
+from samestep.errors import Damaged
 from tests.support.data import Files, Job, document, open_parquet, parquet_stream, samples_of
 
 ROOT = Path(__file__).parents[2]
@@ -140,9 +140,9 @@ def test_a_stuck_worker_gives_a_timeout_that_names_the_unit():
 
 def test_threads_that_hang_on_storage_give_a_timeout_and_let_the_process_end():
     code = """
-import time, samestep, samestep.stream.readers
+import time, samestep, samestep.feeds.stream.readers
 from tests.support.data import Files
-samestep.stream.readers._GRACE_SECONDS, Files.pure = 0.2, True
+samestep.feeds.stream.readers._GRACE_SECONDS, Files.pure = 0.2, True
 list(samestep.Loader(Files([4, 4], change=lambda row: time.sleep(1000)), 1, num_workers=2, timeout=0.5))
 """
     job = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=200, cwd=ROOT)

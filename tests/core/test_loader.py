@@ -31,7 +31,7 @@ class Numbers(IterableDataset):
 def test_importing_samestep_imports_no_framework():
     code = "import sys, samestep; list(samestep.Loader([1], 1)); samestep.prepare; print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert "samestep.loader" in modules
+    assert "samestep.loader.loader" in modules
     assert not {"accelerate", "datasets", "deepspeed", "megatron", "transformers"} & set(modules)
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-import samestep.batching.rows
+import samestep.rows.tables
 from samestep import ConfigError, DataError, Loader, Pack, StateError, mix
 from tests.support.data import Files, Job, document, samples_of
 
@@ -44,9 +44,9 @@ def test_sources_that_disagree_on_a_type_fail_on_every_try(one, other):
 
 @pytest.mark.parametrize("collate_fn", [None, lambda rows: {name: [row[name] for row in rows] for name in rows[0]}])
 def test_more_bytes_than_an_arrow_array_holds_and_view_types_are_batched(monkeypatch, collate_fn):
-    monkeypatch.setattr(samestep.batching.rows, "_MAX_BYTES", 1)
+    monkeypatch.setattr(samestep.rows.tables, "_MAX_BYTES", 1)
     table = pa.table({"file": [{"bytes": b"a"}, {"bytes": b"b"}], "name": pa.array(["a", "b"], pa.string_view())})
-    assert samestep.batching.rows.whole(pa.concat_tables([table, table])["file"]).type == pa.struct(
+    assert samestep.rows.tables.whole(pa.concat_tables([table, table])["file"]).type == pa.struct(
         {"bytes": pa.large_binary()}
     )
     assert first(as_stream(table), 4, collate_fn=collate_fn)["name"] == ["a", "b", "a", "b"]

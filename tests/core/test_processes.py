@@ -146,8 +146,8 @@ def test_a_long_replay_is_waited_for_and_a_stuck_rank_is_not(num_workers):
 def restarted():
     """Rank 0 comes late to a store that holds the addresses of a finished job, as after a restart under torchrun."""
     first = [samples_of(batch) for batch in Loader(Files([9, 7]), 2)]
-    importlib.reload(samestep.exchange)
-    samestep.topology.GlooExchange = samestep.exchange.GlooExchange
+    importlib.reload(samestep.runtime.exchange)
+    samestep.runtime.topology.GlooExchange = samestep.runtime.exchange.GlooExchange
     time.sleep(0.5 * (dist.get_rank() == 0))
     return first, [samples_of(batch) for batch in Loader(Files([9, 7]), 2, timeout=20)]
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from samestep import DataError, Loader, Pack, Topology, TopologyError, lookout
+from samestep import DataError, Loader, Pack, Topology, TopologyError
+from samestep.runtime import lookout
 from tests.support.data import Files, document, samples_of
 from tests.support.ranks import run_processes
 

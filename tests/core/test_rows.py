@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from samestep.batching.collate import collate
-from samestep.batching.digest import digest
-from samestep.batching.nested import map_tensors
-from samestep.batching.rows import concat, take
-from samestep.batching.wire import dumps
+from samestep.rows.collate import collate
+from samestep.rows.digest import digest
+from samestep.rows.nested import map_tensors
+from samestep.rows.tables import concat, take
+from samestep.rows.wire import dumps
 
 numbers = st.integers(-(2**31), 2**31 - 1)
 row = st.fixed_dictionaries(

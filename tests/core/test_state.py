@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samestep import Loader, Pack, StateError, mix
-from samestep.saved import LoaderState
-from samestep.state import parse, seal, unseal
+from samestep.state.envelope import parse, seal, unseal
+from samestep.state.loader import LoaderState
 from tests.support.data import Files, Job, document, open_parquet, parquet_stream, samples_of
 
 

@@ -15,8 +15,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from samestep import DataError, Loader, prepare, progress
-from samestep.config import SourceConfig
+from samestep import DataError, Loader, prepare
+from samestep.config.model import SourceConfig
+from samestep.runtime import progress
 from samestep_adapters.datasets import compressed
 from tests.core.test_faults import KINDS, Rows
 from tests.support.data import Files, Job, in_order, samples_of

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from samestep import Loader
-from samestep.config import SourceConfig
-from samestep.data.opening import open_data
+from samestep.config.model import SourceConfig
 from samestep.order.keys import key
-from samestep.seeding import seed_generators
+from samestep.runtime.seeding import seed_generators
+from samestep.sources.opening import open_data
 
 FORMATS = {"parquet": "parquet", "jsonl": "json", "csv": "csv", "txt": "text"}
 

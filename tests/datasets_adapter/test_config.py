@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from samestep.config import SourceConfig
-from samestep.data.opening import open_data
+from samestep.config.model import SourceConfig
 from samestep.errors import ConfigError, DataError
+from samestep.sources.opening import open_data
 from tests.datasets_adapter.support import FORMATS, configured, load, read_all, write
 
 

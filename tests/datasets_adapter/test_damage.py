@@ -18,7 +18,7 @@ import zstandard
 from PIL import Image
 
 from samestep import DataError, Loader, StateError
-from samestep.config import SourceConfig
+from samestep.config.model import SourceConfig
 from samestep_adapters.datasets import orders
 from tests.datasets_adapter.support import configured, load, read_all, write, write_tar
 from tests.support.data import Job

@@ -16,10 +16,10 @@ import pytest
 from datasets import ClassLabel, Features, Value
 from PIL import Image
 
-from samestep.config import SourceConfig
-from samestep.data.opening import open_data
+from samestep.config.model import SourceConfig
 from samestep.errors import DataError
-from samestep.faults import is_damage
+from samestep.runtime.faults import is_damage
+from samestep.sources.opening import open_data
 from tests.datasets_adapter.support import FORMATS, bag, check_marks, configured, load, loaded, pieces, read_all, write
 
 TEXTS = ["plain", "naïve 日本語 עברית 🙂", 'a "quoted", word', "line\u2028separator\x0c", "007"]

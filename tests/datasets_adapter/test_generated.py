@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from samestep import Loader
-from samestep.config import SourceConfig
-from samestep.data.opening import open_data
+from samestep.config.model import SourceConfig
 from samestep.errors import StateError
+from samestep.sources.opening import open_data
 from tests.datasets_adapter.support import check_marks, read_all, write, write_tar
 
 

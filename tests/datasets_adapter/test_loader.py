@@ -9,8 +9,8 @@ import torch
 from datasets import Array2D, Features, IterableDataset, interleave_datasets
 
 from samestep import Loader
-from samestep.data.opening import open_data
 from samestep.errors import SamestepError
+from samestep.sources.opening import open_data
 from tests.datasets_adapter.support import bag, load, pieces, write
 from tests.support.ranks import run_threads
 

@@ -17,8 +17,8 @@ from datasets import Features, IterableDataset, Value, concatenate_datasets, int
 from datasets.distributed import split_dataset_by_node
 from PIL import Image
 
-from samestep.data.opening import open_data
 from samestep.errors import ConfigError
+from samestep.sources.opening import open_data
 from tests.datasets_adapter.support import bag, check_marks, load, pieces, read_all, write
 
 

@@ -19,10 +19,11 @@ from fsspec.spec import AbstractBufferedFile
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
-from samestep import Loader, faults
-from samestep.config import SourceConfig
-from samestep.data.opening import open_data
+from samestep import Loader
+from samestep.config.model import SourceConfig
 from samestep.errors import DataError, SamestepError
+from samestep.runtime import faults
+from samestep.sources.opening import open_data
 from tests.datasets_adapter.support import FORMATS, bag, check_marks, load, read_all, write, write_tar
 from tests.support.ranks import run_threads
 

@@ -20,10 +20,10 @@ from datasets import Features, List, Value, concatenate_datasets, interleave_dat
 from PIL import Image
 
 from samestep import Loader, Pack, mix, tokenize
-from samestep.config import SourceConfig
-from samestep.data.opening import open_data
-from samestep.errors import DataError
-from samestep.faults import Damaged, is_damage
+from samestep.config.model import SourceConfig
+from samestep.errors import Damaged, DataError
+from samestep.runtime.faults import is_damage
+from samestep.sources.opening import open_data
 from samestep_adapters.datasets import files
 from tests.datasets_adapter.support import FORMATS, check_marks, configured, load, loaded, pieces, read_all, write
 from tests.support.ranks import run_threads

@@ -17,7 +17,7 @@ from torch import nn
 import samestep
 
 # run_processes preloads what is imported here, which saves each rank seconds.
-for slow in ("samestep.loader", "datasets", "transformers.trainer"):
+for slow in ("samestep.loader.loader", "datasets", "transformers.trainer"):
     import_module(slow)
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Its JIT build takes a minute.

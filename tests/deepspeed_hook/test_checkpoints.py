@@ -183,5 +183,5 @@ def test_read_state_names_what_is_damaged(tmp_path, zipped):
 
 
 def test_states_and_schedules_are_read_without_deepspeed():
-    modules = "samestep.deepspeed.saved, samestep.deepspeed.schedule, samestep.run"
+    modules = "samestep.deepspeed.saved, samestep.deepspeed.schedule, samestep.cli.run"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'deepspeed' not in sys.modules"], check=True)

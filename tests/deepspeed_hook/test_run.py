@@ -11,7 +11,7 @@ import pytest
 
 from samestep import ConfigError, SamestepError
 from samestep.cli import main
-from samestep.run import run
+from samestep.cli.run import run
 from tests.deepspeed_hook.jobs import config, order
 from tests.support.ranks import free_port, run_processes
 

@@ -11,7 +11,7 @@ from datasets.distributed import split_dataset_by_node
 from torch.utils.data import DataLoader, IterableDataset
 
 from samestep import BatchSizeNotFoundError, ConfigError, DataError, SamestepError, StateError, Topology, prepare
-from samestep.loader import Loader
+from samestep.loader.loader import Loader
 from tests.foreign.helpers import flat, generator_states, on_ranks, saved, take
 from tests.support.ranks import run_threads
 

@@ -15,8 +15,8 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from torch.utils.data import default_collate
 
 import samestep
-from samestep.data.opening import open_data
 from samestep.megatron.batches import BatchForm, TokenRows
+from samestep.sources.opening import open_data
 from samestep_adapters.megatron_datasets import GPTSamples
 from tests.megatron_hook.data import EOD, parquet_stream
 from tests.megatron_hook.launch import RELEASE, VOCABULARY

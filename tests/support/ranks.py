@@ -17,9 +17,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from samestep import SamestepError, Topology
-from samestep.exchange import Exchange
+from samestep.runtime.exchange import Exchange
 
-SLOW_IMPORTS = ("torch", "samestep.loader", "datasets", "deepspeed", "accelerate", "transformers.trainer")
+SLOW_IMPORTS = ("torch", "samestep.loader.loader", "datasets", "deepspeed", "accelerate", "transformers.trainer")
 
 
 def free_port():

@@ -3,7 +3,7 @@ import torch
 from transformers import default_data_collator
 
 from samestep import DataError
-from samestep.batching.collate import AfterCollate
+from samestep.rows.collate import AfterCollate
 from tests.trainer_hook.jobs import stream, table, trainer
 
 

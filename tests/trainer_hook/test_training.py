@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import samestep
 from samestep import ConfigError, StateError
-from samestep.config import Config
+from samestep.config.model import Config
 from samestep.transformers import Trainer, TrainerMixin
 from samestep.transformers.saved import read_state
 from tests.trainer_hook.jobs import ROWS, assert_continues, stream, table, train, trainer

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from samestep.faults import Damaged
+from samestep.errors import Damaged
 from samestep.sources import Piece
 from samestep_adapters.datasets.files import Files
 from samestep_adapters.datasets.parts import counted, cut

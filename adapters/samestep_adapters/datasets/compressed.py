@@ -13,7 +13,7 @@ from typing import IO, Any
 import pyarrow as pa
 import zstandard
 
-from samestep.progress import catching_up
+from samestep.runtime.progress import catching_up
 
 _CHUNK_BYTES = 64 << 10
 _ZSTD_WINDOW_BYTES = 1 << 31

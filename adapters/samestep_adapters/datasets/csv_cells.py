@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from samestep.batching.objects import exact
+from samestep.rows.objects import exact
 from samestep_adapters.datasets import internals
 
 # A leading zero marks a code, such as a postcode, and a plus sign before several digits a phone number.

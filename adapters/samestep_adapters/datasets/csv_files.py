@@ -11,11 +11,10 @@ from typing import IO, Any
 import pandas as pd
 import pyarrow as pa
 
-from samestep.batching.objects import exact
-from samestep.errors import DataError
-from samestep.faults import Damaged
+from samestep.errors import Damaged, DataError
+from samestep.rows.columns import untyped
+from samestep.rows.objects import exact
 from samestep.sources import Piece
-from samestep.stream.columns import untyped
 from samestep_adapters.datasets.csv_cells import Cells
 from samestep_adapters.datasets.files import LineFiles
 from samestep_adapters.datasets.parts import counted

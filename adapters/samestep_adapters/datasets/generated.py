@@ -7,8 +7,8 @@ from typing import Any
 import datasets
 
 from samestep.errors import DataError
-from samestep.faults import public
 from samestep.order.keys import key
+from samestep.runtime.faults import public
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.guesses import is_guess
 from samestep_adapters.datasets.parts import Part, Replayed

@@ -7,7 +7,7 @@ import pyarrow as pa
 from datasets import Features, Json, List, Value
 from datasets.features.features import require_decoding
 
-from samestep.batching.rows import as_list
+from samestep.rows.tables import as_list
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.internals import Node, children, kind, walk
 from samestep_adapters.datasets.schemas import cast, for_format

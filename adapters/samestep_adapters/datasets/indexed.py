@@ -4,9 +4,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from samestep.data.plain import MapStyle, sampled_identity
-from samestep.data.tables import TableRows
-from samestep.sources import DataAdapter, Indexed, Ints
+from samestep.order.arrays import Ints
+from samestep.sources import DataAdapter, Indexed
+from samestep.sources.plain import MapStyle, sampled_identity
+from samestep.sources.tables import TableRows
 
 
 class DatasetAdapter(DataAdapter):

@@ -15,10 +15,10 @@ from datasets import iterable_dataset as nodes
 from datasets.utils import file_utils
 from pandas._libs.parsers import STR_NA_VALUES
 
-from samestep.batching.rows import as_list
 from samestep.errors import ConfigError
-from samestep.faults import is_damage
-from samestep.sources import Rows
+from samestep.rows import Rows
+from samestep.rows.tables import as_list
+from samestep.runtime.faults import is_damage
 from samestep_adapters.datasets.parts import compact
 from samestep_adapters.datasets.salvage import CutShort, count_good
 

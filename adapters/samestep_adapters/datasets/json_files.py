@@ -11,12 +11,11 @@ from typing import IO, Any, NamedTuple
 import msgspec
 import pyarrow as pa
 
-from samestep.batching.objects import ABSENT, exact, objects
-from samestep.batching.rows import concat
-from samestep.errors import DataError
-from samestep.faults import Damaged
+from samestep.errors import Damaged, DataError
+from samestep.rows.columns import untyped
+from samestep.rows.objects import ABSENT, exact, objects
+from samestep.rows.tables import concat
 from samestep.sources import Piece
-from samestep.stream.columns import untyped
 from samestep_adapters.datasets.files import CHUNK_BYTES, LineFiles
 from samestep_adapters.datasets.schemas import cast
 

@@ -11,9 +11,9 @@ import datasets
 from datasets.data_files import resolve_pattern
 
 from samestep.checks import suggest
-from samestep.config import SourceConfig
+from samestep.config.model import SourceConfig
 from samestep.errors import ConfigError, DataError, SamestepError
-from samestep.faults import public
+from samestep.runtime.faults import public
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.leaves import find_features
 from samestep_adapters.datasets.paths import files_in, literal_files

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from samestep.batching.rows import concat, take
+from samestep.order.arrays import Ints
 from samestep.order.keys import key
-from samestep.sources import Ints, Piece, Rows
+from samestep.rows import Rows
+from samestep.rows.tables import concat, take
+from samestep.sources import Piece
 from samestep_adapters.datasets.parts import Cursor, Part, compact, cursor_over, cut, never_skipped
 
 EACH_ROW_ONCE = "all_exhausted_without_replacement"

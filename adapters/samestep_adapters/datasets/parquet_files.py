@@ -9,7 +9,7 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 
 from samestep.errors import DataError
-from samestep.faults import is_damage
+from samestep.runtime.faults import is_damage
 from samestep.sources import Piece
 from samestep_adapters.datasets.files import CHUNK_BYTES, Files
 from samestep_adapters.datasets.parts import cut

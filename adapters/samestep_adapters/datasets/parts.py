@@ -11,13 +11,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from samestep.batching.rows import concat
 from samestep.errors import DataError
-from samestep.faults import is_damage
 from samestep.order.keys import key
-from samestep.progress import catching_up
-from samestep.seeding import seed_generators
-from samestep.sources import Piece, Rows
+from samestep.rows import Rows
+from samestep.rows.tables import concat
+from samestep.runtime.faults import is_damage
+from samestep.runtime.progress import catching_up
+from samestep.runtime.seeding import seed_generators
+from samestep.sources import Piece
 from samestep_adapters.datasets.salvage import changed_until_damage, salvaged
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from samestep.errors import ConfigError
 from samestep.order.keys import key
-from samestep.sources import Rows
+from samestep.rows import Rows
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.guesses import Uncast, without_guesses
 from samestep_adapters.datasets.internals import Node, children, kind, walk

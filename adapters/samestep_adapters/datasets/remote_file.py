@@ -7,7 +7,7 @@ from typing import Any
 
 from fsspec.asyn import sync
 
-from samestep.progress import tick
+from samestep.runtime.progress import tick
 from samestep_adapters.datasets.versions import Version
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from samestep.faults import is_damage
-from samestep.sources import Piece, Rows
+from samestep.rows import Rows
+from samestep.runtime.faults import is_damage
+from samestep.sources import Piece
 
 
 class CutShort(Exception):

@@ -11,10 +11,10 @@ from datasets import Features, Value
 from datasets.table import table_cast
 from datasets.utils.json import json_encode_field
 
-from samestep.batching.objects import as_numbers, is_objects, objects
-from samestep.batching.spans import is_list
 from samestep.errors import DataError
-from samestep.stream.columns import untyped
+from samestep.rows.columns import untyped
+from samestep.rows.objects import as_numbers, is_objects, objects
+from samestep.rows.spans import is_list
 
 _CAST_ERRORS = (TypeError, ValueError, NotImplementedError, OverflowError)
 REMEDY = "Make the files agree, or declare `features`, or keep only the columns that you need (`columns` in a config)."

@@ -12,8 +12,8 @@ from typing import IO, Any, TypeVar
 import fsspec
 from datasets.utils.file_utils import FilesIterable, xopen
 
-from samestep.errors import DataError
-from samestep.faults import Cause, Damaged, cause_of, is_refused_by_arrow, public
+from samestep.errors import Damaged, DataError
+from samestep.runtime.faults import Cause, cause_of, is_refused_by_arrow, public
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.compressed import DECOMPRESSORS, Decompressed
 from samestep_adapters.datasets.remote_file import RemoteFile, current_version

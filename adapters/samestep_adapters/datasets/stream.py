@@ -10,11 +10,12 @@ import pyarrow as pa
 from datasets.features.features import cast_to_python_objects, require_decoding
 from datasets.formatting import get_formatter
 
-from samestep.batching.rows import as_list
-from samestep.faults import retrying
 from samestep.order.keys import key
-from samestep.seeding import borrowed_generators
-from samestep.sources import Piece, Rows, Stream
+from samestep.rows import Rows
+from samestep.rows.tables import as_list
+from samestep.runtime.faults import retrying
+from samestep.runtime.seeding import borrowed_generators
+from samestep.sources import Piece, Stream
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.csv_files import CsvFiles
 from samestep_adapters.datasets.guesses import declared, has_hidden_guesses

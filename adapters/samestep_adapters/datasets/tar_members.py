@@ -6,7 +6,7 @@ from typing import IO, Any, Self
 
 from datasets.utils.file_utils import ArchiveIterable
 
-from samestep.faults import Damaged
+from samestep.errors import Damaged
 from samestep_adapters.datasets.storage import Storage
 
 _REQUEST_BYTES = 8 << 20

@@ -70,7 +70,7 @@ def _fail(error: Exception, options: Namespace) -> int:
 
 
 def _run_script(options: Namespace, words: list[str]) -> int:
-    from samestep.run import run
+    from samestep.cli.run import run
 
     start, found = words.index("run"), Path(options.script).is_file()
     try:

@@ -15,8 +15,8 @@ from samestep.cli.terminal import counted, table
 from samestep.deepspeed.modes import refuse_curriculum
 from samestep.deepspeed.schedule import batch_size_at
 from samestep.errors import ConfigError
-from samestep.feed import SourcePlan
-from samestep.loader import Loader
+from samestep.feeds.feed import SourcePlan
+from samestep.loader.loader import Loader
 from samestep.order.mixing import mix
 from samestep.order.skips import Skips
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from samestep.deepspeed import saved as deepspeed
 from samestep.errors import StateError
-from samestep.saved import LoaderState
-from samestep.state import MAX_STATE_BYTES, parse, unseal
+from samestep.state.envelope import MAX_STATE_BYTES, parse, unseal
+from samestep.state.loader import LoaderState
 from samestep.transformers import saved as trainer
 
 

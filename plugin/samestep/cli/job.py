@@ -7,13 +7,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from samestep.build import build_loader
 from samestep.cli.arguments import FRAMEWORKS
 from samestep.cli.checkpoints import find_checkpoint
-from samestep.config import MAX_CONFIG_BYTES, SECTION, Config, parse_config, read_document
+from samestep.config.build import build_loader
+from samestep.config.model import MAX_CONFIG_BYTES, SECTION, Config, parse_config, read_document
 from samestep.errors import ConfigError
-from samestep.loader import Loader
-from samestep.topology import Topology
+from samestep.loader.loader import Loader
+from samestep.runtime.topology import Topology
 
 BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from samestep.faults import read_error
-from samestep.feed import SourcePlan
+from samestep.feeds.feed import SourcePlan
+from samestep.runtime.faults import read_error
 from samestep.sources import Stream
 
 _MEASURED_UNITS = 4

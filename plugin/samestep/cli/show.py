@@ -10,11 +10,11 @@ from typing import Any
 from samestep.cli.job import Job
 from samestep.cli.steps import find_steps, skips_of_run
 from samestep.cli.terminal import counted
-from samestep.data.encoders import Encoder, open_encoder
-from samestep.data.tokenizing import IDS
 from samestep.errors import ConfigError
-from samestep.feed import Sample
+from samestep.feeds.feed import Sample
 from samestep.order.skips import Skips
+from samestep.transforms.encoders import Encoder, open_encoder
+from samestep.transforms.tokenizing import IDS
 
 _MOST_STEPS, _MOST_SAMPLES = 100_000, 100_000
 _SHOWN_CHARACTERS = 160

@@ -9,8 +9,8 @@ from samestep.cli.arguments import FRAMEWORKS
 from samestep.cli.checkpoints import Checkpoint, find_checkpoints
 from samestep.cli.terminal import table
 from samestep.errors import StateError
-from samestep.saved import SourceState
-from samestep.state import verify
+from samestep.state.envelope import verify
+from samestep.state.loader import SourceState
 
 
 def report(options: Namespace) -> dict[str, Any]:

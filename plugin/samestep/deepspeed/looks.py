@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from samestep.base import BaseLoader
+from samestep.loader.base import BaseLoader
 
 
 class _Look(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from samestep.config import Config
+from samestep.config.model import Config
 from samestep.errors import ConfigError
-from samestep.topology import Topology
+from samestep.runtime.topology import Topology
 
 T = TypeVar("T")
 

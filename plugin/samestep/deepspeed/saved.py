@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from samestep.errors import StateError
-from samestep.state import Count, Record, parse, validated
+from samestep.state.envelope import Count, Record, parse, validated
 
 KEY = "samestep_state"
 _OPENING = '{"samestep_deepspeed":'

@@ -12,13 +12,13 @@ from deepspeed.runtime.dataloader import RepeatingLoader
 from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 from torch.utils.data import DataLoader
 
-from samestep.base import BaseLoader
-from samestep.build import build_loader
-from samestep.config import SECTION, Config, parse_config
+from samestep.config.build import build_loader
+from samestep.config.model import SECTION, Config, parse_config
 from samestep.deepspeed.checkpoints import carry_state
 from samestep.deepspeed.modes import mode_of, refuse_curriculum
 from samestep.deepspeed.steps import Steps
 from samestep.errors import ConfigError
+from samestep.loader.base import BaseLoader
 from samestep.transformers.borders import check_ulysses, keep_borders, requires_borders
 
 _NO_LOADER = (

@@ -5,11 +5,11 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from samestep.base import BaseLoader
 from samestep.deepspeed.looks import Looks
 from samestep.deepspeed.modes import Mode
 from samestep.deepspeed.schedule import batch_size_at
 from samestep.errors import BatchSizeNotFoundError, ConfigError, StateError
+from samestep.loader.base import BaseLoader
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

@@ -6,9 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from samestep.base import DEFAULT_TIMEOUT, BaseLoader
 from samestep.checks import whole_number
-from samestep.data.opening import sample_digest
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import (
     LoaderParts,
@@ -25,8 +23,10 @@ from samestep.foreign.prepared import Prepared
 from samestep.foreign.sampling import SamplerRun
 from samestep.foreign.sharded import ShardedStreamFeed
 from samestep.foreign.streams import stream_loader
+from samestep.loader.base import DEFAULT_TIMEOUT, BaseLoader
 from samestep.protocols import BatchLayout
-from samestep.topology import Topology
+from samestep.runtime.topology import Topology
+from samestep.sources.opening import sample_digest
 
 
 def batch_layout(sampler_or_loader: Any) -> BatchLayout:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from samestep.errors import TopologyError
-from samestep.state import differences
+from samestep.state.envelope import differences
 
 
 class Cursor(NamedTuple):

@@ -10,14 +10,14 @@ from typing import Any, TypeAlias
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from samestep.batching.digest import digest
-from samestep.batching.nested import pin
 from samestep.errors import DataError
 from samestep.foreign.adapters import LoaderParts
 from samestep.order.keys import key
-from samestep.progress import Stalled, Watchdog
-from samestep.seeding import borrowed_generators, seed_generators, seeded_call
-from samestep.workers import results_of, tie_to_parent, unchanged
+from samestep.rows.digest import digest
+from samestep.rows.nested import pin
+from samestep.runtime.progress import Stalled, Watchdog
+from samestep.runtime.seeding import borrowed_generators, seed_generators, seeded_call
+from samestep.runtime.workers import results_of, tie_to_parent, unchanged
 
 Task: TypeAlias = tuple[Any, int, int]
 """One yield of the sampler, the seed for its transforms, and its pass."""

@@ -7,16 +7,16 @@ from typing import Any
 
 import xxhash
 
-from samestep.batching.digest import digest
 from samestep.errors import ConfigError, DataError, StateError, TopologyError
-from samestep.exchange import Exchange
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, describe
 from samestep.foreign.dealing import Grid, Share, deal, holds_indices, rank_batch_size, split
 from samestep.foreign.feed import Cursor, Feed, Turn, require_agreement
 from samestep.foreign.fetching import Fetcher
 from samestep.foreign.sampling import SamplerRun
 from samestep.order.keys import key
-from samestep.topology import Topology
+from samestep.rows.digest import digest
+from samestep.runtime.exchange import Exchange
+from samestep.runtime.topology import Topology
 
 _COMPARED_YIELDS = 8
 _AGREED_YIELDS = 256

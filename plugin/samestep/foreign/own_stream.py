@@ -7,16 +7,22 @@ from contextlib import suppress
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from samestep.batching.digest import digest
-from samestep.data.trips import may_depend_on_history, repeat_passes, rows_of, snapshot
 from samestep.errors import StateError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo
 from samestep.foreign.shares import Item, Role, Workplace
 from samestep.order.keys import key
-from samestep.progress import tick
-from samestep.seeding import borrowed_generators, generator_states, seed_generators, seeded_call, set_generator_states
-from samestep.state import MAX_STATE_BYTES
-from samestep.topology import Topology
+from samestep.rows.digest import digest
+from samestep.runtime.progress import tick
+from samestep.runtime.seeding import (
+    borrowed_generators,
+    generator_states,
+    seed_generators,
+    seeded_call,
+    set_generator_states,
+)
+from samestep.runtime.topology import Topology
+from samestep.sources.trips import may_depend_on_history, repeat_passes, rows_of, snapshot
+from samestep.state.envelope import MAX_STATE_BYTES
 
 _BATCHES_PER_TICK = 64
 

@@ -7,16 +7,16 @@ from weakref import finalize, proxy
 
 from pydantic import Field
 
-from samestep.base import BaseLoader
-from samestep.batching.nested import join
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, DataError, StateError
-from samestep.exchange import Exchange
 from samestep.foreign.adapters import check_micro_batch_size, size_not_found
 from samestep.foreign.feed import Cursor, Feed, Turn
+from samestep.loader.base import BaseLoader
 from samestep.protocols import BatchLayout
-from samestep.state import Count, Record, differences, require_same, seal, unseal
-from samestep.topology import Topology
+from samestep.rows.nested import join
+from samestep.runtime.exchange import Exchange
+from samestep.runtime.topology import Topology
+from samestep.state.envelope import Count, Record, differences, require_same, seal, unseal
 
 KIND = "prepare"
 

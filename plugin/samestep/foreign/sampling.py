@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import Sampler
 
-from samestep.data.trips import copied
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, resume
 from samestep.order.keys import key
-from samestep.seeding import seed_generators
+from samestep.runtime.seeding import seed_generators
+from samestep.sources.trips import copied
 
 _FIRST_CHUNK, _LARGEST_CHUNK = 16, 1024
 

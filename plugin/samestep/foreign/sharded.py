@@ -7,18 +7,18 @@ from functools import partial
 from itertools import count
 from typing import Any
 
-from samestep.batching.nested import pin
 from samestep.errors import ConfigError, DataError, SamestepError, StateError
-from samestep.exchange import Exchange
-from samestep.faults import public
 from samestep.foreign.adapters import LoaderParts, SamplerInfo
 from samestep.foreign.feed import Cursor, Feed, Turn, require_agreement
 from samestep.foreign.fetching import pins, stalled
 from samestep.foreign.own_stream import OwnStream, Place, Request
 from samestep.foreign.shares import Item, Role, Workers
 from samestep.order.keys import key
-from samestep.progress import Stalled, Watchdog, listening, tick
-from samestep.topology import Topology
+from samestep.rows.nested import pin
+from samestep.runtime.exchange import Exchange
+from samestep.runtime.faults import public
+from samestep.runtime.progress import Stalled, Watchdog, listening, tick
+from samestep.runtime.topology import Topology
 
 _SEVERAL = "*"
 

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch.utils.data import Dataset
 
-from samestep.data.trips import WorkerInfo, pose_as
 from samestep.errors import DataError
 from samestep.foreign.adapters import LoaderParts
 from samestep.foreign.fetching import from_one_worker
-from samestep.progress import tick
+from samestep.runtime.progress import tick
+from samestep.sources.trips import WorkerInfo, pose_as
 
 
 class Role(NamedTuple):

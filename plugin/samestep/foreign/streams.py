@@ -5,19 +5,19 @@ from contextlib import closing
 from functools import partial
 from typing import Any, cast
 
-from samestep.base import BaseLoader
-from samestep.batching.nested import join
 from samestep.checks import whole_number
-from samestep.data.iterables import Reiterable
-from samestep.data.opening import open_data
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, check_micro_batch_size, size_not_found
 from samestep.foreign.dealing import rank_batch_size
 from samestep.foreign.worker_stream import WorkerStream
-from samestep.loader import Loader
+from samestep.loader.base import BaseLoader
+from samestep.loader.loader import Loader
 from samestep.protocols import BatchLayout
+from samestep.rows.nested import join
+from samestep.runtime.topology import Topology
 from samestep.sources import Stream
-from samestep.topology import Topology
+from samestep.sources.iterables import Reiterable
+from samestep.sources.opening import open_data
 
 
 def stream_loader(parts: LoaderParts, info: SamplerInfo, lanes: int | None, **options: Any) -> BaseLoader:

@@ -8,13 +8,13 @@ from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from samestep.batching.digest import digest
-from samestep.batching.wire import dumps
-from samestep.data.iterables import OpenPass, Reiterable
-from samestep.data.trips import LocalTrip, Seeds, Trip, snapshot
 from samestep.errors import StateError
 from samestep.foreign.adapters import LoaderParts
 from samestep.foreign.shares import Item, Workers, Workplace
+from samestep.rows.digest import digest
+from samestep.rows.wire import dumps
+from samestep.sources.iterables import OpenPass, Reiterable
+from samestep.sources.trips import LocalTrip, Seeds, Trip, snapshot
 
 _MESSAGES_AHEAD, _ROWS_PER_MESSAGE = 8, 1024
 _WORKERS, _TURN = "workers", "rows per turn"

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from samestep.batching.labels import IGNORED_LABEL, MASKS
 from samestep.errors import DataError
+from samestep.rows.labels import IGNORED_LABEL, MASKS
 
 NO_PAD = -1
 """What Megatron pads with when the tokenizer has no pad token of its own."""

@@ -7,8 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from samestep.base import BaseLoader
 from samestep.errors import StateError
+from samestep.loader.base import BaseLoader
 from samestep.megatron import saved
 from samestep.megatron.feeds import Feed, TrainFeed
 from samestep.megatron.run import Run, saved_dataloader_type

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Self
 
-from samestep.base import BaseLoader
 from samestep.errors import DataError, StateError
+from samestep.loader.base import BaseLoader
 from samestep.megatron.run import Run
 
 

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from samestep.base import BaseLoader
-from samestep.build import build_loader
-from samestep.config import Config, read_config
-from samestep.data.opening import open_data
+from samestep.config.build import build_loader
+from samestep.config.model import Config, read_config
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import loader_adapter
 from samestep.foreign.prepared import Prepared
-from samestep.loader import Loader
+from samestep.loader.base import BaseLoader
+from samestep.loader.loader import Loader
 from samestep.megatron.batches import TokenRows
 from samestep.megatron.checkpoints import Resume, save_with_checkpoints, why_no_state_fits
 from samestep.megatron.feeds import Feed, TrainFeed
 from samestep.megatron.run import Run, topology
 from samestep.order.mixing import Mix
 from samestep.sources import Indexed
+from samestep.sources.opening import open_data
 
 Provider = Callable[..., tuple[Any, Any, Any]]
 

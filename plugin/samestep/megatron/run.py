@@ -8,7 +8,7 @@ import torch
 
 from samestep.errors import TopologyError
 from samestep.megatron.batches import NO_PAD, BatchForm
-from samestep.topology import Topology
+from samestep.runtime.topology import Topology
 
 # From 0.21 on, the run config is the authority and the arguments may be out of date.
 _IN_RUN_CONFIG = {

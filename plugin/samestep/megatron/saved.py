@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.errors import StateError
-from samestep.state import MAX_STATE_BYTES, Count, Record, parse, seal, unseal
+from samestep.state.envelope import MAX_STATE_BYTES, Count, Record, parse, seal, unseal
 
 FILE_NAME = "samestep.json"
 _KIND = "megatron"

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from samestep.errors import ConfigError
-from samestep.sources import Ints
+from samestep.order.arrays import Ints
 
 _REMEMBERED_RUNS = 512
 

@@ -4,7 +4,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from samestep.sources import Ints
+from samestep.order.arrays import Ints
 
 _FEISTEL_ROUNDS = 6
 _SORTED_UP_TO = 1 << 12

@@ -6,10 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from samestep.batching.spans import offsets_of, ranges
 from samestep.checks import suggest, whole_number
 from samestep.errors import ConfigError
-from samestep.sources import Ints
+from samestep.order.arrays import Ints, offsets_of, ranges
 
 _METHODS = ("concat", "best_fit")
 

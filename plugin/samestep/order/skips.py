@@ -8,7 +8,7 @@ import numpy as np
 
 from samestep.checks import whole_number
 from samestep.errors import ConfigError
-from samestep.sources import Ints
+from samestep.order.arrays import Ints
 
 
 class Skips:

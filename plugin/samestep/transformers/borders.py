@@ -8,8 +8,8 @@ from weakref import WeakSet
 
 import torch
 
-from samestep.base import BaseLoader
-from samestep.batching.borders import KeepsPositions, borders_lost
+from samestep.loader.base import BaseLoader
+from samestep.rows.borders import KeepsPositions, borders_lost
 
 _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _MASK_BY_POSITION = re.compile(r"""mask\w*(\(| = \{)[^(){}]*position_ids["']?(=|: )(?!None)""")

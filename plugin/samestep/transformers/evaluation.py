@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from samestep.accelerate import announce, mend_gathering
-from samestep.base import BaseLoader
-from samestep.batching.collate import collate
-from samestep.batching.labels import collate_checked, with_labels
-from samestep.config import Config
-from samestep.data.tokenizing import IDS, tokenize
+from samestep.config.model import Config
 from samestep.errors import ConfigError
-from samestep.loader import Loader
+from samestep.loader.base import BaseLoader
+from samestep.loader.loader import Loader
 from samestep.order.keys import key
 from samestep.order.mixing import Mix
-from samestep.seeding import borrowed_generators, seed_generators
+from samestep.rows.collate import collate
+from samestep.rows.labels import collate_checked, with_labels
+from samestep.runtime.seeding import borrowed_generators, seed_generators
 from samestep.sources import Stream
+from samestep.transforms.tokenizing import IDS, tokenize
 
 
 def for_evaluation(config: Config, data: Any) -> tuple[Config, Any]:

@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from samestep.batching.spans import is_list
 from samestep.errors import DataError
+from samestep.rows.spans import is_list
 
 _RENAMED = {"label", "label_ids"}
 

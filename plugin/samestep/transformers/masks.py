@@ -2,8 +2,10 @@
 
 from typing import Any
 
-from samestep.data.opening import open_data
-from samestep.sources import Indexed, Ints, Rows
+from samestep.order.arrays import Ints
+from samestep.rows import Rows
+from samestep.sources import Indexed
+from samestep.sources.opening import open_data
 
 
 class WithMasks(Indexed):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import transformers
 
-from samestep.batching.borders import borders_lost
-from samestep.batching.collate import collate
+from samestep.rows.borders import borders_lost
+from samestep.rows.collate import collate
 from samestep.transformers.borders import check_model, check_parallelism, flash_borders, pretrained_models, uses_flash
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
-from samestep.base import BaseLoader
 from samestep.errors import ConfigError, StateError
-from samestep.loader import Loader
+from samestep.loader.base import BaseLoader
+from samestep.loader.loader import Loader
 from samestep.transformers.saved import KEY, Saved, read_checkpoint
 
 

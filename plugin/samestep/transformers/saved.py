@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from samestep.errors import StateError
-from samestep.state import Count, Record, validated
+from samestep.state.envelope import Count, Record, validated
 
 KEY = "samestep"
 FILE = "trainer_state.json"

@@ -14,15 +14,15 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler
 from transformers.trainer_utils import has_length
 
 from samestep.accelerate import follow_mesh, topology_of
-from samestep.base import BaseLoader
-from samestep.batching.borders import KeepsPositions
-from samestep.batching.collate import AfterCollate
-from samestep.batching.labels import MASKS, collate_checked
-from samestep.build import build_loader
-from samestep.config import SECTION, Config, parse_config, read_config
+from samestep.config.build import build_loader
+from samestep.config.model import SECTION, Config, parse_config, read_config
 from samestep.errors import ConfigError
-from samestep.loader import Loader
+from samestep.loader.base import BaseLoader
+from samestep.loader.loader import Loader
 from samestep.order.mixing import Mix
+from samestep.rows.borders import KeepsPositions
+from samestep.rows.collate import AfterCollate
+from samestep.rows.labels import MASKS, collate_checked
 from samestep.transformers.borders import keep_borders, pretrained_models, requires_borders
 from samestep.transformers.evaluation import Evaluation, for_evaluation
 from samestep.transformers.integers import integer_columns, only_columns

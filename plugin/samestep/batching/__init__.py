@@ -1,1 +1,0 @@
-"""Rows and batches in memory: picking, joining, collating, digesting and pickling them."""

@@ -1,0 +1,1 @@
+"""The config, and building a loader from it."""

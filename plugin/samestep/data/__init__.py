@@ -1,1 +1,0 @@
-"""Turns what users hand in into sources, and text into tokens."""

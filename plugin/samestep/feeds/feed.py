@@ -1,0 +1,92 @@
+"""A feed turns positions into batches. `Loader` keeps the counters and asks its feed for one step at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from samestep.order.dealing import Dealer, LastStep
+from samestep.sources import Stream
+from samestep.state.loader import SourceState
+
+ONLY_SOURCE = "data"
+"""The name of the source of a loader that has no mix."""
+
+
+class Origin(NamedTuple):
+    """Where a row comes from. In a stream, `row` counts the rows that the unit yields, after any filter."""
+
+    source: str
+    unit: str
+    row: int
+
+
+class Sample(NamedTuple):
+    """A sample at its place in the order. A packed one has an origin for each of its documents."""
+
+    order_index: int
+    row: Any
+    origins: list[Origin]
+
+
+class SourcePlan(NamedTuple):
+    """How a streamed source is read. `readers[lane]` is the rank that reads a lane."""
+
+    name: str
+    stream: Stream
+    lanes: int
+    round_rows: int
+    readers: list[int]
+
+
+class Feed(ABC):
+    samples_per_pass: int | None = None
+
+    @property
+    @abstractmethod
+    def borrows_generators(self) -> bool:
+        """Whether user code runs in this process, under seeded global generators."""
+
+    def plan(self, size: int) -> list[SourcePlan]:
+        """Who reads what among `size` ranks. Empty where each rank fetches its own rows."""
+        return []
+
+    def start(self, agreement: dict[str, Any], position: int) -> None:  # noqa: B027
+        """Called before the first step after a `stop`. Ranks that talk to each other check that they agree."""
+
+    @abstractmethod
+    def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int] | None:
+        """A pass's samples, and the position at which it ends. May be None if it holds the positions up to `stop`."""
+
+    @abstractmethod
+    def progress(self, position: int) -> dict[str, dict[str, float]]:
+        """For each source, its "samples" and "passes" before a position, and other figures."""
+
+    @abstractmethod
+    def begin_step(self, dealer: Dealer, start: int, first: int, stop: int, last: LastStep | None) -> Iterator[Any]:
+        """This rank's batches from position `first` on, at least to the end of the step from `start` to `stop`.
+
+        The caller takes exactly the batches of the step. All that needs the other ranks is done before this returns.
+        """
+
+    @abstractmethod
+    def stop(self) -> None:
+        """End all workers and close all files. The next step starts them again."""
+
+    def abandon(self, position: int) -> None:
+        """After an error or an interrupt at any instant, go back to the step that starts at this position."""
+        self.stop()
+
+    @abstractmethod
+    def save(self, position: int) -> list[SourceState]:
+        """What is needed to go on from the start of the current or the next step."""
+
+    @abstractmethod
+    def restore(self, position: int, sources: list[SourceState]) -> None:
+        """Go on from what `save` gave, or raise `StateError` and change nothing."""
+
+    def seek(self, position: int, current: int) -> None:  # noqa: B027
+        """Get ready to go on from any position instead of the `current` one, or raise and change nothing."""
+
+    @abstractmethod
+    def samples(self, start: int, stop: int, position: int) -> list[Sample]:
+        """The samples at these indices of the order, read by this process alone. The loader is at `position`."""

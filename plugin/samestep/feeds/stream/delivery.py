@@ -1,0 +1,66 @@
+"""Sends planned rows to the ranks that train on them."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from samestep.feeds.stream.rounds import Content, Rounds
+from samestep.order.arrays import Ints, ranges
+from samestep.rows import Rows
+from samestep.rows.spans import Spans
+from samestep.rows.tables import take
+from samestep.runtime.exchange import Exchange
+
+
+class RowParcel(NamedTuple):
+    """Rows for one rank: `rows[picks[i]]` is for `slots[i]`. A slot is a sample's place among that rank's."""
+
+    source: int
+    slots: Ints
+    rows: Rows
+    picks: Ints
+
+
+class TokenParcel(NamedTuple):
+    """Segments of documents for one rank. Segment i starts at `cells[i]`, counted through that rank's slots."""
+
+    cells: Ints
+    columns: dict[str, Spans]
+
+
+def deliver(exchange: Exchange, all_rounds: list[Rounds], sources: Ints, samples: Ints, packed: bool) -> list[Any]:
+    """This rank's parcels, when slot s of rank r takes sample `samples[r, s]` of source `sources[r, s]`."""
+    outgoing: list[list[RowParcel | TokenParcel]] = [[] for _ in range(exchange.size)]
+    for source in np.flatnonzero(np.bincount(sources.ravel())).tolist():
+        size = all_rounds[source].sample_cells
+        ranks, slots = np.nonzero(sources == source)
+        for content in (each.content for each in all_rounds[source].planned):
+            if content is None or not len(content.rows):
+                continue
+            for rank, chosen, segments in _held_segments(content, size, samples[ranks, slots], ranks):
+                rows, picks = content.rows, content.held[segments]
+                if packed:
+                    _, offsets, lengths, cells = (values[segments] for values in content.segments)
+                    columns = {name: spans[picks].cut(offsets, lengths) for name, spans in content.documents.items()}
+                    outgoing[rank].append(TokenParcel(slots[chosen] * size + cells % size, columns))
+                    continue
+                # A large share that stays on this rank is not copied before it is batched.
+                if rank != exchange.rank or 4 * len(picks) < len(rows):
+                    rows, picks = take(rows, picks), np.arange(len(picks))
+                outgoing[rank].append(RowParcel(source, slots[chosen], rows, picks))
+    received = exchange.all_to_all([parcels or None for parcels in outgoing])
+    return [parcel for parcels in received for parcel in parcels or ()]
+
+
+def _held_segments(content: Content, sample_cells: int, wanted: Ints, ranks: Ints) -> Iterator[tuple[int, Ints, Ints]]:
+    """For each rank, the segments held here that it needs, and the entry of `wanted` that each is for."""
+    first = np.searchsorted(content.segments.cells, wanted * sample_cells)
+    counts = np.searchsorted(content.segments.cells, (wanted + 1) * sample_cells) - first
+    segments, chosen = ranges(first, counts), np.repeat(np.arange(len(wanted)), counts)
+    here = content.held[segments] >= 0
+    segments, chosen = segments[here], chosen[here]
+    borders = np.searchsorted(ranks[chosen], np.arange(ranks[-1] + 2))
+    for rank in np.flatnonzero(np.diff(borders)).tolist():
+        part = slice(borders[rank], borders[rank + 1])
+        yield rank, chosen[part], segments[part]

@@ -1,0 +1,94 @@
+"""Rows as packing needs them: a table of the token column and the columns that are aligned with it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from samestep.errors import DataError
+from samestep.order.arrays import Ints
+from samestep.rows import Rows
+from samestep.rows.columns import is_optional, untyped
+from samestep.rows.labels import MASKS
+from samestep.rows.objects import as_numbers, is_objects
+from samestep.rows.spans import is_list, is_number, list_array, spans_of
+from samestep.rows.tables import columns_of
+
+_REMADE = ("attention_mask", "position_ids")
+
+
+def documents(rows: Rows, column: str) -> tuple[pa.Table, Ints]:
+    """The columns that get packed, and each document's length."""
+    table = _from_dicts(rows, column) if isinstance(rows, list) else _without_objects(rows)
+    _require(column, table.column_names)
+    if table[column].type == pa.list_(pa.null()):  # All documents are empty.
+        table = pa.table({column: table[column].cast(pa.list_(pa.int32()))})
+    if (tokens := spans_of(table[column])) is None:
+        raise DataError(f"The column {column!r} must hold a list of numbers in every row. Tokenize the data first.")
+    others = [f.name for f in table.schema if f.name != column and is_list(f.type) and is_number(f.type.value_type)]
+    for name in MASKS:
+        if name in table.column_names and name not in others and table[name].null_count < len(table):
+            raise _no_mask(name)
+    for name in others:
+        spans = spans_of(table[name])
+        if spans is None or not np.array_equal(spans.lengths, tokens.lengths):
+            raise DataError(
+                f"The column {name!r} is not as long as {column!r} in every row, so it cannot be packed along with "
+                "it. Remove that column from the data."
+            )
+        if name == "attention_mask" and not spans.joined().all():
+            raise DataError("The documents are padded already (attention_mask has zeros). Tokenize without padding.")
+    return table.select([column, *(name for name in others if name not in _REMADE)]), tokens.lengths
+
+
+def _without_objects(table: pa.Table) -> pa.Table:
+    """Lists that mix integers and floats become floats. A key that only some rows have is no part of a document."""
+    for place, field in enumerate(table.schema):
+        if is_objects(field) and (not is_optional(field) or field.name in ("labels", *MASKS)):
+            column = as_numbers(table.column(place))
+            table = table.set_column(place, untyped(field.name, column.type), column)
+    return table
+
+
+def _from_dicts(rows: list[Any], column: str) -> pa.Table:
+    for row in rows:
+        if not isinstance(row, Mapping):
+            raise DataError(f"Packing needs rows such as {{{column!r}: [1, 2, 3]}}, but one is a {type(row).__name__}.")
+        _require(column, row)
+        for name in MASKS:
+            if row.get(name) is not None and _numbers(row[name]) is None:
+                raise _no_mask(name)
+    columns = columns_of(rows) or {}
+    return pa.table({name: _lists(values) for name, values in columns.items() if isinstance(name, str)})
+
+
+def _lists(values: list[Any]) -> pa.Array:
+    """A column with a null in place of whatever is no list of numbers."""
+    arrays = [_numbers(value) for value in values]
+    filled = [array for array in arrays if array is not None and len(array)]
+    if not filled or any(array is None for array in arrays):
+        kind = pa.float64() if filled else pa.null()
+        return pa.array([None if array is None else array.tolist() for array in arrays], pa.list_(kind))
+    return list_array(np.concatenate(filled), np.array(list(map(len, values))))
+
+
+def _numbers(value: Any) -> np.ndarray[Any, Any] | None:
+    if not (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0):
+        return None
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        return None
+    return array if array.ndim == 1 and array.dtype.kind in "biuf" else None
+
+
+def _no_mask(name: str) -> DataError:
+    return DataError(f"The mask {name!r} must hold one number per token. Rename the column if it is no loss mask.")
+
+
+def _require(column: str, names: Any) -> None:
+    if column not in names:
+        raise DataError(
+            f"There is no column {column!r} to pack, only {list(names)!r:.300}. Set a tokenizer, or Pack(column=...)."
+        )

@@ -1,0 +1,191 @@
+"""Runs one rank's lanes: on the calling thread, or ahead of it in workers."""
+
+import ctypes
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from multiprocessing.pool import ThreadPool
+from typing import Any, Protocol, cast
+
+import torch
+
+from samestep.errors import DataError, SamestepError
+from samestep.feeds.stream.lanes import Block, Lanes, Reading, Request
+from samestep.rows.wire import dumps
+from samestep.runtime.progress import Stalled, Watchdog, listening
+from samestep.runtime.workers import process_context, starting_workers, tie_to_parent
+
+_POLL_SECONDS, _GRACE_SECONDS = 0.1, 5.0
+
+
+class Readers:
+    """Answers requests. `tick` is called again and again while the caller waits and the reading makes progress."""
+
+    def __init__(self, readings: list[Reading], num_workers: int, timeout: float, tick: Callable[[], None]) -> None:
+        self._readings, self._timeout, self._tick = readings, timeout, tick
+        self._lanes, self._owner = Lanes(readings), os.getpid()
+        self._watchdog = Watchdog(timeout)
+        self._workers: list[_Worker | None] = [None] * num_workers
+        self._worker_of: dict[tuple[int, int], int] = {}
+        self._pending: dict[tuple[int, int], tuple[_Worker, Future[Any]]] = {}
+
+    def read_ahead(self, request: Request) -> None:
+        """Start on what will be the lane's next request."""
+        lane = (request.source, request.lane)
+        if not self._workers or lane in self._pending:
+            return
+        number = self._worker_of.setdefault(lane, len(self._worker_of) % len(self._workers))
+        # Threads share memory with the caller, but also its random generators: user code needs processes.
+        kind = _Thread if all(reading.stream.pure for reading in self._readings) else _Process
+        worker = self._workers[number] = self._workers[number] or kind(self._readings)
+        self._pending[lane] = worker, worker.submit(request)
+
+    def read(self, request: Request) -> Block | SamestepError:
+        if not self._workers:
+            try:
+                return listening(self._tick, partial(self._watchdog.call, partial(self._lanes.read, request)))
+            except Stalled:
+                return self._stalled("The loader", request)
+        self.read_ahead(request)
+        worker, future = self._pending.pop((request.source, request.lane))
+        progress, since = worker.progress.value, time.monotonic()
+        while not future.done() and not wait([future], _POLL_SECONDS).done:
+            if worker.progress.value != progress:
+                progress, since = worker.progress.value, time.monotonic()
+            elif time.monotonic() - since > self._timeout:
+                return self._stalled("A worker", request)
+            self._tick()
+        try:
+            result: Block | SamestepError | bytes = future.result()
+        except BrokenExecutor:
+            return DataError(
+                f"A worker has died near {self._place(request)}, perhaps for lack of memory. Resume from a checkpoint."
+            )
+        except Exception as error:
+            return DataError(f"A worker cannot send {self._place(request)} and the rows after it: {error}")
+        return pickle.loads(result) if isinstance(result, bytes) else result
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return  # Only the process that made the workers may stop them; forked children run this too.
+        self._watchdog.close()
+        self._lanes.close()
+        workers = list(filter(None, self._workers))
+        for worker in workers:
+            worker.interrupt()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for worker in workers:
+            worker.join(deadline)
+
+    def _stalled(self, who: str, request: Request) -> DataError:
+        return DataError(
+            f"{who} has read nothing for {self._timeout:g} s, near {self._place(request)}. "
+            "Check the storage and the transforms, or raise `timeout`."
+        )
+
+    def _place(self, request: Request) -> str:
+        reading = self._readings[request.source]
+        unit = reading.units_of(request.lane, request.pass_index)[request.cursor.slot]
+        return f"row {request.cursor.row} of {reading.stream.unit_name(unit)}"
+
+
+class _Worker(Protocol):
+    """A pool of one, so that a lane always comes back to the worker that has it open."""
+
+    progress: Any
+
+    def submit(self, request: Request) -> Future[Any]: ...
+    def interrupt(self) -> None: ...
+    def join(self, deadline: float) -> None: ...
+
+
+class _Thread:
+    def __init__(self, readings: list[Reading]) -> None:
+        self.progress, self._interrupted = ctypes.c_int64(), False
+        self._lanes = Lanes(readings)
+        # Not a ThreadPoolExecutor: a thread of that which hangs on storage would keep the process from ever ending.
+        self._pool = ThreadPool(1)
+
+    def submit(self, request: Request) -> Future[Any]:
+        future: Future[Any] = Future()
+        read = partial(self._lanes.read, request)
+        self._pool.apply_async(listening, (self._tick, read), {}, future.set_result, future.set_exception)
+        return future
+
+    def interrupt(self) -> None:
+        self._interrupted = True
+
+    def join(self, deadline: float) -> None:
+        closed = self._pool.apply_async(self._lanes.close)
+        closed.wait(max(deadline - time.monotonic(), _POLL_SECONDS))
+        self._pool.terminate()
+        if closed.ready():
+            self._pool.join()
+        del self._pool  # Its pipe closes only with the object.
+
+    def _tick(self) -> None:
+        if self._interrupted:
+            raise InterruptedError
+        self.progress.value += 1
+
+
+class _Process:
+    def __init__(self, readings: list[Reading]) -> None:
+        self.progress = multiprocessing.RawValue(ctypes.c_int64)
+        arguments = readings, self.progress, os.getpid()
+        self._executor = cast(Any, ProcessPoolExecutor(1, process_context(), _start_process, arguments))
+        with starting_workers():
+            self._executor.submit(int)  # Starts the process.
+        (self._process,) = self._executor._processes.values()
+        results = self._executor._result_queue._writer
+        if sys.platform == "linux":
+            import fcntl
+
+            with suppress(OSError):  # The receiving thread needs the interpreter lock once per pipeful.
+                fcntl.fcntl(results.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)
+        # While this end is open, the executor waits for ever for the rest of a result whose sender was killed.
+        results.close()
+
+    def submit(self, request: Request) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future = self._executor.submit(_read_in_process, request)
+        except BrokenExecutor as error:
+            future.set_exception(error)
+        return future
+
+    def interrupt(self) -> None:
+        self._process.kill()
+
+    def join(self, deadline: float) -> None:
+        self._executor.shutdown()
+        self._process.close()
+
+
+_read: Callable[[Request], Block | SamestepError]
+
+
+def _start_process(readings: list[Reading], progress: Any, parent: int) -> None:
+    def tick() -> None:
+        progress.value += 1
+
+    def read(request: Request) -> Block | SamestepError:
+        return listening(tick, partial(lanes.read, request))
+
+    global _read
+    lanes, _read = Lanes(readings), read
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends its workers.
+    torch.set_num_threads(1)
+    tie_to_parent(parent)
+
+
+def _read_in_process(request: Request) -> bytes:
+    # The executor's own pickler would spend a shared-memory file on every tensor.
+    return dumps(_read(request))

@@ -1,0 +1,139 @@
+"""A shelf holds the samples that have arrived on this rank, and cuts batches from them by slot."""
+
+from abc import ABC, abstractmethod
+from copy import deepcopy
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep.feeds.stream.delivery import RowParcel, TokenParcel
+from samestep.order.arrays import Ints, offsets_of
+from samestep.order.packing import Pack
+from samestep.rows import Rows
+from samestep.rows.collate import Columns, batch_dtype, collate
+from samestep.rows.labels import IGNORED_LABEL, MASKS
+from samestep.rows.spans import Spans
+from samestep.rows.tables import concat, take
+from samestep.sources import Stream
+
+
+class Shelf(ABC):
+    @abstractmethod
+    def batch(self, start: int, stop: int) -> Any:
+        """These slots as a batch."""
+
+    @abstractmethod
+    def rows(self, start: int, stop: int) -> list[Any]:
+        """These slots as rows for a `collate_fn`."""
+
+
+class RowShelf(Shelf):
+    def __init__(self, parcels: list[RowParcel], streams: list[Stream]) -> None:
+        self._parcels, self._streams = parcels, streams
+
+    def batch(self, start: int, stop: int) -> Any:
+        if self._columns is None:
+            return collate(self.rows(start, stop))
+        columns, by_slot = self._columns
+        return columns.batch(by_slot[start:stop])
+
+    def rows(self, start: int, stop: int) -> list[Any]:
+        found: list[Any] = [None] * (stop - start)
+        for stream, slots, rows in self._by_source:
+            first, last = slots.searchsorted((start, stop)).tolist()
+            if first < last:
+                part = rows[first:last] if isinstance(rows, list) else stream.to_rows(rows[first:last])
+                if len(part) == len(found):
+                    return part
+                for slot, row in zip(slots[first:last].tolist(), part, strict=True):
+                    found[slot - start] = row
+        return found
+
+    @cached_property
+    def _columns(self) -> tuple[Columns, Ints] | None:
+        if any(isinstance(parcel.rows, list) for parcel in self._parcels):
+            return None
+        rows, _, picks = _joined(self._parcels)
+        return Columns(rows), picks
+
+    @cached_property
+    def _by_source(self) -> list[tuple[Stream, Ints, Rows]]:
+        groups = []
+        for source in {parcel.source for parcel in self._parcels}:
+            rows, slots, picks = _joined([parcel for parcel in self._parcels if parcel.source == source])
+            groups.append((self._streams[source], slots, _unshared(take(rows, picks))))
+        self._parcels = []
+        return groups
+
+
+class PackedShelf(Shelf):
+    """Gives transformers' form of a packed batch: position ids restart at each document, and no label crosses one."""
+
+    def __init__(self, parcels: list[TokenParcel], pack: Pack, slot_count: int, masks: list[str]) -> None:
+        """`masks` are those that any source has, so that all ranks' batches have the same keys."""
+        self._pack, size = pack, pack.seq_length
+        cells = np.concatenate([parcel.cells for parcel in parcels])
+        lengths = np.concatenate([parcel.columns[pack.column].lengths for parcel in parcels])
+        filled = np.bincount(cells // size, lengths, slot_count).astype(np.int64)
+        # Padding is one more segment of each sample that is not full.
+        padded = np.flatnonzero(filled < size)
+        cells, padding = np.concatenate([cells, padded * size + filled[padded]]), size - filled[padded]
+        order = np.argsort(cells)
+        self._cells, self._filled = cells[order], filled.tolist()
+        self._borders = np.searchsorted(self._cells, np.arange(slot_count + 1) * size).tolist()
+        self._lengths, columns = np.concatenate([lengths, padding])[order], {}
+        for name in dict.fromkeys([*(name for parcel in parcels for name in parcel.columns), *masks]):
+            parts = [_column(parcel, name, pack) for parcel in parcels]
+            columns[name] = Spans.concat([*parts, Spans.prefixes(np.zeros(size, parts[0].dtype), padding)])
+        self._columns = [(name, spans[order], batch_dtype(spans.dtype)) for name, spans in columns.items()]
+
+    def batch(self, start: int, stop: int) -> dict[str, torch.Tensor]:
+        size, segments = self._pack.seq_length, slice(self._borders[start], self._borders[stop])
+        batch = {name: spans[segments].joined(dtype) for name, spans, dtype in self._columns}
+        starts = self._cells[segments] - start * size
+        batch["position_ids"] = positions = starts.repeat(self._lengths[segments])
+        np.subtract(_count_to(len(positions)), positions, out=positions)
+        labels = batch["labels"] = batch["labels"] if "labels" in batch else batch[self._pack.column].copy()
+        labels[starts] = IGNORED_LABEL
+        for name in batch.keys() & MASKS:
+            labels[batch[name] == 0] = IGNORED_LABEL
+        for sample, filled in enumerate(self._filled[start:stop]):
+            if filled < size:
+                labels[sample * size + filled : (sample + 1) * size] = IGNORED_LABEL
+        return {name: torch.from_numpy(values.reshape(-1, size)) for name, values in batch.items()}
+
+    def rows(self, start: int, stop: int) -> list[Any]:
+        batch = self.batch(start, stop)
+        return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+def _column(parcel: TokenParcel, name: str, pack: Pack) -> Spans:
+    """In a mix, a source without labels is labelled by its tokens, and one without a mask trains on all of them."""
+    tokens = parcel.columns[pack.column]
+    if name in MASKS and name not in parcel.columns:
+        return Spans.prefixes(np.ones(pack.seq_length, np.int8), tokens.lengths)
+    return parcel.columns.get(name, tokens)
+
+
+@lru_cache(4)
+def _count_to(stop: int) -> Ints:
+    return np.arange(stop)
+
+
+def _unshared(rows: Rows) -> Rows:
+    """Padding repeats rows, and a `collate_fn` may change the rows that it gets."""
+    if not isinstance(rows, list) or len(set(map(id, rows))) == len(rows):
+        return rows
+    first = {id(row): number for number, row in reversed(list(enumerate(rows)))}
+    return [row if first[id(row)] == number else deepcopy(row) for number, row in enumerate(rows)]
+
+
+def _joined(parcels: list[RowParcel]) -> tuple[Rows, Ints, Ints]:
+    """All the parcels' rows, their slots in ascending order, and the row for each of those."""
+    firsts = offsets_of([len(parcel.rows) for parcel in parcels])
+    picks = np.concatenate([parcel.picks + first for parcel, first in zip(parcels, firsts, strict=False)])
+    slots = np.concatenate([parcel.slots for parcel in parcels])
+    order = np.argsort(slots)
+    return concat([parcel.rows for parcel in parcels]), slots[order], picks[order]

@@ -1,0 +1,1 @@
+"""`Loader`, and the clock and the interface that it shares with `prepare`."""

@@ -1,0 +1,8 @@
+"""Rows and batches in memory."""
+
+from typing import Any, TypeAlias
+
+import pyarrow as pa
+
+Rows: TypeAlias = pa.Table | list[Any]
+"""Consecutive rows. A table stays in Arrow form until it is batched; a list holds the rows as users see them."""

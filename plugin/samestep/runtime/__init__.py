@@ -1,0 +1,1 @@
+"""What reading runs on: settings, ranks, workers, retries and seeding."""

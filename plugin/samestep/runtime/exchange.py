@@ -1,0 +1,179 @@
+"""How the ranks of one data-parallel group talk to each other."""
+
+import ctypes
+import pickle
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from samestep.errors import SamestepError, TopologyError
+from samestep.rows.wire import dumps, split
+from samestep.runtime.meeting import Meeting
+
+_BUSY, _FAILED, _READY = b"b", b"f", b"r"
+_UNUSED_TAG = 2**30
+
+
+class Exchange(ABC):
+    """Collectives on Python objects. Every rank must make the same calls in the same order."""
+
+    rank = 0
+    size = 1
+
+    @abstractmethod
+    def all_gather(self, value: Any) -> list[Any]:
+        """Every rank's value. If a rank passes a `SamestepError`, all ranks raise it."""
+
+    @abstractmethod
+    def all_to_all(self, values: Sequence[Any]) -> list[Any]:
+        """Send `values[r]` to rank r, and return what each rank sent here. None costs nothing to send."""
+
+    def still_working(self) -> None:  # noqa: B027
+        """Call this now and then during long work before an `all_gather`, so that the others do not time out."""
+
+    def close(self) -> None:  # noqa: B027
+        """End the connections, so that ranks that wait for this one raise at once. The next call connects again."""
+
+
+class LocalExchange(Exchange):
+    """The exchange of a rank that is alone."""
+
+    def all_gather(self, value: Any) -> list[Any]:
+        if isinstance(value, SamestepError):
+            raise value
+        return [value]
+
+    def all_to_all(self, values: Sequence[Any]) -> list[Any]:
+        return list(values)
+
+
+class GlooExchange(Exchange):
+    """A private gloo group, which is made at the first call. Only ranks with the same `channel` find each other."""
+
+    def __init__(self, members: tuple[int, ...], rank: int, timeout: float, channel: str) -> None:
+        self.rank, self.size = rank, len(members)
+        self._members, self._timeout, self._channel = members, timeout, channel
+        self._meeting: Meeting | None = None
+        self._group: Any = None
+        self._last_heard = time.monotonic()
+
+    def all_gather(self, value: Any) -> list[Any]:
+        if isinstance(value, SamestepError):
+            self._roll_call(_FAILED + dumps(value), value)
+        try:
+            message = _READY + dumps(value)
+        except SamestepError as error:
+            return self.all_gather(error)
+        while _BUSY in (messages := self._roll_call(message)):
+            pass
+        return [pickle.loads(each[1:]) for each in messages]
+
+    def still_working(self) -> None:
+        if time.monotonic() - self._last_heard > min(1.0, self._timeout / 4):
+            self._roll_call(_BUSY)
+
+    def all_to_all(self, values: Sequence[Any]) -> list[Any]:
+        failure = None
+        try:
+            # Large buffers (Arrow's, NumPy's) travel beside the pickle, straight from and into their own memory.
+            parts = [[] if r == self.rank or value is None else split(value) for r, value in enumerate(values)]
+        except SamestepError as error:
+            parts, failure = [[]] * self.size, error
+        heads = [pickle.dumps([len(part) for part in each]) if each else b"" for each in parts]
+        lengths = _numbers([0] * self.size)
+        with self._connected() as group:
+            group.alltoall_base(lengths, _numbers([-1 if failure else len(head) for head in heads]), [], []).wait()
+        if -1 in lengths.tolist():
+            self.all_gather(failure)
+        sizes = self._swap([[head] if head else [] for head in heads], [[n] if n else [] for n in lengths.tolist()])
+        received = self._swap(parts, [pickle.loads(each[0]) if each else [] for each in sizes])
+        results = [pickle.loads(each[0], buffers=each[1:]) if each else None for each in received]
+        results[self.rank] = values[self.rank]
+        return results
+
+    def close(self) -> None:
+        group, self._group = self._group, None
+        if self._meeting is not None:
+            self._meeting.call_off()
+        for peer in range(self.size if group else 0):
+            # gloo ignores shutdown() and abort(). It does close all of a group's connections when a wait times out.
+            with suppress(RuntimeError):
+                if peer != self.rank:
+                    group.recv([_numbers([0])], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def _swap(self, outgoing: Sequence[Sequence[Any]], incoming: list[list[int]]) -> list[list[Any]]:
+        with self._connected() as group:
+            # Arrow's pool hands out the same memory round after round, where torch would fault in new pages.
+            received = [[_view(pa.allocate_buffer(size)) for size in sizes] for sizes in incoming]
+            pending = [
+                move([tensor], peer, tag)
+                for move, tensors in ((group.recv, received), (group.send, [map(_view, o) for o in outgoing]))
+                for peer, each in enumerate(tensors)
+                for tag, tensor in enumerate(each)
+            ]
+            for work in pending:
+                work.wait()
+        return [[tensor.numpy() for tensor in tensors] for tensors in received]
+
+    def _roll_call(self, message: bytes, own_error: SamestepError | None = None) -> list[bytes]:
+        """Every rank's message. What a rank knows doubles with each hop, where gloo's all-gather takes one per rank."""
+        known = [message]
+        with self._connected() as group:
+            while (distance := len(known)) < self.size:
+                outgoing = _view(pickle.dumps(known[: self.size - distance]))
+                length = self._pass_on(group, _numbers([len(outgoing)]), _numbers([0]), distance)
+                incoming = self._pass_on(group, outgoing, outgoing.new_empty(int(length)), distance)
+                known += pickle.loads(incoming.numpy().data)
+        self._last_heard = time.monotonic()
+        messages = known[-self.rank :] + known[: -self.rank]
+        for rank, each in enumerate(messages):
+            if each.startswith(_FAILED):
+                raise own_error if own_error and rank == self.rank else pickle.loads(each[1:])
+        return messages
+
+    def _pass_on(self, group: Any, outgoing: torch.Tensor, incoming: torch.Tensor, distance: int) -> torch.Tensor:
+        receiving = group.recv([incoming], (self.rank + distance) % self.size, 0)
+        group.send([outgoing], (self.rank - distance) % self.size, 0).wait()
+        receiving.wait()
+        return incoming
+
+    @contextmanager
+    def _connected(self) -> Iterator[Any]:
+        """The group. A collective that fails or is interrupted leaves the ranks out of step, so it ends the group."""
+        try:
+            if self._group is None:
+                # A rank whose reading stalls says so at the timeout, and the others must still be listening then.
+                patience = self._timeout + min(self._timeout / 2, 5.0)
+                self._meeting = Meeting(self._members, self.rank, self._channel, patience)
+                self._group = self._meeting.group()
+            yield self._group
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, RuntimeError):
+                raise
+            raise TopologyError(
+                f"Data-parallel rank {self.rank} of {self.size} lost the other ranks: one has died or left, or did "
+                f"not answer within the timeout of {self._timeout:g} s. Every rank must iterate the loader, for the "
+                "same number of batches. Look for an earlier error on another rank; if a rank is only late, raise "
+                f"`timeout`. Cause: {error}"
+            ) from error
+
+
+def _numbers(values: list[int]) -> torch.Tensor:
+    return torch.from_numpy(np.array(values, np.int64))  # On the CPU, whatever torch's default device is.
+
+
+def _view(buffer: Any) -> torch.Tensor:
+    """Bytes as a tensor, without a copy."""
+    # torch warns about read-only memory, which is only ever sent. So it is shown the address alone.
+    owner = np.frombuffer(buffer, np.uint8)
+    memory: Any = (ctypes.c_char * len(owner)).from_address(owner.ctypes.data)
+    memory.owner = owner
+    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -1,0 +1,184 @@
+"""Sorts read errors by their cause, which decides whether they are retried or skipped, and what the remedy is."""
+
+import enum
+import errno
+import itertools
+import re
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from samestep.errors import Damaged, DataError
+from samestep.runtime import progress
+
+T = TypeVar("T")
+
+
+class Cause(enum.Enum):
+    """Why a read has failed."""
+
+    DAMAGE = enum.auto()
+    TRANSIENT = enum.auto()
+    NO_PERMISSION = enum.auto()
+    NO_FILE = enum.auto()
+    NO_DESCRIPTORS = enum.auto()
+    NO_MEMORY = enum.auto()
+    NO_LIBRARY = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+_REMEDIES = {
+    Cause.TRANSIENT: "The storage or the network is failing. Wait until it works, or raise `read_retries`",
+    Cause.NO_PERMISSION: "Access was refused. Renew the credentials or get permission to read the data",
+    Cause.NO_FILE: "A file is missing. Put it back",
+    Cause.NO_DESCRIPTORS: "Too many files are open. Raise the limit with `ulimit -n`",
+    Cause.NO_MEMORY: "There is not enough memory. Give the job more, or use fewer workers",
+    Cause.NO_LIBRARY: "A library is missing. Install it",
+}
+_CAUSE_OF_STATUS = {
+    **dict.fromkeys((401, 403), Cause.NO_PERMISSION),
+    **dict.fromkeys((404, 410), Cause.NO_FILE),
+    **dict.fromkeys((408, 429, *range(500, 600)), Cause.TRANSIENT),
+}
+_NETWORK_LIBRARY = re.compile(r"(aiobotocore|aiohttp|botocore|http|httpcore|httpx|requests|urllib)\d?\b")
+_DECODER = re.compile(r"_?(bz2|compression|gzip|lzma|PIL|tarfile|zipfile|zlib|zstandard|zstd)\b")
+_ARROW_DECODER = re.compile(r"pyarrow\._?(csv|ipc|json|parquet)\b")
+_ARROW_CLIENT = re.compile("AWS Error|Azure|google::cloud|HDFS")
+_FIRST_PAUSE, _LONGEST_PAUSE, _NAP = 0.2, 30.0, 0.1
+_SHORT_RETRIES = 4
+"""Three seconds of pauses, in which credentials can be renewed or files closed."""
+
+
+def cause_of(error: BaseException) -> Cause:
+    """The cause of an error. A decoder's error counts as damage only if no other fault led to it."""
+    # The innermost error knows best: fsspec, for one, reports a 503 as a missing file.
+    for each in reversed(list(_chain(error, with_contexts=True))):
+        if cause := _fault_outside_the_data(each):
+            return cause
+    return Cause.DAMAGE if any(map(_is_about_content, _chain(error, with_contexts=False))) else Cause.UNKNOWN
+
+
+def is_damage(error: BaseException) -> bool:
+    return cause_of(error) is Cause.DAMAGE
+
+
+def is_refused_by_arrow(error: BaseException) -> bool:
+    """Whether Arrow has refused its input. It often says so with an OSError, as do its clients for remote storage."""
+    if type(error) is OSError and error.errno is None and not _ARROW_CLIENT.search(str(error)):
+        return any(module.startswith("pyarrow") for module in _modules_passed(error)[-1:])
+    return isinstance(error, pa.ArrowInvalid)
+
+
+def retrying(function: Callable[[], T], retries: int, tick: Callable[[], None] = progress.tick) -> T:
+    """Call `function`, and again up to `retries` times after a transient error. `tick` is called during the pauses."""
+    short = min(retries, _SHORT_RETRIES)
+    allowed = {Cause.TRANSIENT: retries, Cause.NO_PERMISSION: short, Cause.NO_DESCRIPTORS: short}
+    attempt = 0
+    while True:
+        try:
+            return function()
+        except Exception as error:
+            if attempt >= allowed.get(cause_of(error), 0):
+                raise
+        back_off(attempt, tick)
+        attempt += 1
+
+
+def is_passing(error: BaseException) -> bool:
+    return cause_of(error) is Cause.TRANSIENT
+
+
+def back_off(attempt: int, tick: Callable[[], None] = lambda: None) -> None:
+    """Pause before retry number `attempt`, counted from 0, and call `tick` meanwhile."""
+    until = time.monotonic() + min(_FIRST_PAUSE * 2 ** min(attempt, 16), _LONGEST_PAUSE)
+    while time.monotonic() < until:
+        time.sleep(_NAP)
+        tick()
+
+
+def read_error(place: str, error: BaseException, remedy: str) -> DataError:
+    """An error that keeps the original traceback as text, since it may be raised in another process.
+
+    `remedy` is for damage and for unknown causes. Every other cause has a remedy of its own.
+    """
+    if own := _REMEDIES.get(cause_of(error)):
+        remedy = f"{own}. Then resume from the last checkpoint."
+    details = "".join(traceback.format_exception(error))
+    return DataError(public(f"Cannot read {place}: {type(error).__name__}: {error}\n{remedy}\n\n{details}"))
+
+
+def public(text: str) -> str:
+    """Text whose URLs have lost their passwords and query strings."""
+    text = re.sub(r"(?<=://)[^/\s'\"]*@", "", text)
+    return re.sub(r"(\b(?:https?|ftp)://[^\s'\"?]*)\?(?:(?!::)[^\s'\"])*", r"\1", text)
+
+
+def _chain(error: BaseException, *, with_contexts: bool) -> Iterator[BaseException]:
+    """An error and those that led to it, from the outside in."""
+    for _ in range(16):
+        yield error
+        inner, context = error.__cause__, error.__context__
+        # If the whole training loop runs inside an `except` block, that block's error is a context too, but no cause.
+        if with_contexts and inner is None and context is not None and context.__traceback__:
+            is_ours = any(
+                frame is context.__traceback__.tb_frame for frame, _ in traceback.walk_tb(error.__traceback__)
+            )
+            inner = context if is_ours else None
+        if inner is None:
+            return
+        error = inner
+
+
+def _fault_outside_the_data(error: BaseException) -> Cause | None:
+    if status := _http_status(error):
+        return _CAUSE_OF_STATUS.get(status)
+    if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+        return Cause.NO_PERMISSION
+    if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
+        return Cause.NO_FILE
+    if isinstance(error, ImportError):
+        return Cause.NO_LIBRARY
+    number = getattr(error, "errno", None)
+    if number in (errno.EMFILE, errno.ENFILE):
+        return Cause.NO_DESCRIPTORS
+    if isinstance(error, MemoryError) or number == errno.ENOMEM:
+        return Cause.NO_MEMORY
+    if _NETWORK_LIBRARY.match(type(error).__module__):
+        return Cause.TRANSIENT
+    if _is_about_content(error):
+        return Cause.NO_MEMORY if re.search("(not enough|out of) memory", str(error)) else None
+    return Cause.TRANSIENT if isinstance(error, OSError) and not is_refused_by_arrow(error) else None
+
+
+def _is_about_content(error: BaseException) -> bool:
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    if isinstance(error, Damaged | UnicodeDecodeError) or "JSONDecodeError" in kinds:
+        return True
+    if _DECODER.match(type(error).__module__):
+        return True
+    # Any code can cause the remaining errors, so they count only where a decoder raises them.
+    modules = _modules_passed(error)
+    if is_refused_by_arrow(error):
+        return any(map(_ARROW_DECODER.match, modules))
+    is_plain = type(error) in (EOFError, OSError, SyntaxError) and getattr(error, "errno", None) is None
+    return is_plain and any(map(_DECODER.match, modules[-1:]))
+
+
+def _modules_passed(error: BaseException) -> list[str]:
+    """The modules of an error's traceback. The last one has raised it."""
+    return [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def _http_status(error: BaseException) -> int | None:
+    """The status of the answer that an error stands for. Every client library keeps it in another place."""
+    found: Iterable[Any]
+    response: Any = getattr(error, "response", None)
+    if isinstance(response, dict):
+        found = [response.get("ResponseMetadata", {}).get("HTTPStatusCode")]
+    else:
+        places = itertools.product((error, response), ("status", "status_code", "code"))
+        found = (getattr(holder, name, None) for holder, name in places)
+    return next((status for status in found if isinstance(status, int) and 400 <= status < 600), None)

@@ -1,0 +1,1 @@
+"""What is saved: the envelope, the formats and their migrations."""

@@ -1,0 +1,91 @@
+"""What a `Loader`'s state holds. A change here needs a new format number and a migration."""
+
+from typing import Any, Literal, NamedTuple, Self
+
+from pydantic import Field
+
+from samestep.state.envelope import Count, Record
+
+RowSet = Literal["all", "format 1", "dropped"]
+"""Which of a stream's rows are read. Only a pass that began under format 1 has the last two: `Stream.format_1_rows`."""
+
+
+class Cursor(NamedTuple):
+    """A lane's place: `row` rows into the `slot`-th of its units.
+
+    Reading goes on from `mark`, which lies before piece number `piece` and after `mark_row` rows.
+    """
+
+    slot: Count = 0
+    row: Count = 0
+    piece: Count = 0
+    mark_row: Count = 0
+    mark: Any = None
+
+
+class RoundStart(Record):
+    """All that is needed to run a round. A cell is a token's place in a packed sample, or else a whole sample."""
+
+    pass_index: Count = 0
+    number: Count = 0
+    cells: Count = 0
+    pass_start_cells: Count = 0
+    previous_pass_samples: Count = 0
+    cursors: list[Cursor | None]
+    """None for a lane that has finished the pass."""
+    row_set: RowSet = "all"
+
+
+class BadUnit(NamedTuple):
+    """From this pass on, a unit ends at `row`."""
+
+    pass_index: Count
+    unit: Count
+    row: Count
+    until_pass: Count | None = None
+    """The first pass that reads the unit whole again. Only format 1 recorded units that may be sound."""
+
+
+class Weights(NamedTuple):
+    """From which index of the order a source had which share."""
+
+    latest: list[tuple[Count, float]]
+    digest_of_earlier: str
+
+
+class Fingerprint(Record):
+    identity: dict[str, Any]
+    files: Count = 0
+    file_digests: str = ""
+
+
+class SourceState(Record):
+    name: str
+    data: Fingerprint
+    samples: Count
+    """How many of this source's samples lie before the step's start, skipped ones included."""
+    passes: float
+    weights: Weights | None = None
+    round: RoundStart | None = None
+    """For a stream: the oldest round that is not used up, and a digest of each of its blocks if it was read."""
+    digests: list[str] = []
+    bad_units: list[BadUnit] = []
+    is_format_1: bool = Field(default=False, exclude=True)
+
+
+class LoaderState(Record):
+    position: Count
+    epoch: Count
+    epoch_start: Count
+    step: Count
+    step_start: Count
+    handed: Count
+    """The samples of an unfinished step that were handed out, padding included."""
+    steps: list[tuple[Count, Count, Count]]
+    order: dict[str, Any]
+    skipped: list[list[Count]]
+    sources: list[SourceState]
+
+    def from_format_1(self) -> Self:
+        sources = [source.model_copy(update={"is_format_1": True}) for source in self.sources]
+        return self.model_copy(update={"sources": sources})

@@ -1,0 +1,1 @@
+"""Transforms: rows in, rows out."""
