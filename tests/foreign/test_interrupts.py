@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from samestep import ConfigError, DataError, prepare
-from tests.core.test_interrupts import at_call, interrupt
-from tests.core.test_rank_failures import Holed, picky, train
 from tests.foreign import ways
 from tests.foreign.helpers import TokenBudget, over, plain, take
 from tests.foreign.test_resume import Restless, seeded
+from tests.support.faults import Holed, at_call, interrupt, picky, train
 from tests.support.ranks import run_processes, run_threads
 
 STREAMS = {

@@ -1,11 +1,14 @@
 """Small data for tests of the loaders, and ways to look at what a job trains on."""
 
 import json
+import random
 from dataclasses import dataclass
 from itertools import accumulate, chain, islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import torch
 from datasets import load_dataset
 
 from samestep import Loader
@@ -65,6 +68,36 @@ class Files(Stream):
 
     def files(self):
         return [(self.unit_name(unit), str(len(rows))) for unit, rows in enumerate(self.content)]
+
+
+class Rows:
+    def __init__(self, change=lambda row: row):
+        self.change = change
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return self.change(document(index))
+
+
+KINDS = {
+    "indexed": Rows,
+    "stream": lambda change=lambda row: row: Files([20, 20], change=change),
+    "replayed": lambda change=lambda row: row: Files([20, 20], change=change, marks=False),
+}
+
+
+def noisy(row):
+    return {"id": hash((row["id"], random.random(), np.random.rand(), torch.rand(()).item()))}
+
+
+class NoisyRows:
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        return noisy({"id": index})
 
 
 def samples_of(batch):

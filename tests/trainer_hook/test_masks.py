@@ -17,7 +17,7 @@ import samestep
 from samestep import ConfigError, DataError, Loader, Pack
 from samestep.transformers import Trainer
 from tests.support.ranks import run_processes
-from tests.test_tokenizing import words
+from tests.support.tokenizers import words
 from tests.trainer_hook.jobs import arguments
 from tests.trainer_hook.test_packed import model_of
 

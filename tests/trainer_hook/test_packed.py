@@ -16,7 +16,7 @@ import samestep
 from samestep.transformers import Trainer, TrainerMixin
 from samestep.transformers.borders import check_model
 from tests.support.ranks import run_processes
-from tests.test_tokenizing import words
+from tests.support.tokenizers import words
 from tests.trainer_hook.jobs import arguments
 
 # Each document starts with a token of its own, and fits a sample.

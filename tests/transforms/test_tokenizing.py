@@ -24,6 +24,7 @@ from samestep.errors import Damaged
 from samestep.sources import Piece, Stream
 from samestep.sources.opening import open_stream
 from samestep.transforms.encoders import FAST_PATTERNS, FastEncoder, PythonEncoder, RustEncoder, open_encoder
+from tests.support.tokenizers import words
 
 GPT2 = "openai-community/gpt2"
 # Each tokenizer's engine, whether its own ids lack the end-of-document token, and its digest in saved states.
@@ -78,12 +79,6 @@ def byte_level(pattern=None, *, nfc=False, ignore_merges=False, seed=0, added=()
         backend.normalizer = normalizers.NFC()
     backend.add_tokens(list(added))
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", **options)
-
-
-def words(vocabulary=("a", "b", "c"), **options):
-    backend = tokenizers.Tokenizer(models.WordLevel({word: i for i, word in enumerate(["?", *vocabulary])}, "?"))
-    backend.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(tokenizer_object=backend, **{"eos_token": "$", **options})
 
 
 class Pieces(Stream):

@@ -1,6 +1,6 @@
 """Pins the order, and states that every later release must open. Never change what golden/ already holds.
 
-To add a case, name it in CASES and run `python -m tests.core.test_golden`.
+To add a case, name it in CASES and run `python -m tests.state.test_golden`.
 """
 
 import json

@@ -10,7 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from samestep import Loader, Pack, Topology, mix
-from tests.support.data import Files, Job, document, in_order, parquet_stream, samples_of
+from tests.support.data import Files, Job, NoisyRows, document, in_order, noisy, parquet_stream, samples_of
 from tests.support.ranks import run_threads
 
 jobs = st.builds(Job, st.integers(1, 8), st.integers(1, 3), st.integers(1, 3))
@@ -133,18 +133,6 @@ def test_real_parquet_files_resume_through_other_ranks_and_workers(tmp_path, kin
     assert trained == Job().run(data, len(trained), **options)[0]
     plain = [n for n in range(194) if kind == "arrow" or not 100 <= n < 160]
     assert Counter(trained[: 2 * len(plain)]) == Counter(plain * 2)
-
-
-def noisy(row):
-    return {"id": hash((row["id"], random.random(), np.random.rand(), torch.rand(()).item()))}
-
-
-class NoisyRows:
-    def __len__(self):
-        return 24
-
-    def __getitem__(self, index):
-        return noisy({"id": index})
 
 
 def generator_states():

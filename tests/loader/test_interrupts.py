@@ -3,18 +3,16 @@
 import copy
 import pickle
 import random
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from itertools import islice
 
 import pytest
 import torch
 
 from samestep import DataError, Loader, Pack, SamestepError, StateError, mix
-from tests.core.test_guarantees import NoisyRows
-from tests.support.data import Files, document, samples_of
+from tests.support.data import Files, NoisyRows, document, samples_of
+from tests.support.faults import at_call, interrupt
 
 ROWS = [document(n) for n in range(37)]
 
@@ -42,31 +40,6 @@ def endless(loader):
     while True:
         for batch in loader:
             yield loader.epoch, loader.position, samples_of(batch)
-
-
-@contextmanager
-def at_call(number, handler):
-    """Runs the handler where a signal's would run: at a function call inside the loader's `next`."""
-    calls, inside = 0, False
-
-    def profile(frame, event, _):
-        nonlocal calls, inside
-        if frame.f_code.co_name == "_next" and event in ("call", "return"):
-            inside = event == "call"
-        elif inside and event in ("call", "c_return") and "samestep" in frame.f_code.co_filename:
-            calls += 1
-            if calls == number:
-                handler()
-
-    sys.setprofile(profile)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-
-
-def interrupt():
-    raise KeyboardInterrupt
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

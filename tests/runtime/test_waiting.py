@@ -19,8 +19,7 @@ from samestep import DataError, Loader, prepare
 from samestep.config.model import SourceConfig
 from samestep.runtime import progress
 from samestep_adapters.datasets import compressed
-from tests.core.test_faults import KINDS, Rows
-from tests.support.data import Files, Job, in_order, samples_of
+from tests.support.data import KINDS, Files, Job, Rows, in_order, samples_of
 from tests.support.ranks import run_processes
 
 

@@ -13,40 +13,10 @@ import torch.distributed as dist
 from samestep import DataError, Loader, Pack, Topology, TopologyError
 from samestep.runtime import lookout
 from tests.support.data import Files, document, samples_of
+from tests.support.faults import Holed, picky, train
 from tests.support.ranks import run_processes
 
 ROWS = [document(n) for n in range(48)]
-
-
-class Holed:
-    def __init__(self, hole, seconds=0):
-        self.hole, self.seconds = hole, seconds
-
-    def __len__(self):
-        return len(ROWS)
-
-    def __getitem__(self, index):
-        if index == self.hole:
-            time.sleep(self.seconds)
-            raise KeyError("no such picture")
-        return ROWS[index]
-
-
-def picky(rows):
-    if any(row["id"] == 15 for row in rows):
-        raise ValueError("no such picture")
-    return rows
-
-
-def train(loader):
-    """Trains as a script does that stays alive after an error. A rank left in the all-reduce never ends."""
-    try:
-        for _ in loader:
-            dist.all_reduce(torch.ones(1))
-    except Exception as error:
-        dist.barrier()
-        return str(error), loader.state_dict()
-    return None
 
 
 def fail_on_one_rank():

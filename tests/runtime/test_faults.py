@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from samestep import DataError, Loader, prepare
 from samestep.errors import Damaged
-from tests.support.data import Files, Job, document, open_parquet, parquet_stream, samples_of
+from tests.support.data import KINDS, Files, Job, Rows, open_parquet, parquet_stream, samples_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -32,24 +32,6 @@ def failing(flag, error, at=13):
         return row
 
     return change
-
-
-class Rows:
-    def __init__(self, change=lambda row: row):
-        self.change = change
-
-    def __len__(self):
-        return 40
-
-    def __getitem__(self, index):
-        return self.change(document(index))
-
-
-KINDS = {
-    "indexed": Rows,
-    "stream": lambda change=lambda row: row: Files([20, 20], change=change),
-    "replayed": lambda change=lambda row: row: Files([20, 20], change=change, marks=False),
-}
 
 
 @pytest.mark.parametrize("kind", KINDS)

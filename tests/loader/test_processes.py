@@ -11,8 +11,17 @@ from datasets.distributed import split_dataset_by_node
 
 import samestep
 from samestep import Loader, Pack, SamestepError, Topology, mix
-from tests.core.test_guarantees import NoisyRows, noisy
-from tests.support.data import Files, Job, document, in_order, open_parquet, parquet_stream, samples_of
+from tests.support.data import (
+    Files,
+    Job,
+    NoisyRows,
+    document,
+    in_order,
+    noisy,
+    open_parquet,
+    parquet_stream,
+    samples_of,
+)
 from tests.support.ranks import run_processes
 
 
