@@ -28,7 +28,7 @@ test-megatron: $(MEGATRON_RELEASES:%=test-megatron-%)
 
 # 0.16 has no pretrain(), so it runs what needs only megatron.core.
 test-megatron-%: .venv/megatron-% .venv/nvrx
-	MEGATRON_WIDE=1 PYTHONPATH=$(abspath $<) $(BIN)/python -m pytest tests/megatron_hook$(if $(filter 0.16.%,$*),/test_core.py)
+	MEGATRON_WIDE=1 PYTHONPATH=$(abspath $<) $(BIN)/python -m pytest tests/megatron$(if $(filter 0.16.%,$*),/test_core.py)
 
 test-oldest-datasets: $(OLDEST_DATASETS)
 	$(TEST_OLDEST_DATASETS)

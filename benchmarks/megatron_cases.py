@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 
 import samestep
 from samestep.sources import Indexed
-from tests.megatron_hook import cpu_shim
+from tests.megatron import cpu_shim
 
 SEQ_LENGTH, VOCABULARY, SAMPLES, REPEATS = 2048, 50257, 2048, 7
 

@@ -10,7 +10,7 @@ from benchmarks.corpora import made, token_matrices
 from benchmarks.setting import MICRO_BATCH, SEQ_LENGTH, SHRINK, VOCABULARY
 from benchmarks.timing import Case, first_batch, one_pass
 from samestep import Loader
-from tests.megatron_hook import cpu_shim
+from tests.megatron import cpu_shim
 
 if not find_spec("triton"):
     cpu_shim.import_megatron("megatron.training")

@@ -7,7 +7,7 @@ import sys
 from functools import partial
 from itertools import islice
 
-from tests.megatron_hook import cpu_shim
+from tests.megatron import cpu_shim
 
 cpu_shim.install(training=True)
 
@@ -19,7 +19,7 @@ from benchmarks.corpora import ROWS_PER_FILE
 from benchmarks.setting import MICRO_BATCH, ROOT, SEQ_LENGTH, VOCABULARY
 from benchmarks.timing import Case, one_pass
 from examples import megatron_pretrain
-from tests.megatron_hook.launch import SMALL_ON_CPU
+from tests.megatron.launch import SMALL_ON_CPU
 from tests.support.ranks import free_port
 
 FILES = 16

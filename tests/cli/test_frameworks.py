@@ -6,12 +6,12 @@ import pytest
 import torch
 import transformers
 
+from tests.accelerate import test_accelerate
 from tests.cli.support import numbers, shown
-from tests.deepspeed_hook import jobs as deepspeed_jobs
-from tests.megatron_hook.launch import Launcher
+from tests.deepspeed import jobs as deepspeed_jobs
+from tests.megatron.launch import Launcher
 from tests.support.ranks import run_processes
-from tests.trainer_hook import jobs as trainer_jobs
-from tests.trainer_hook import test_accelerate
+from tests.transformers import jobs as trainer_jobs
 
 
 def pairs(rows):

@@ -1,0 +1,1 @@
+from tests.transformers.conftest import fresh_accelerate  # noqa: F401
