@@ -4,12 +4,12 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PIP_BESIDE := $(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --target
 READY := .venv/.ready
 OLDEST_DATASETS := .venv/datasets-5.1.0
-TEST_OLDEST_DATASETS := PYTHONPATH=$(abspath $(OLDEST_DATASETS)) $(BIN)/python -m pytest tests/datasets_adapter
+TEST_OLDEST_DATASETS := PYTHONPATH=$(abspath $(OLDEST_DATASETS)) $(BIN)/python -m pytest tests/adapters/datasets
 
 .PHONY: test lint demo test-megatron test-oldest-datasets campaign soak two-hosts many-ranks bench
 
 test: lint $(OLDEST_DATASETS) .venv/samplers .venv/nvrx
-	PIPELINES=20 $(TEST_OLDEST_DATASETS) --ignore tests/datasets_adapter/test_remote.py
+	PIPELINES=20 $(TEST_OLDEST_DATASETS) --ignore tests/adapters/datasets/test_remote.py
 	$(BIN)/python -m pytest
 
 lint: $(READY)

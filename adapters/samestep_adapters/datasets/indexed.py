@@ -66,8 +66,6 @@ def _is_plain(dataset: Any) -> bool:
 
 
 def _selection(dataset: Any) -> Ints | None:
-    """The table's rows that `select`, `shuffle` and `filter` have left, in their order."""
-    if dataset._indices is None:
-        return None
-    selection: Ints = dataset._indices.column(0).to_numpy().view("int64")
-    return selection
+    from samestep_adapters.datasets.internals import selection_of
+
+    return selection_of(dataset)

@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import copy
 import functools
-import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,17 +15,15 @@ from datasets.utils import file_utils
 from pandas._libs.parsers import STR_NA_VALUES
 
 from samestep.errors import ConfigError
+from samestep.order.arrays import Ints
 from samestep.rows import Rows
 from samestep.rows.tables import as_list
-from samestep.runtime.faults import is_damage
-from samestep_adapters.datasets.parts import compact
-from samestep_adapters.datasets.salvage import CutShort, count_good
 
 Node: TypeAlias = Any
 Formatted: Any = nodes.FormattedExamplesIterable
 NA_WORDS: set[str] = STR_NA_VALUES
 
-_MASK = nodes.FilteredExamplesIterable.mask_column_name
+FILTER_MASK: str = nodes.FilteredExamplesIterable.mask_column_name
 _KINDS = {
     "ArrowExamplesIterable": "leaf",
     "ExamplesIterable": "leaf",
@@ -44,7 +41,7 @@ _KINDS = {
     "RepeatExamplesIterable": "repeat",
     "SkipExamplesIterable": "skip",
     "TakeExamplesIterable": "take",
-    "Columns": "columns",
+    "ChangedColumns": "columns",
 }
 
 
@@ -68,6 +65,11 @@ def pipeline_of(dataset: Any) -> Pipeline:
             "load_state_dict, and resume with the loader's own state or with loader.seek(position)."
         )
     return Pipeline(dataset._ex_iterable, dataset._formatting, dataset._token_per_repo_id)
+
+
+def selection_of(dataset: Any) -> Ints | None:
+    """The rows of a `Dataset`'s table that `select`, `shuffle` and `filter` have left, in their order."""
+    return None if dataset._indices is None else dataset._indices.column(0).to_numpy().view("int64")
 
 
 def kind(node: Node) -> str:
@@ -147,7 +149,7 @@ def column_change(node: Node) -> dict[str, str | None] | None:
     return None
 
 
-class Columns(nodes._BaseExamplesIterable):  # type: ignore[misc]
+class ChangedColumns(nodes._BaseExamplesIterable):  # type: ignore[misc]
     """Renames and removes columns of tables. `datasets` does that row by row."""
 
     def __init__(self, ex_iterable: Node, change: dict[str, str | None]) -> None:
@@ -165,16 +167,16 @@ class Columns(nodes._BaseExamplesIterable):  # type: ignore[misc]
             yield key, table.select([*kept, *renamed]).rename_columns([*kept, *renamed.values()])
 
     def shuffle_data_sources(self, generator: Any) -> Node:
-        return Columns(self.ex_iterable.shuffle_data_sources(generator), self.change)
+        return ChangedColumns(self.ex_iterable.shuffle_data_sources(generator), self.change)
 
     def shard_data_sources(self, *args: Any, **kwargs: Any) -> Node:
-        return Columns(self.ex_iterable.shard_data_sources(*args, **kwargs), self.change)
+        return ChangedColumns(self.ex_iterable.shard_data_sources(*args, **kwargs), self.change)
 
     iter_arrow = _iter_arrow
     num_shards = property(lambda self: self.ex_iterable.num_shards)
 
 
-class _Feed(nodes._BaseExamplesIterable):  # type: ignore[misc]
+class _StandIn(nodes._BaseExamplesIterable):  # type: ignore[misc]
     """Stands in for a node, and gives rows that were read elsewhere."""
 
     def __init__(self, like: Node, runs: Iterable[Rows]) -> None:
@@ -194,7 +196,7 @@ class _Feed(nodes._BaseExamplesIterable):  # type: ignore[misc]
 
 def fed(node: Node, inputs: Sequence[Iterable[Rows]]) -> Node:
     """A copy of a node that reads `inputs` in place of its children."""
-    return with_children(node, [_Feed(child, runs) for child, runs in zip(children(node), inputs, strict=True)])
+    return with_children(node, [_StandIn(child, runs) for child, runs in zip(children(node), inputs, strict=True)])
 
 
 def items(node: Node, as_tables: bool) -> Iterator[Any]:
@@ -202,68 +204,17 @@ def items(node: Node, as_tables: bool) -> Iterator[Any]:
     return (item for _, item in (node.iter_arrow() if as_tables else node))
 
 
-def collect(node: Node, as_tables: bool) -> Rows:
-    found = list(items(node, as_tables))
-    return compact(found) if as_tables else found
-
-
-def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0) -> Rows:
-    """`rows` after a chain of nodes, given from the top down. Only the top one may call a function."""
-    node = _over(chain, rows)
-    known = {name for each in chain[1:2] for name in getattr(each, "names", ())} - {_MASK}
-    if kind(node) == "map" and node.remove_columns and known and known <= set(node.remove_columns):
-        # `remove_columns=data.column_names` means all of them, also the keys that only these rows have.
-        names = set().union(*rows) if isinstance(rows, list) else rows.column_names
-        node.remove_columns = list({*node.remove_columns, *names})
-    if getattr(node, "with_indices", False):
-        node.function = _with_offset(node.function, first_index)
+@contextlib.contextmanager
+def own_event_loops(node: Node) -> Iterator[None]:
+    """Closes the event loops that a map makes for an async function. `datasets` would keep each one open."""
     loops: list[tuple[asyncio.AbstractEventLoop, Any]] = []
     node._owned_loops_and_tasks = loops
-    found: list[Any] = []
     try:
-        found.extend(items(node, as_tables))
-        return compact(found) if as_tables else found
-    except Exception as error:
-        if not is_damage(error) or kind(node) not in ("map", "filter") or column_change(node) is not None:
-            raise
-        start, stop = _unseen(chain, rows)
-        rest = run(chain, as_tables, rows[start:stop], first_index + start) if start < stop else []
-        raise CutShort(compact([*found, rest] if as_tables else [found, rest]), error) from None
+        yield
     finally:
         for loop, _ in loops:
             if not loop.is_running():
                 loop.close()
-
-
-def _over(chain: Sequence[Node], rows: Rows) -> Node:
-    node = fed(chain[-1], [[rows]])
-    for upper in reversed(chain[:-1]):
-        node = with_children(upper, [node])
-    return node
-
-
-def _unseen(chain: Sequence[Node], rows: Rows) -> tuple[int, int]:
-    """The range of good rows that never reached the top node's function, because a later one could not be decoded."""
-    top, *passive = chain
-    if not passive or (good := count_good(functools.partial(run, passive, False), rows)) == len(rows):
-        return 0, 0
-    given: list[Any] = []
-    with contextlib.suppress(Exception):
-        given.extend(items(_over(passive, rows), False))
-    batch_size = (top.batch_size if (top.batch_size or 0) > 0 else len(rows)) if top.batched else 1
-    return len(given) // batch_size * batch_size, good
-
-
-def _with_offset(function: Callable[..., Any], offset: int) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        *inputs, indices = args
-        shifted = [index + offset for index in indices] if isinstance(indices, list) else indices + offset
-        return function(*inputs, shifted, **kwargs)
-
-    async def call_async(*args: Any, **kwargs: Any) -> Any:
-        return await call(*args, **kwargs)
-
-    return call_async if inspect.iscoroutinefunction(function) else call
 
 
 def generate_function(leaf: Node) -> Any:

@@ -15,9 +15,9 @@ from samestep.config.model import SourceConfig
 from samestep.errors import ConfigError, DataError, SamestepError
 from samestep.runtime.faults import public
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.leaves import find_features
-from samestep_adapters.datasets.paths import files_in, literal_files
+from samestep_adapters.datasets.formats.leaves import find_features
 from samestep_adapters.datasets.storage import redacted
+from samestep_adapters.datasets.storage.paths import files_in, literal_files
 from samestep_adapters.datasets.stream import DatasetStream, open_stream
 
 _FORMATS = ("arrow", "csv", "json", "parquet", "text", "webdataset")

@@ -17,10 +17,11 @@ from samestep.runtime.faults import retrying
 from samestep.runtime.seeding import borrowed_generators
 from samestep.sources import Piece, Stream
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.csv_files import CsvFiles
-from samestep_adapters.datasets.guesses import declared, has_hidden_guesses
-from samestep_adapters.datasets.parts import Changed, Part
-from samestep_adapters.datasets.planning import Planner
+from samestep_adapters.datasets.formats.csv_files import CsvFiles
+from samestep_adapters.datasets.formats.guesses import declared, has_hidden_guesses
+from samestep_adapters.datasets.parts import Part
+from samestep_adapters.datasets.parts.steps import Changed
+from samestep_adapters.datasets.pipelines.planning import PartBuilder
 
 _COMPARED_ROWS = 32
 _COMPARED_PIECES = 8
@@ -36,8 +37,8 @@ class DatasetStream(Stream):
 
     def __init__(self, dataset: Any, dropped_by_format_1: bool | None = None) -> None:
         pipeline, features = internals.pipeline_of(dataset), dataset.features
-        planner = Planner(pipeline.root, dropped_by_format_1)
-        root, formatting = planner.root, pipeline.formatting
+        builder = PartBuilder(pipeline.root, dropped_by_format_1)
+        root, formatting = builder.root, pipeline.formatting
         applied = declared(features, root)
         self._arguments, self._decodes = (dataset, dropped_by_format_1), bool(applied) and require_decoding(applied)
         self._format = formatting.format_type if formatting else None
@@ -45,7 +46,7 @@ class DatasetStream(Stream):
         wants_tables = bool(formatting and formatting.is_table)
         if formatting or (features and root.features != features):
             root = internals.formatted(root, features, formatting, pipeline.tokens)
-        part = planner.plan(root)
+        part = builder.plan(root)
         if root.iter_arrow and self._decodes and not wants_tables:
             part = Changed(part, lambda rows: rows if isinstance(rows, list) else self.to_rows(rows))
         elif root.iter_arrow and self._format == "torch":
@@ -53,7 +54,7 @@ class DatasetStream(Stream):
         elif not root.iter_arrow:
             part = Changed(part, _as_table if wants_tables else as_list)
         self._part, self.units = part, part.units
-        self.shuffled, self.endless = planner.shuffled, planner.endless
+        self.shuffled, self.endless = builder.shuffled, builder.endless
         self.pure = not (self._decodes or any(each.runs_user_code for each in part.walk()))
 
     def __reduce__(self) -> tuple[Any, ...]:

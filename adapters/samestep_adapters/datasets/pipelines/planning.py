@@ -11,22 +11,23 @@ from samestep.errors import ConfigError
 from samestep.order.keys import key
 from samestep.rows import Rows
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.guesses import Uncast, without_guesses
+from samestep_adapters.datasets.formats.guesses import Uncast, without_guesses
+from samestep_adapters.datasets.formats.leaves import Leaves
 from samestep_adapters.datasets.internals import Node, children, kind, walk
-from samestep_adapters.datasets.leaves import Leaves
-from samestep_adapters.datasets.orders import EACH_ROW_ONCE, Buffered, Interleaved, Zipped
-from samestep_adapters.datasets.parts import (
+from samestep_adapters.datasets.parts import Part
+from samestep_adapters.datasets.parts.orders import EACH_ROW_ONCE, Buffered, Interleaved, Zipped
+from samestep_adapters.datasets.parts.steps import (
     Changed,
     Concatenated,
     Emptied,
     Joined,
     Mapped,
-    Part,
     Repeated,
     Replayed,
     Sliced,
 )
-from samestep_adapters.datasets.simplifying import simplified
+from samestep_adapters.datasets.pipelines import running
+from samestep_adapters.datasets.pipelines.simplifying import simplified
 
 _PASSIVE = ("format", "rebatch", "select", "columns")
 
@@ -46,7 +47,7 @@ class _Needs:
     """The only columns that they use, where that is known."""
 
 
-class Planner:
+class PartBuilder:
     """Plans one data set, and notes what it has left to the loader."""
 
     def __init__(self, root: Node, dropped_by_format_1: bool | None = None) -> None:
@@ -116,7 +117,7 @@ class Planner:
             if alone
             else self._chain(node, needs)
         )
-        run = functools.partial(internals.run, chain, needs.tables)
+        run = functools.partial(running.run, chain, needs.tables)
         if alone and isinstance(chain[0], Uncast):
             return Changed(child, chain[0].fitted)
         if alone and kind(node) == "format":
@@ -127,7 +128,7 @@ class Planner:
     def _mapped(self, node: Node, needs: _Needs) -> Part:
         chain, child = self._chain(node, replace(needs, in_order=needs.in_order or _needs_order(node)))
         batch_size = (node.batch_size if (node.batch_size or 0) > 0 else None) if node.batched else 1
-        run = functools.partial(internals.run, chain, needs.tables)
+        run = functools.partial(running.run, chain, needs.tables)
         if internals.column_change(node) is not None:
             return Changed(child, run)
         return Mapped(child, run, batch_size, kind(node) if not node.batched else f"{kind(node)}({batch_size})")
@@ -236,4 +237,4 @@ def _unless_it_fits(schema: Any, cast: Callable[[Rows], Rows], table: Any) -> Ro
 
 
 def _zip(node: Node, as_tables: bool, runs: list[Rows]) -> Rows:
-    return internals.collect(internals.fed(node, [[rows] for rows in runs]), as_tables)
+    return running.collect(internals.fed(node, [[rows] for rows in runs]), as_tables)

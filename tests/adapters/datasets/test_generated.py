@@ -11,7 +11,7 @@ from samestep import Loader
 from samestep.config.model import SourceConfig
 from samestep.errors import StateError
 from samestep.sources.opening import open_data
-from tests.datasets_adapter.support import check_marks, read_all, write, write_tar
+from tests.adapters.datasets.support import check_marks, read_all, write, write_tar
 
 
 @pytest.fixture

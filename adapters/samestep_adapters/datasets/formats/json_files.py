@@ -16,8 +16,8 @@ from samestep.rows.columns import untyped
 from samestep.rows.objects import ABSENT, exact, objects
 from samestep.rows.tables import concat
 from samestep.sources import Piece
-from samestep_adapters.datasets.files import CHUNK_BYTES, LineFiles
-from samestep_adapters.datasets.schemas import cast
+from samestep_adapters.datasets.formats.files import CHUNK_BYTES, LineFiles
+from samestep_adapters.datasets.formats.schemas import cast
 
 _FAST, _PYTHON = msgspec.json.Decoder(), json.JSONDecoder()
 _ARRAY, _OBJECTS_OVER_LINES = re.compile(rb"(\xef\xbb\xbf)?\s*\["), re.compile(rb"\s*\{\s*\n")

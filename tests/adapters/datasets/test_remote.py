@@ -24,7 +24,7 @@ from samestep.config.model import SourceConfig
 from samestep.errors import DataError, SamestepError
 from samestep.runtime import faults
 from samestep.sources.opening import open_data
-from tests.datasets_adapter.support import FORMATS, bag, check_marks, load, read_all, write, write_tar
+from tests.adapters.datasets.support import FORMATS, bag, check_marks, load, read_all, write, write_tar
 from tests.support.ranks import run_threads
 
 SECRET = "not-a-real-secret"

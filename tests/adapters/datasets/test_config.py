@@ -9,7 +9,7 @@ import pytest
 from samestep.config.model import SourceConfig
 from samestep.errors import ConfigError, DataError
 from samestep.sources.opening import open_data
-from tests.datasets_adapter.support import FORMATS, configured, load, read_all, write
+from tests.adapters.datasets.support import FORMATS, configured, load, read_all, write
 
 
 @pytest.mark.parametrize("suffix", FORMATS)

@@ -19,7 +19,7 @@ from PIL import Image
 
 from samestep.errors import ConfigError
 from samestep.sources.opening import open_data
-from tests.datasets_adapter.support import bag, check_marks, load, pieces, read_all, write
+from tests.adapters.datasets.support import bag, check_marks, load, pieces, read_all, write
 
 
 def numbered(shards):

@@ -1,7 +1,7 @@
 import datasets
 import pytest
 
-from tests.datasets_adapter.support import write
+from tests.adapters.datasets.support import write
 
 
 @pytest.fixture(scope="package", autouse=True)

@@ -14,8 +14,9 @@ from datasets import Features
 from samestep.checks import suggest
 from samestep.errors import ConfigError, DataError
 from samestep.sources import Piece
-from samestep_adapters.datasets.parts import Part, counted, cut
-from samestep_adapters.datasets.schemas import cast, conform, features_of
+from samestep_adapters.datasets.formats.schemas import cast, conform, features_of
+from samestep_adapters.datasets.parts import Part
+from samestep_adapters.datasets.parts.pieces import counted, cut
 from samestep_adapters.datasets.storage import Storage
 
 CHUNK_BYTES = 256 << 10

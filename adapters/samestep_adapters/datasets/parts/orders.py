@@ -12,7 +12,8 @@ from samestep.order.keys import key
 from samestep.rows import Rows
 from samestep.rows.tables import concat, take
 from samestep.sources import Piece
-from samestep_adapters.datasets.parts import Cursor, Part, compact, cursor_over, cut, never_skipped
+from samestep_adapters.datasets.parts import Part
+from samestep_adapters.datasets.parts.pieces import RowReader, compact, cut, never_skipped, row_reader
 
 EACH_ROW_ONCE = "all_exhausted_without_replacement"
 _READ_ROWS = 128
@@ -45,20 +46,20 @@ class Interleaved(Part):
         trips, once = list(trips), self._strategy == EACH_ROW_ONCE
         is_over = any if self._strategy == "first_exhausted" else all
 
-        def start(index: int, inner: Any) -> Cursor:
-            return cursor_over(self.children[index], 0, inner, _READ_ROWS, key(seed, index, trips[index]))
+        def start(index: int, inner: Any) -> RowReader:
+            return row_reader(self.children[index], 0, inner, _READ_ROWS, key(seed, index, trips[index]))
 
-        cursors, choices = [start(index, inner) for index, inner in enumerate(marks)], self._choices(turn)
+        readers, choices = [start(index, inner) for index, inner in enumerate(marks)], self._choices(turn)
         while not is_over(trips):
             runs: list[Rows] = []
             while len(runs) < max(size // self._turn_rows, 1) and not is_over(trips):
                 index, turn = next(choices), turn + 1
                 if not (once and trips[index]):
-                    runs.append(cursors[index].take(self._turn_rows))
-                    if not cursors[index].has_rows():
+                    runs.append(readers[index].take(self._turn_rows))
+                    if not readers[index].has_rows():
                         trips[index] += 1
-                        cursors[index] = start(index, None)
-            yield Piece(compact(runs), [turn, list(trips), [cursor.mark for cursor in cursors]])
+                        readers[index] = start(index, None)
+            yield Piece(compact(runs), [turn, list(trips), [reader.mark for reader in readers]])
 
     def name(self, unit: int) -> str:
         return f"the interleaving that starts with {self.children[0].name(0)}"
@@ -91,20 +92,20 @@ class Buffered(Part):
     def _fillings(self, mark: Any, seed: int) -> Iterator[Piece]:
         first: list[Any] = [None, _save(self._generator), 0]
         (inner, state, held), done = mark or (first, 0)
-        cursor = cursor_over(self.children[0], 0, inner, self._table_rows or _READ_ROWS, seed)
+        reader = row_reader(self.children[0], 0, inner, self._table_rows or _READ_ROWS, seed)
         generator = _restore(state)
         buffer: Rows = []
         filled_at = np.full(held, -1)  # For each place in the buffer; stand-ins have -1 and no row in `buffer`.
         starts = {0: [inner, state, held]}
         for filling in itertools.count():
-            fresh = cursor.take(max(self._buffer_size - len(filled_at), 1), whole_pieces=bool(self._table_rows))
+            fresh = reader.take(max(self._buffer_size - len(filled_at), 1), whole_pieces=bool(self._table_rows))
             buffer, filled_at = concat([buffer, fresh]), np.append(filled_at, np.full(len(fresh), filling))
             is_last = not len(fresh) or len(filled_at) < self._buffer_size
             order = generator.permutation(len(filled_at))
             leaving, staying = np.split(order, [len(order) - (0 if is_last else self._buffer_size // 2)])
             rows = _pick(buffer, filled_at, leaving)
             buffer, filled_at = _pick(buffer, filled_at, staying), filled_at[staying]
-            starts[filling + 1] = [cursor.mark, _save(generator), len(filled_at)]
+            starts[filling + 1] = [reader.mark, _save(generator), len(filled_at)]
             if filling >= done:
                 oldest = int(filled_at.min(initial=filling + 1))
                 starts = {number: start for number, start in starts.items() if number >= oldest}
@@ -121,10 +122,10 @@ class Zipped(Part):
 
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         pairs = enumerate(zip(self.children, mark or [None] * len(self.children), strict=True))
-        cursors = [cursor_over(child, 0, inner, size, key(seed, index)) for index, (child, inner) in pairs]
+        readers = [row_reader(child, 0, inner, size, key(seed, index)) for index, (child, inner) in pairs]
         with never_skipped("concatenate_datasets(axis=1)"):
-            while any(map(len, runs := [cursor.take(size) for cursor in cursors])):
-                yield Piece(self._combine(runs), [cursor.mark for cursor in cursors])
+            while any(map(len, runs := [reader.take(size) for reader in readers])):
+                yield Piece(self._combine(runs), [reader.mark for reader in readers])
 
 
 def _pick(buffer: Rows, filled_at: Ints, places: Ints) -> Rows:

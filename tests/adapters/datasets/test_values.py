@@ -24,8 +24,8 @@ from samestep.config.model import SourceConfig
 from samestep.errors import Damaged, DataError
 from samestep.runtime.faults import is_damage
 from samestep.sources.opening import open_data
-from samestep_adapters.datasets import files
-from tests.datasets_adapter.support import FORMATS, check_marks, configured, load, loaded, pieces, read_all, write
+from samestep_adapters.datasets.formats import files
+from tests.adapters.datasets.support import FORMATS, check_marks, configured, load, loaded, pieces, read_all, write
 from tests.support.ranks import run_threads
 
 both_ways = pytest.mark.parametrize("source", [load, configured])
@@ -51,7 +51,7 @@ def spelled(rng, depth):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_json_values_are_those_of_python_s_json(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("samestep_adapters.datasets.json_files.CHUNK_BYTES", 200)
+    monkeypatch.setattr("samestep_adapters.datasets.formats.json_files.CHUNK_BYTES", 200)
     rng, lines = random.Random(seed), ['{"id": 0, "a": 1, "b": [1]}']
     (tmp_path / "0.jsonl").write_text(lines[0])
     for name in "123":

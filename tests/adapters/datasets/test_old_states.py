@@ -17,7 +17,7 @@ from samestep.config.model import SourceConfig
 from samestep.errors import StateError
 
 RECORD = Path(__file__).with_name("old_states.json")
-PARQUET = Path(__file__).parents[1] / "core" / "golden" / "part*.parquet"
+PARQUET = Path(__file__).parents[2] / "state" / "golden" / "part*.parquet"
 FORMATS = {"plain.jsonl": "json", "untidy.jsonl": "json", "array.json": "json", "csv": "csv", "txt": "text"}
 BEFORE = 37
 

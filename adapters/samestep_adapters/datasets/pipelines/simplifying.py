@@ -23,7 +23,7 @@ def simplified(node: Node) -> Node:
         kept = [name for name in features if change.get(name, name) is not None]
         if 0 < len(kept) < len(features):
             below, features = internals.selected(below, kept), Features({name: features[name] for name in kept})
-    return internals.Columns(internals.formatted(below, features), change)
+    return internals.ChangedColumns(internals.formatted(below, features), change)
 
 
 def _without(node: Node, unwanted: str) -> Node:

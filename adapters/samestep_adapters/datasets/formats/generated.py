@@ -10,10 +10,11 @@ from samestep.errors import DataError
 from samestep.order.keys import key
 from samestep.runtime.faults import public
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.guesses import is_guess
-from samestep_adapters.datasets.parts import Part, Replayed
+from samestep_adapters.datasets.formats.guesses import is_guess
+from samestep_adapters.datasets.formats.tar_members import tar_members
+from samestep_adapters.datasets.parts import Part
+from samestep_adapters.datasets.parts.steps import Replayed
 from samestep_adapters.datasets.storage import Storage
-from samestep_adapters.datasets.tar_members import tar_members
 
 
 def open_generated(leaf: internals.Node, format_name: str, columns: list[str] | None) -> Part:

@@ -8,7 +8,7 @@ from typing import Any
 from fsspec.asyn import sync
 
 from samestep.runtime.progress import tick
-from samestep_adapters.datasets.versions import Version
+from samestep_adapters.datasets.storage.versions import Version
 
 
 class RemoteFile(io.RawIOBase):

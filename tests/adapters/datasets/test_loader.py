@@ -11,7 +11,7 @@ from datasets import Array2D, Features, IterableDataset, interleave_datasets
 from samestep import Loader
 from samestep.errors import SamestepError
 from samestep.sources.opening import open_data
-from tests.datasets_adapter.support import bag, load, pieces, write
+from tests.adapters.datasets.support import bag, load, pieces, write
 from tests.support.ranks import run_threads
 
 PIPELINES = {

@@ -20,7 +20,7 @@ from samestep.config.model import SourceConfig
 from samestep.errors import DataError
 from samestep.runtime.faults import is_damage
 from samestep.sources.opening import open_data
-from tests.datasets_adapter.support import FORMATS, bag, check_marks, configured, load, loaded, pieces, read_all, write
+from tests.adapters.datasets.support import FORMATS, bag, check_marks, configured, load, loaded, pieces, read_all, write
 
 TEXTS = ["plain", "naïve 日本語 עברית 🙂", 'a "quoted", word', "line\u2028separator\x0c", "007"]
 ROWS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]

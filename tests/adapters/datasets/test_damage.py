@@ -19,8 +19,8 @@ from PIL import Image
 
 from samestep import DataError, Loader, StateError
 from samestep.config.model import SourceConfig
-from samestep_adapters.datasets import orders
-from tests.datasets_adapter.support import configured, load, read_all, write, write_tar
+from samestep_adapters.datasets.parts.pieces import orders
+from tests.adapters.datasets.support import configured, load, read_all, write, write_tar
 from tests.support.data import Job
 
 # Each with a decompressor that gives what it can of a file that is cut off.

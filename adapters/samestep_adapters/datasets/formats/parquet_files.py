@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 from samestep.errors import DataError
 from samestep.runtime.faults import is_damage
 from samestep.sources import Piece
-from samestep_adapters.datasets.files import CHUNK_BYTES, Files
-from samestep_adapters.datasets.parts import cut
-from samestep_adapters.datasets.remote_file import RemoteFile
-from samestep_adapters.datasets.schemas import has_unknown_type, merged
+from samestep_adapters.datasets.formats.files import CHUNK_BYTES, Files
+from samestep_adapters.datasets.formats.schemas import has_unknown_type, merged
+from samestep_adapters.datasets.parts.pieces import cut
 from samestep_adapters.datasets.storage import Storage
+from samestep_adapters.datasets.storage.remote_file import RemoteFile
 
 # These decide the units, and so the order.
 _SPLIT_BELOW_FILES = 64

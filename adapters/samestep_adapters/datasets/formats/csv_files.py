@@ -15,10 +15,10 @@ from samestep.errors import Damaged, DataError
 from samestep.rows.columns import untyped
 from samestep.rows.objects import exact
 from samestep.sources import Piece
-from samestep_adapters.datasets.csv_cells import Cells
-from samestep_adapters.datasets.files import LineFiles
-from samestep_adapters.datasets.parts import counted
-from samestep_adapters.datasets.schemas import REMEDY, cast, refuse_foreign
+from samestep_adapters.datasets.formats.csv_cells import Cells
+from samestep_adapters.datasets.formats.files import LineFiles
+from samestep_adapters.datasets.formats.schemas import REMEDY, cast, refuse_foreign
+from samestep_adapters.datasets.parts.pieces import counted
 
 Columns = dict[str, list[Any]]
 _CHUNK_ROWS = 2048

@@ -6,15 +6,15 @@ import datasets
 
 from samestep.errors import DataError
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.arrow_files import ArrowFiles
-from samestep_adapters.datasets.csv_files import CsvFiles
-from samestep_adapters.datasets.files import Files
-from samestep_adapters.datasets.generated import open_generated
-from samestep_adapters.datasets.json_files import JsonFiles
-from samestep_adapters.datasets.parquet_files import ParquetFiles
+from samestep_adapters.datasets.formats.arrow_files import ArrowFiles
+from samestep_adapters.datasets.formats.csv_files import CsvFiles
+from samestep_adapters.datasets.formats.files import Files
+from samestep_adapters.datasets.formats.generated import open_generated
+from samestep_adapters.datasets.formats.json_files import JsonFiles
+from samestep_adapters.datasets.formats.parquet_files import ParquetFiles
+from samestep_adapters.datasets.formats.text_files import TextFiles
 from samestep_adapters.datasets.parts import Part
 from samestep_adapters.datasets.storage import Storage
-from samestep_adapters.datasets.text_files import TextFiles
 
 _READERS: dict[str, Any] = {each.label: each for each in (ArrowFiles, CsvFiles, JsonFiles, ParquetFiles, TextFiles)}
 _MOST_PATHS_TO_SAMPLE = 256

@@ -15,9 +15,9 @@ from datasets.utils.file_utils import FilesIterable, xopen
 from samestep.errors import Damaged, DataError
 from samestep.runtime.faults import Cause, cause_of, is_refused_by_arrow, public
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.compressed import DECOMPRESSORS, Decompressed
-from samestep_adapters.datasets.remote_file import RemoteFile, current_version
-from samestep_adapters.datasets.versions import Version
+from samestep_adapters.datasets.storage.compressed import DECOMPRESSORS, Decompressed
+from samestep_adapters.datasets.storage.remote_file import RemoteFile, current_version
+from samestep_adapters.datasets.storage.versions import Version
 
 T = TypeVar("T")
 

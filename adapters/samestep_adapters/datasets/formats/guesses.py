@@ -9,8 +9,8 @@ from datasets.features.features import require_decoding
 
 from samestep.rows.tables import as_list
 from samestep_adapters.datasets import internals
+from samestep_adapters.datasets.formats.schemas import cast, for_format
 from samestep_adapters.datasets.internals import Node, children, kind, walk
-from samestep_adapters.datasets.schemas import cast, for_format
 
 _TYPED_FORMATS, _TEXT_FORMATS = ("arrow", "parquet"), ("csv", "json")
 _UNTYPED_MEMBERS = ("json", "jsn", "json.gz", "mp", "msg", "msgpack", "cbor")

@@ -7,8 +7,8 @@ import pyarrow as pa
 
 from samestep.errors import Damaged
 from samestep.sources import Piece
-from samestep_adapters.datasets.files import Files
-from samestep_adapters.datasets.parts import counted, cut
+from samestep_adapters.datasets.formats.files import Files
+from samestep_adapters.datasets.parts.pieces import counted, cut
 
 
 class ArrowFiles(Files):

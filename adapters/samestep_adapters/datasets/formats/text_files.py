@@ -9,9 +9,9 @@ import pyarrow as pa
 from samestep.checks import suggest
 from samestep.errors import ConfigError
 from samestep.sources import Piece
-from samestep_adapters.datasets.files import CHUNK_BYTES, LineFiles
-from samestep_adapters.datasets.parts import counted
-from samestep_adapters.datasets.schemas import cast
+from samestep_adapters.datasets.formats.files import CHUNK_BYTES, LineFiles
+from samestep_adapters.datasets.formats.schemas import cast
+from samestep_adapters.datasets.parts.pieces import counted
 
 _WAYS = ("line", "paragraph", "document")
 

@@ -1,0 +1,42 @@
+"""The parts that a pipeline is rebuilt from. Each can go on from a mark without redoing the work before it.
+
+Marks are saved in states, so their shapes are fixed. They hold nothing of `datasets`' own state, which loses rows.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from samestep.sources import Piece
+
+
+class Part(ABC):
+    """A source of rows, or a step over other parts."""
+
+    units: int = 1
+    children: Sequence["Part"] = ()
+    label: str = ""
+    """What this part adds to the stream's identity."""
+    runs_user_code: bool = False
+    may_split_by_rank: bool = False
+    values_changed_since_format_1: bool = False
+
+    @abstractmethod
+    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        """The pieces after `mark`. Whoever runs user code first seeds the generators from `seed` and the place."""
+
+    def name(self, unit: int) -> str:
+        return self.children[0].name(unit)
+
+    def locate(self, unit: int, row: int) -> tuple[str, int]:
+        """A name and a row number there. Only a part that keeps its rows in place can say more than the unit."""
+        return self.name(unit), row
+
+    def files(self) -> Sequence[tuple[str, str]]:
+        return ()
+
+    def walk(self) -> Iterator["Part"]:
+        """This part, then all beneath it."""
+        yield self
+        for child in self.children:
+            yield from child.walk()

@@ -1,0 +1,112 @@
+"""Counts, cuts and joins the pieces that parts give."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from samestep.errors import DataError
+from samestep.rows import Rows
+from samestep.rows.tables import concat
+from samestep.runtime.faults import is_damage
+from samestep.runtime.progress import catching_up
+from samestep.sources import Piece
+from samestep_adapters.datasets.parts import Part
+
+
+def compact(runs: Sequence[Rows]) -> Rows:
+    """Many short runs as one. A table of one chunk per row would slow down all that follows."""
+    rows = concat(runs)
+    return rows if isinstance(rows, list) else rows.combine_chunks()
+
+
+def counted(runs: Iterable[Rows], mark: int | None) -> Iterator[Piece]:
+    """Pieces of what can only be read from its start. The mark is a count of rows."""
+    count = 0
+    with catching_up(mark or 0, " rows") as report:
+        for rows in runs:
+            start, count = count, count + len(rows)
+            report(count)
+            if count > (mark or 0):
+                yield Piece(rows[max((mark or 0) - start, 0) :], count)
+
+
+@contextmanager
+def never_skipped(step: str) -> Iterator[None]:
+    """Keeps `skip_bad_units` from ending a unit whose rest holds good rows from other places."""
+    try:
+        yield
+    except Exception as error:
+        if not is_damage(error):
+            raise
+        raise DataError(
+            f"{type(error).__name__}: {error}\nskip_bad_units cannot leave this out: {step} puts good rows from "
+            "elsewhere into the same unit, and they would be lost too. Repair the file, or do without that step."
+        ) from None
+
+
+class RowReader:
+    """Takes any number of rows from a reader's pieces. Its mark is the reader's, and the rows taken since."""
+
+    def __init__(self, read: Callable[[Any], Iterator[Piece]], mark: Any) -> None:
+        self._before: Any = mark[0] if mark else None
+        self._used: int = mark[1] if mark else 0
+        self._pieces = read(self._before)
+        self._piece: Piece | None = None
+
+    @property
+    def mark(self) -> list[Any]:
+        return [self._before, self._used]
+
+    def has_rows(self) -> bool:
+        while self._piece is None:
+            if (piece := next(self._pieces, None)) is None:
+                return False
+            self._piece = piece
+            self._advance(piece, 0)
+        return True
+
+    def take(self, count: int | None, *, whole_pieces: bool = False) -> Rows:
+        """The next `count` rows, or all for None. With `whole_pieces` the last piece is not cut."""
+        return concat(list(self.runs(count, whole_pieces=whole_pieces)))
+
+    def runs(self, count: int | None, *, whole_pieces: bool = False) -> Iterator[Rows]:
+        """What `take` gives, piece by piece."""
+        while (count is None or count > 0) and self.has_rows():
+            assert self._piece is not None
+            rows = self._piece.rows[self._used : None if count is None or whole_pieces else self._used + count]
+            self._advance(self._piece, len(rows))
+            yield rows
+            count = None if count is None else count - len(rows)
+
+    def _advance(self, piece: Piece, count: int) -> None:
+        self._used += count
+        if self._used >= len(piece.rows):
+            self._before, self._used, self._piece = piece.mark, self._used - len(piece.rows), None
+
+
+def row_reader(part: Part, unit: int, mark: Any, size: int, seed: int) -> RowReader:
+    return RowReader(lambda inner: part.read(unit, inner, size, seed), mark)
+
+
+def cut(read: Callable[[Any], Iterator[Piece]], mark: Any, size: int) -> Iterator[Piece]:
+    """A reader's rows in pieces of exactly `size`, but for the last."""
+    reader = RowReader(read, mark)
+    for runs in gathered(lambda: reader.runs(size)):
+        if not len(rows := concat(runs)):
+            return
+        yield Piece(rows, reader.mark)
+
+
+def gathered(next_items: Callable[[], Iterable[Any]]) -> Iterator[list[Any]]:
+    """One list for each call of `next_items`, until one is empty. Damage is raised after the items before it."""
+    while True:
+        items: list[Any] = []
+        try:
+            items.extend(next_items())
+        except Exception as error:
+            if items and is_damage(error):
+                yield items
+            raise
+        if not items:
+            return
+        yield items

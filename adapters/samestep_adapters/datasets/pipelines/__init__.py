@@ -1,0 +1,1 @@
+"""Turns the chain of nodes inside an `IterableDataset` into parts."""
