@@ -19,7 +19,7 @@ from PIL import Image
 
 from samestep import DataError, Loader, StateError
 from samestep.config.model import SourceConfig
-from samestep_adapters.datasets.parts.pieces import orders
+from samestep_adapters.datasets.parts import orders
 from tests.adapters.datasets.support import configured, load, read_all, write, write_tar
 from tests.support.data import Job
 
