@@ -2,18 +2,16 @@
 
 from dataclasses import fields
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 from torch.utils.data import default_collate
 
+from samestep.megatron.batches import Array, BatchForm
 from samestep.order.arrays import Ints
 from samestep.sources import DataAdapter, Indexed
-
-if TYPE_CHECKING:
-    from samestep.megatron.batches import Array, BatchForm
 
 _PACKAGE = "megatron.core.datasets"
 _BLEND = f"{_PACKAGE}.blended_dataset.BlendedDataset"
@@ -84,13 +82,11 @@ class GPTSamples(MegatronSamples):
         return {"dataset_id": torch.from_numpy(part_ids), **self._form.batch(text)}
 
     @cached_property
-    def _blend_index(self) -> "tuple[Array, Array]":
+    def _blend_index(self) -> tuple[Array, Array]:
         return np.asarray(self.dataset.dataset_index), np.asarray(self.dataset.dataset_sample_index)
 
     @cached_property
-    def _form(self) -> "BatchForm":
-        from samestep.megatron.batches import BatchForm
-
+    def _form(self) -> BatchForm:
         part = self._readers[0].dataset
         shared = {field.name: getattr(part.config, field.name, False) for field in fields(BatchForm)}
         return BatchForm(**shared | {"eod": part.config.tokenizer.eod, "pad": part._pad_token_id})
@@ -105,7 +101,7 @@ class _TokenReader:
         self._extra = int(dataset.config.add_extra_token_to_sequence)
         self._width = dataset.config.sequence_length + self._extra
 
-    def read(self, indices: list[int]) -> "Array":
+    def read(self, indices: list[int]) -> Array:
         """One row of tokens for each sample."""
         shuffle, samples, documents, pointers, lengths, content = self._views
         size, pieces = self._dtype.itemsize, []

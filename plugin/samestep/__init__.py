@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from samestep.imports import after_import, lazy_names
+
 if TYPE_CHECKING:
     from samestep.errors import AdapterError as AdapterError
     from samestep.errors import BatchSizeNotFoundError as BatchSizeNotFoundError
@@ -47,12 +49,12 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"samestep.{_HOMES[name]}"), name)
-    if name in _SUBMODULES:
-        return import_module(f"samestep.{name}")
-    raise AttributeError(f"module 'samestep' has no attribute {name!r}")
+    return import_module(f"samestep.{name}") if name in _SUBMODULES else lazy_names(__name__, _HOMES)(name)
 
 
 def __dir__() -> list[str]:
     return __all__
+
+
+# A script hands its loader straight to these frameworks, which have no hook for one, so they are patched.
+after_import("accelerate.accelerator", "samestep.accelerate.patch:install")

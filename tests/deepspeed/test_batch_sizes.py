@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samestep import ConfigError
-from samestep.deepspeed.schedule import batch_size_at, step_range
+from samestep.hooks.schedule import batch_size_at, step_range
 from tests.deepspeed import jobs
 from tests.deepspeed.jobs import config, initialize, order, samples, unbroken_and_resumed
 from tests.support.ranks import run_processes

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from samestep import StateError
-from samestep.deepspeed.saved import KEY, Saved, encode, read_state
+from samestep.deepspeed.saved import KEY, DeepSpeedRecord, encode, read_state
 from tests.deepspeed import jobs
 from tests.deepspeed.jobs import config, initialize, order, samples, train
 from tests.support.ranks import run_processes
@@ -137,7 +137,7 @@ TEXT = '{"samestep_deepspeed":1,"global_steps":2,"first_batch_size":12,"batch_si
 
 
 def test_the_saved_format_stays_as_it_is():
-    saved = Saved(global_steps=2, first_batch_size=12, batch_size=12, loader={"position": 24})
+    saved = DeepSpeedRecord(global_steps=2, first_batch_size=12, batch_size=12, loader={"position": 24})
     assert (KEY, encode(saved)) == ("samestep_state", TEXT)
 
 
@@ -183,5 +183,5 @@ def test_read_state_names_what_is_damaged(tmp_path, zipped):
 
 
 def test_states_and_schedules_are_read_without_deepspeed():
-    modules = "samestep.deepspeed.saved, samestep.deepspeed.schedule, samestep.cli.run"
+    modules = "samestep.deepspeed.saved, samestep.hooks.schedule, samestep.cli.run"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'deepspeed' not in sys.modules"], check=True)

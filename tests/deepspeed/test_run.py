@@ -124,7 +124,7 @@ def test_a_script_may_build_its_own_loader_or_only_print_its_help(tmp_path):
 def test_a_script_starts_as_under_python_with_no_framework_imported(tmp_path):
     (tmp_path / "script.py").write_text(
         "import sys\n"
-        "assert not {'torch', 'deepspeed', 'transformers'} & set(sys.modules)\n"
+        "assert not {'numpy', 'torch', 'deepspeed', 'transformers'} & set(sys.modules)\n"
         "assert sys.argv[1:] == ['--local_rank=3', '--help', '--', 'run'], sys.argv\n"
         f"assert __file__ == {str(tmp_path / 'script.py')!r}\n"
         "sys.exit(7 if __name__ == '__main__' else 0)\n"

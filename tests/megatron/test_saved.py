@@ -1,11 +1,11 @@
 import pytest
 
 from samestep import StateError
-from samestep.megatron.saved import FILE_NAME, Saved, read_state, written_around
+from samestep.megatron.saved import FILE_NAME, MegatronRecord, read_state, written_around
 
 
 def save(root, name, position):
-    with written_around(root / name, Saved(consumed_train_samples=position, train={"position": position})):
+    with written_around(root / name, MegatronRecord(consumed_train_samples=position, train={"position": position})):
         assert not list(root.glob(f"{name}/*")), "Megatron must find no file of ours in its folder"
 
 

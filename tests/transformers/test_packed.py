@@ -13,8 +13,8 @@ from accelerate import Accelerator, ParallelismConfig
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 
 import samestep
+from samestep.hooks.borders import check_model
 from samestep.transformers import Trainer, TrainerMixin
-from samestep.transformers.borders import check_model
 from tests.support.ranks import run_processes
 from tests.support.tokenizers import words
 from tests.transformers.jobs import arguments

@@ -5,9 +5,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 
-FRAMEWORKS = {"deepspeed": "DeepSpeed", "megatron": "Megatron", "trainer": "Trainer"}
-
-_CHECKPOINT = "a checkpoint of DeepSpeed, Megatron, Trainer or Accelerate, the folder above it, or a JSON state file"
+_CHECKPOINT = "a framework's checkpoint, the folder above it, or a JSON state file"
 _CHECK = """\
 Before a job is queued: validate the config, open the data and read the first step. Shows the batch sizes, the
 units, which rank reads which lanes, and an estimate of the memory per rank. With --checkpoint, the data is really
@@ -87,7 +85,15 @@ def _add_job(command: argparse.ArgumentParser, *, needs_ranks: bool) -> None:
     number("--micro-batch-size", help="samples per rank and micro-step")
     number("--grad-accum-steps", help="micro-steps per step")
     number("--seed", type=_at_least(0), help="Megatron's --seed, or Trainer's data_seed or seed")
-    group.add_argument("--framework", choices=FRAMEWORKS, help="whose defaults apply")
+    group.add_argument("--framework", type=_framework, metavar="NAME", help="whose defaults apply, such as megatron")
+
+
+def _framework(name: str) -> str:
+    from importlib.metadata import entry_points
+
+    if name not in (names := entry_points(group="samestep.frameworks").names):
+        raise argparse.ArgumentTypeError(f"expected one of {', '.join(sorted(names))}, but got {name!r}")
+    return name
 
 
 def _at_least(least: int) -> Callable[[str], int]:

@@ -12,10 +12,9 @@ from samestep.cli.job import Job
 from samestep.cli.memory import measure
 from samestep.cli.sizes import accumulation, batch_sizes
 from samestep.cli.terminal import counted, table
-from samestep.deepspeed.modes import refuse_curriculum
-from samestep.deepspeed.schedule import batch_size_at
 from samestep.errors import ConfigError
 from samestep.feeds.feed import SourcePlan
+from samestep.hooks.schedule import batch_size_at
 from samestep.loader.loader import Loader
 from samestep.order.mixing import mix
 from samestep.order.skips import Skips
@@ -28,12 +27,11 @@ def report(options: Namespace) -> dict[str, Any]:
     job = Job(options)
     config, ranks = job.config, options.ranks
     Skips(config.skip)
-    if job.framework == "deepspeed":
-        refuse_curriculum(job.document)
+    job.framework.check(config, job.launch)
     batches = _batches(job)
     result = {
-        "framework": job.framework_name,
-        "seed": job.setting("seed") if job.knows_seed else None,
+        "framework": job.framework.title,
+        "seed": job.seed,
         "ranks": ranks,
         **batches,
         "sources": [],
@@ -66,8 +64,6 @@ def _batches(job: Job) -> dict[str, Any]:
     """The sizes of the job's first step, after a test of all those that its schedule has ahead."""
     (default, micro, origin), ranks = batch_sizes(job), job.options.ranks
     schedule, position = job.config.batch_size_schedule or {}, _position(job)
-    if schedule and job.framework != "deepspeed":
-        raise ConfigError(f'"batch_size_schedule" is for DeepSpeed, and {job.framework_name} refuses it. Remove it.')
     ahead = {start: size for start, size in sorted(schedule.items()) if start > position}
     total = batch_size_at(schedule, position, default)
     if len(ahead) < len(schedule):
@@ -96,9 +92,8 @@ def _checkpoint(job: Job) -> dict[str, Any] | None:
             'The config has no "data", so the script\'s own data is used, and only the script can tell whether the '
             "checkpoint fits it. Leave --checkpoint out; `samestep state` tests that its state is undamaged."
         )
-    if job.config.start_position is None:
-        job.checkpoint.required_state()
-    step = job.checkpoint.steps_done if job.saved else job.checkpoint.step
+    job.checkpoint.resume_point(job.config.start_position)
+    step = job.steps_done if job.saved else job.checkpoint.step
     return {"path": str(job.checkpoint.path), "has_state": bool(job.saved), "step": step, "position": _position(job)}
 
 

@@ -7,50 +7,55 @@ from typing import Any
 
 from tqdm import tqdm
 
-from samestep.cli.arguments import FRAMEWORKS
-from samestep.cli.checkpoints import find_checkpoint
+from samestep.cli.checkpoints import find_checkpoint, loader_state
 from samestep.config.build import build_loader
 from samestep.config.model import MAX_CONFIG_BYTES, SECTION, Config, parse_config, read_document
 from samestep.errors import ConfigError
+from samestep.hooks.framework import Framework, Launch, frameworks
+from samestep.hooks.resume import resume
 from samestep.loader.loader import Loader
 from samestep.runtime.topology import Topology
-
-BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+from samestep.state.loader import LoaderState
 
 
 class Job:
     def __init__(self, options: Namespace) -> None:
         self.options = options
-        self.document = _read(Path(options.config))
-        of_deepspeed = any(key in self.document for key in BATCH_KEYS)
-        if of_deepspeed and SECTION not in self.document:
+        document = _read(Path(options.config))
+        of_config = _claimant(document)
+        if of_config and SECTION not in document:
             raise ConfigError(
-                f'{options.config} has no "{SECTION}" section, so DeepSpeed would train without samestep. Add one, or '
-                "check its spelling."
+                f'{options.config} has no "{SECTION}" section, so {of_config.title} would train without samestep. Add '
+                "one, or check its spelling."
             )
-        self.config = parse_config(self.document.get(SECTION, self.document))
-        self.checkpoint = None if options.checkpoint is None else find_checkpoint(options.checkpoint)
-        self.saved = self.checkpoint.loader if self.checkpoint and self.checkpoint.state is not None else None
-        self.framework: str | None = options.framework or (self.checkpoint.framework if self.checkpoint else None)
-        """None for a bare section, which Megatron and Trainer both take."""
-        if self.framework is None and of_deepspeed:
-            self.framework = "trainer" if "auto" in map(self.document.get, BATCH_KEYS) else "deepspeed"
-        self.defaults = self._defaults()
-
-    @property
-    def framework_name(self) -> str:
-        return FRAMEWORKS[self.framework] if self.framework else "Megatron or Trainer"
+        self.config = parse_config(document.get(SECTION, document))
+        of_checkpoint, found = (None, None) if options.checkpoint is None else find_checkpoint(options.checkpoint)
+        self.checkpoint = found
+        self.saved: LoaderState | None
+        self.saved, self.steps_done = loader_state(found) if found and found.state is not None else (None, 0)
+        self.framework = _named(options.framework) or of_checkpoint or of_config or _unknown()
+        if options.seed is not None and not self.framework.has_seed:
+            raise ConfigError(
+                f'{self.framework.title} has no seed of its own, so --seed has no effect. Set "seed" in the section, '
+                "or name the job's framework with --framework."
+            )
+        # What a hook takes from the job's arguments, a checkpoint has recorded.
+        order = self.saved.order if self.saved else {}
+        seed = order.get("seed") if options.seed is None else options.seed
+        self.launch = Launch(document, seed, in_order=(order.get("shuffle"), order.get("lanes")) == (False, 1))
+        self._defaults = self.framework.defaults(self.config, self.launch)
 
     def setting(self, name: str) -> Any:
-        """An option's value in the job: the config's, else the framework's, else the loader's default."""
-        if self.framework == "trainer" and name == "repeat":
-            return True
+        """An option's value in training."""
         own = getattr(self.config, name)
-        return own if name in self.config.model_fields_set else self.defaults.get(name, own)
+        chosen = own if name in self.config.model_fields_set else self._defaults.get(name, own)
+        return self.framework.overrides.get(name, chosen)
 
     @property
-    def knows_seed(self) -> bool:
-        return "seed" in self.config.model_fields_set or "seed" in self.defaults
+    def seed(self) -> int | None:
+        """None if it is the framework's, and neither the flags nor the checkpoint tell it."""
+        known = "seed" in {*self.config.model_fields_set, *self._defaults} or not self.framework.has_seed
+        return self.setting("seed") if known else None
 
     def loader(self, config: Config, ranks: int = 1, micro_batch_size: int = 1, grad_accum_steps: int = 1) -> Loader:
         """Rank 0's loader, at the checkpoint if there is one. It reads the lanes of all ranks itself."""
@@ -62,48 +67,41 @@ class Job:
                 grad_accum_steps=grad_accum_steps,
                 topology=Topology.simulated(0, ranks),
                 collate_fn=list,  # The script may have one of its own, so rows need not suit the default one.
-                defaults=self.defaults,
+                defaults=self._defaults,
             )
             assert isinstance(loader, Loader)
             loader.repeat |= self.setting("repeat")
             if self.checkpoint and self.saved:
-                loader.load_state_dict(self.checkpoint.required_state())
+                resume(loader, self.checkpoint, None)
         return loader
 
-    def _defaults(self) -> dict[str, Any]:
-        """What the hook passes to `build_loader`. What it takes from the job's arguments, a checkpoint has recorded."""
-        if self.framework == "deepspeed":
-            if self.options.seed is not None:
-                raise ConfigError(
-                    'DeepSpeed has no seed of its own, so --seed has no effect. Set "seed" in the section, or name the '
-                    "job's framework with --framework."
-                )
-            return {"seed": 0, "drop_last": self.document.get("dataloader_drop_last", True)}
-        order = self.saved.order if self.saved else {}
-        defaults: dict[str, Any] = {"repeat": True}
-        if (seed := order.get("seed") if self.options.seed is None else self.options.seed) is not None:
-            defaults["seed"] = seed
-        if self.framework != "megatron" and (order.get("shuffle"), order.get("lanes")) == (False, 1):
-            defaults |= {"shuffle": False, "lanes": 1}  # Trainer's train_sampling_strategy="sequential".
-        return defaults
+
+def _named(name: str | None) -> Framework | None:
+    framework = None if name is None else frameworks()[name]
+    if framework and not framework.builds_loader:
+        raise ConfigError(f"Under {framework.title} the script builds the loader itself. Leave --framework out.")
+    return framework
+
+
+def _claimant(document: dict[str, Any]) -> Framework | None:
+    return next((framework for framework in frameworks().values() if framework.claims(document)), None)
+
+
+def _unknown() -> Framework:
+    """For a bare section: the usual defaults, under the names of the frameworks that take one."""
+    titles = sorted(framework.title for framework in frameworks().values() if framework.takes_bare_section)
+    return Framework(" or ".join(titles))
 
 
 def _read(path: Path) -> dict[str, Any]:
     try:
         return read_document(path)
     except ConfigError:
-        # DeepSpeed reads its configs as Hjson, which allows comments. Nothing else does, so other files keep the error.
-        with suppress(ImportError, OSError, ValueError, RecursionError):
-            import hjson
-
-            if path.is_file() and path.stat().st_size <= MAX_CONFIG_BYTES:
-                document = hjson.loads(path.read_text(encoding="utf-8"), object_pairs_hook=_unique)
-                if isinstance(document, dict) and SECTION in document and document.keys() & BATCH_KEYS:
-                    return document
+        # A file that is no framework's own config keeps the error of the JSON reader.
+        for framework in frameworks().values():
+            with suppress(ImportError, OSError, ValueError, RecursionError):
+                if path.is_file() and path.stat().st_size <= MAX_CONFIG_BYTES:
+                    document = framework.parse_document(path.read_text(encoding="utf-8"))
+                    if isinstance(document, dict) and SECTION in document and framework.claims(document):
+                        return document
         raise
-
-
-def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(result := dict(pairs)) < len(pairs):
-        raise ValueError("A key appears twice.")
-    return result

@@ -31,8 +31,8 @@ def report(options: Namespace) -> dict[str, Any]:
     reads = not options.range_only and job.config.data is not None
     samples = iter(_samples(job, ranges, held) if reads else ())
     return {
-        "framework": job.framework_name,
-        "seed": job.setting("seed") if job.knows_seed else None,
+        "framework": job.framework.title,
+        "seed": job.seed,
         "checkpoint": str(job.checkpoint.path) if job.checkpoint else None,
         "other_skip_than_checkpoint": Skips(job.config.skip).behind(position) != skips.behind(position),
         "skip": held,
@@ -55,9 +55,9 @@ def _samples(job: Job, skip: list[list[int]], held: list[tuple[int, int]]) -> li
         raise ConfigError(
             f"These steps hold {count:,} samples, and the limit is {_MOST_SAMPLES:,}. Ask for fewer, or --range-only."
         )
-    if not job.knows_seed:
+    if job.seed is None:
         raise ConfigError(
-            f'The config has no "seed", so the order depends on the seed that {job.framework_name} is given. '
+            f'The config has no "seed", so the order depends on the seed that {job.framework.title} is given. '
             "Pass it as --seed, or pass a --checkpoint."
         )
     config = job.config

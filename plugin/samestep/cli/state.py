@@ -5,30 +5,27 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from samestep.cli.arguments import FRAMEWORKS
-from samestep.cli.checkpoints import Checkpoint, find_checkpoints
+from samestep.cli.checkpoints import find_checkpoints, loader_state
 from samestep.cli.terminal import table
 from samestep.errors import StateError
+from samestep.hooks.resume import Checkpoint
 from samestep.state.envelope import verify
 from samestep.state.loader import SourceState
 
 
 def report(options: Namespace) -> dict[str, Any]:
-    loaders = [_of_checkpoint(checkpoint) for checkpoint in find_checkpoints(options.checkpoint)]
+    framework, checkpoints = find_checkpoints(options.checkpoint)
+    loaders = [_of_checkpoint(checkpoint, framework.title if framework else None) for checkpoint in checkpoints]
     return loaders[0] if len(loaders) == 1 else {"loaders": loaders}
 
 
-def _of_checkpoint(checkpoint: Checkpoint) -> dict[str, Any]:
+def _of_checkpoint(checkpoint: Checkpoint, framework: str | None) -> dict[str, Any]:
     state = checkpoint.required_state()
     try:
         content = verify(state)
     except StateError as error:
         raise StateError(f"{checkpoint.path}: {error}") from None
-    result = {
-        "path": str(checkpoint.path),
-        "framework": FRAMEWORKS.get(checkpoint.framework or ""),
-        "kind": content.get("kind"),
-    }
+    result = {"path": str(checkpoint.path), "framework": framework, "kind": content.get("kind")}
     return result | (_of_prepare(checkpoint, content) if result["kind"] == "prepare" else _of_loader(checkpoint))
 
 
@@ -38,11 +35,11 @@ def _of_prepare(checkpoint: Checkpoint, content: dict[str, Any]) -> dict[str, An
 
 
 def _of_loader(checkpoint: Checkpoint) -> dict[str, Any]:
-    saved = checkpoint.loader
-    offset, total = checkpoint.steps_done - saved.step, sum(source.samples for source in saved.sources)
+    saved, steps_done = loader_state(checkpoint)
+    offset, total = steps_done - saved.step, sum(source.samples for source in saved.sources)
     sizes = [{"step": offset + step + 1, "position": at, "global_batch_size": size} for step, at, size in saved.steps]
     return {
-        "step": checkpoint.steps_done,
+        "step": steps_done,
         "position": saved.position,
         "epoch": saved.epoch,
         "settings": saved.order,

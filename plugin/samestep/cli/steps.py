@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from samestep.cli.job import Job
 from samestep.cli.sizes import batch_sizes
-from samestep.deepspeed.schedule import step_range
 from samestep.errors import ConfigError
+from samestep.hooks.schedule import step_range
 from samestep.order.dealing import StepLog
 from samestep.order.skips import Skips
 
@@ -28,7 +28,7 @@ def find_steps(job: Job, numbers: range) -> list[Step]:
             'The config has "start_position", so only a checkpoint can tell which step the data began with. '
             "Pass --checkpoint."
         )
-    done = job.checkpoint.steps_done if job.checkpoint else 0
+    done = job.steps_done
     steps = [_recorded(job, number, done) for number in range(numbers.start, min(numbers.stop, done + 1))]
     if coming := range(max(numbers.start, done + 1), numbers.stop):
         if not (job.setting("repeat") or job.setting("drop_last")):

@@ -2,11 +2,13 @@
 
 import inspect
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
-from samestep.deepspeed.saved import KEY, Saved, decode, encode
+from samestep.deepspeed.saved import KEY, DeepSpeedRecord, decode, encode
 from samestep.deepspeed.steps import Steps, wrap
 from samestep.errors import StateError
+from samestep.hooks.resume import Checkpoint, resume
 
 
 def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
@@ -22,7 +24,7 @@ def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
             )
         call = inspect.signature(method).bind(*args, **kwargs)
         own = call.arguments.get("client_state") or {}
-        saved = Saved(
+        saved = DeepSpeedRecord(
             # A "global_steps" in client_state replaces the engine's own in the file.
             global_steps=int(own.get("global_steps", engine.global_steps)),
             first_batch_size=steps.first_batch_size,
@@ -42,29 +44,18 @@ def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
             if inspect.signature(method).bind(*args, **kwargs).arguments.get("load_module_only"):
                 loader.load_state_dict(initial)
             else:
-                resume(path, None if text is None else decode(text))
+                go_on(decode(Path(path), text, engine.global_steps))
         return path, client_state
 
-    def resume(path: str, saved: Saved | None) -> None:
-        if saved is not None and saved.global_steps == engine.global_steps:
-            try:
-                loader.load_state_dict(saved.loader)
-            except StateError as error:
-                raise StateError(f"{path}: {error} To take the weights alone, pass load_module_only=True.") from None
-            # DeepSpeed forgets set_train_batch_size(). A job that is started with another size means that size.
-            if not steps.schedule and saved.first_batch_size == steps.first_batch_size:
-                steps.set_batch_size(saved.batch_size, "the checkpoint")
-        elif start_position == 0:
-            loader.load_state_dict(initial)
-        elif start_position is not None:
-            loader.seek(start_position)
-        else:
-            found = "no data state" if saved is None else f"the stale data state of step {saved.global_steps}"
-            raise StateError(
-                f"{path} is at step {engine.global_steps} but holds {found}: it was saved without samestep. Say where "
-                f'the data starts with "start_position" in the "samestep" section (DeepSpeed counted '
-                f"{engine.global_samples} samples), or pass load_module_only=True to take the weights alone."
-            )
+    def go_on(checkpoint: Checkpoint) -> None:
+        if checkpoint.state is None and start_position == 0:
+            return loader.load_state_dict(initial)
+        weights_alone = "To take the weights alone, pass load_module_only=True."
+        counted = f'It goes in the "samestep" section, and DeepSpeed counted {engine.global_samples} samples.'
+        resume(loader, checkpoint, start_position, if_missing=f"{counted} {weights_alone}", if_refused=weights_alone)
+        # DeepSpeed forgets set_train_batch_size() when it loads a checkpoint.
+        if not steps.schedule and (size := checkpoint.resumed_batch_size(steps.first_batch_size)):
+            steps.set_batch_size(size, "the checkpoint")
 
     wrap(engine, "save_checkpoint", save)
     wrap(engine, "load_checkpoint", load)

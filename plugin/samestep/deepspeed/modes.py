@@ -1,7 +1,6 @@
 """Who reads what under each of DeepSpeed's kinds of parallelism."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -37,16 +36,6 @@ class Mode:
         if self.model_parallel:
             dist.broadcast_object_list(box, src=0)
         return box[0]
-
-
-def refuse_curriculum(document: Mapping[str, Any]) -> None:
-    """It needs only the config, so that `samestep check` can tell too."""
-    match document:
-        case {"data_efficiency": {"data_sampling": {"curriculum_learning": {"enabled": enabled}}}} if enabled:
-            raise ConfigError(
-                "DeepSpeed's curriculum learning (data_efficiency.data_sampling.curriculum_learning) picks the samples "
-                'itself, so it cannot be combined with the "samestep" section. Remove one of them.'
-            )
 
 
 def mode_of(engine: Any, config: Config) -> Mode:

@@ -13,13 +13,14 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from samestep.errors import StateError
+from samestep.hooks.resume import Checkpoint
 from samestep.state.envelope import Count, Record, parse, validated
 
 KEY = "samestep_state"
 _OPENING = '{"samestep_deepspeed":'
 
 
-class Saved(Record):
+class DeepSpeedRecord(Record):
     """The loader's state at an optimizer step, and what the engine would forget."""
 
     samestep_deepspeed: Literal[1] = 1
@@ -32,14 +33,20 @@ class Saved(Record):
     loader: dict[str, Any]
 
 
-def encode(saved: Saved) -> str:
+def encode(saved: DeepSpeedRecord) -> str:
     """The text to put into `client_state`."""
     return json.dumps(saved.model_dump(), separators=(",", ":"))
 
 
-def decode(text: Any) -> Saved:
-    """The inverse of `encode`."""
-    return validated(Saved, parse(text) if isinstance(text, str) else None, "The checkpoint's data state")
+def decode(path: Path, text: Any, step: int | None = None) -> Checkpoint:
+    """The checkpoint whose `client_state` held `text`. `step` is the engine's, if it has loaded the checkpoint."""
+    if text is None:
+        return Checkpoint(path, None, step)
+    saved = validated(DeepSpeedRecord, parse(text) if isinstance(text, str) else None, "The checkpoint's data state")
+    if step not in (None, saved.global_steps):
+        why = f"it was saved without samestep, and carries the stale data state of step {saved.global_steps}"
+        return Checkpoint(path, None, step, why)
+    return Checkpoint(path, saved.loader, saved.global_steps, batch_sizes=(saved.first_batch_size, saved.batch_size))
 
 
 def read_state(directory: str | PathLike[str]) -> dict[str, Any] | None:
@@ -47,28 +54,25 @@ def read_state(directory: str | PathLike[str]) -> dict[str, Any] | None:
 
     `directory` holds `latest` or `latest_universal`, or is one tag's folder. Nothing is unpickled.
     """
-    saved = read_saved(find_folder(Path(directory)))
-    return None if saved is None else saved.loader
+    found = find_checkpoint(Path(directory))
+    return found.state if found else None
 
 
-def read_saved(folder: Path) -> Saved | None:
-    """All that samestep saved in one tag's folder, if anything."""
-    if (file := model_file(folder)) is None:
+def find_checkpoint(directory: Path) -> Checkpoint | None:
+    """The checkpoint in a tag's folder, or the one that `directory` points to."""
+    folder = _tag_folder(directory)
+    files = folder.glob("*mp_rank_*_model_states.pt")
+    file = min((file for file in files if file.name.startswith(("mp_rank_", "zero_pp_rank_"))), default=None)
+    if file is None:
         return None
     try:
         text = _find_text(file)
     except Exception as error:  # A damaged zip or pickle can fail in many ways.
         raise StateError(f"Cannot read {file}: {error!r:.200}. Use another checkpoint.") from None
-    return None if text is None else decode(text)
+    return decode(folder, text)
 
 
-def model_file(folder: Path) -> Path | None:
-    """A file that holds `client_state`. None if `folder` is no tag's folder."""
-    files = folder.glob("*mp_rank_*_model_states.pt")
-    return min((file for file in files if file.name.startswith(("mp_rank_", "zero_pp_rank_"))), default=None)
-
-
-def find_folder(directory: Path) -> Path:
+def _tag_folder(directory: Path) -> Path:
     """The tag's folder that `directory` points to, or else `directory` itself."""
     for pointer in (directory / "latest", directory / "latest_universal"):
         if pointer.is_file():

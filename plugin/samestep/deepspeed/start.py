@@ -1,6 +1,5 @@
 """Takes the section out of a call to `deepspeed.initialize`, and builds the engine's loader from it."""
 
-import difflib
 import inspect
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -15,11 +14,15 @@ from torch.utils.data import DataLoader
 from samestep.config.build import build_loader
 from samestep.config.model import SECTION, Config, parse_config
 from samestep.deepspeed.checkpoints import carry_state
-from samestep.deepspeed.modes import mode_of, refuse_curriculum
+from samestep.deepspeed.framework import FRAMEWORK
+from samestep.deepspeed.modes import mode_of
 from samestep.deepspeed.steps import Steps
 from samestep.errors import ConfigError
+from samestep.hooks.borders import check_ulysses, keep_borders, requires_borders
+from samestep.hooks.framework import Launch
+from samestep.hooks.section import has_section
+from samestep.hooks.switch import Switch
 from samestep.loader.base import BaseLoader
-from samestep.transformers.borders import check_ulysses, keep_borders, requires_borders
 
 _NO_LOADER = (
     f'The config has a "{SECTION}" section, but the engine would train without samestep\'s loader. Pass training_data '
@@ -29,27 +32,23 @@ _NO_LOADER = (
 
 
 def start(
-    initialize: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    *,
-    may_idle: Callable[[Config], bool] = lambda config: False,
-    notice: Callable[[bool, bool], None] = lambda has_section, has_data: None,
+    initialize: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], switch: Switch | None = None
 ) -> tuple[Any, Any, Any, Any]:
-    """The results of `initialize(*args, **kwargs)` with the plugin on.
-
-    Without `training_data`, and if `may_idle` says so, the engine gets no loader and cannot train. `notice` is told
-    first what the call holds.
-    """
+    """The results of `initialize(*args, **kwargs)` with the plugin on. `switch` is that of `samestep run`."""
     call = dict(inspect.signature(initialize).bind(*args, **kwargs).arguments)
     with _section_taken_out(call) as document:
         data = call.get("training_data")
-        notice(SECTION in document, data is not None)
+        if switch:
+            switch.on |= SECTION in document
+            if data is not None:
+                switch.require_on("The script passes training_data to deepspeed.initialize()")
         if SECTION not in document and not isinstance(data, BaseLoader):
             return initialize(**call)  # type: ignore[no-any-return]
         config = parse_config(document.get(SECTION, {}))
-        if not (idle := data is None and may_idle(config)):
-            refuse_curriculum(document)
+        # Unchanged scripts give the same config to engines that never train, such as a teacher or a reference model.
+        idle = data is None and switch is not None and (switch.driven or config.data is None)
+        if not idle:
+            FRAMEWORK.check(config, Launch(document))
             _check_data(config, data, call.get("collate_fn"))
         engine, optimizer, _, scheduler = initialize(**{**call, "training_data": None})
     if idle:
@@ -57,7 +56,7 @@ def start(
         return engine, optimizer, None, scheduler
 
     mode = mode_of(engine, config)
-    defaults = {"drop_last": document["dataloader_drop_last"]} if "dataloader_drop_last" in document else {}
+    defaults = FRAMEWORK.defaults(config, Launch(document))
     if isinstance(data, RepeatingLoader):
         data, defaults["repeat"] = data.loader, True
     loader = build_loader(
@@ -86,15 +85,6 @@ def start(
         vars(loader)["dataset"] = data.dataset if isinstance(data, DataLoader) else data
     engine.training_dataloader = loader
     return engine, optimizer, loader, scheduler
-
-
-def has_section(document: Mapping[str, Any]) -> bool:
-    """Whether a DeepSpeed config turns the plugin on. DeepSpeed would ignore a misspelt section, so that is refused."""
-    if SECTION not in document:
-        for name in map(str, document):
-            if difflib.SequenceMatcher(None, name.lower(), SECTION).ratio() > 0.85 and name[0].isalpha():
-                raise ConfigError(f"Unknown key {name!r} in the DeepSpeed config. Did you mean {SECTION!r}?")
-    return SECTION in document
 
 
 @contextmanager

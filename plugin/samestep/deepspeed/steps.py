@@ -7,8 +7,8 @@ from typing import Any
 
 from samestep.deepspeed.looks import Looks
 from samestep.deepspeed.modes import Mode
-from samestep.deepspeed.schedule import batch_size_at
 from samestep.errors import BatchSizeNotFoundError, ConfigError, StateError
+from samestep.hooks.schedule import batch_size_at
 from samestep.loader.base import BaseLoader
 
 

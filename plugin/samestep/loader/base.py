@@ -1,7 +1,6 @@
 """What `Loader` and the result of `prepare` have in common. Framework hooks rely on this interface."""
 
 import os
-import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -15,7 +14,7 @@ from torch.utils.data import get_worker_info
 
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, SamestepError, TopologyError
-from samestep.lightning import follow_read_ahead
+from samestep.lightning.read_ahead import follow_read_ahead
 from samestep.protocols import BatchLayout
 from samestep.rows.nested import join, move
 from samestep.runtime.exchange import Exchange
@@ -158,16 +157,6 @@ class BaseLoader(ABC):
     def __bool__(self) -> bool:
         # Frameworks write `if loader:`, which would otherwise ask for a length that may be unknown.
         return True
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type[Self]:
-        # Always the true class. `accelerator.prepare` only calls isinstance() on a loader, and isinstance() reads this.
-        caller = sys._getframe(1)
-        if caller.f_globals.get("__name__") == "accelerate.accelerator":
-            from samestep.accelerate import notice
-
-            notice(self, caller)
-        return type(self)
 
     def __iter__(self) -> Iterator[Any]:
         return follow_read_ahead(self, self.around(self, self._iterate()) if self.around else self._iterate())

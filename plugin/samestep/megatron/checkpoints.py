@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from samestep.errors import StateError
+from samestep.hooks.resume import Checkpoint, resume
 from samestep.loader.base import BaseLoader
 from samestep.megatron import saved
-from samestep.megatron.feeds import Feed, TrainFeed
+from samestep.megatron.iterators import BatchIterator, TrainIterator
 from samestep.megatron.run import Run, saved_dataloader_type
 
 
@@ -22,7 +23,7 @@ def why_no_state_fits(run: Run) -> str | None:
     return f"a URL as --{remote[0].replace('_', '-')}" if remote else None
 
 
-class Resume:
+class LoadedCheckpoint:
     """The checkpoint that Megatron has loaded, if any."""
 
     def __init__(self, run: Run) -> None:
@@ -42,25 +43,26 @@ class Resume:
         """Move the training loader to the next sample. In Megatron's own order, its count is enough for that."""
         in_phase = self._consumed - self._run.samples_before_phase if megatrons_order else self._consumed
         if not in_phase:
-            _seek(loader, 0)
-        elif self._saved is not None:
-            self._load(loader, self._saved, megatrons_order)
-        elif start_position is not None:
-            _seek(loader, start_position)
-        elif megatrons_order and self._was_cyclic():
+            return _seek(loader, 0)
+        found = self._saved
+        remedy = f"To go on regardless, delete {self._file}" + (
+            ": the data then goes on at Megatron's count." if megatrons_order else ' and set "start_position".'
+        )
+        if found and found.consumed_train_samples != self._consumed:
             raise StateError(
-                f"{self._folder} was saved with --dataloader-type cyclic, whose order samestep does not follow, so "
-                "some samples would come twice and others never. Finish the run without samestep, or accept another "
-                f'order with "start_position": {in_phase} in the samestep config.'
+                f"The data state is stale: it was saved after {found.consumed_train_samples} samples, but Megatron "
+                f"resumes after {self._consumed}. Use another checkpoint. {remedy}"
             )
-        elif megatrons_order:
-            _seek(loader, in_phase)
-        else:
-            raise StateError(
-                f"Megatron resumes after {self._consumed} samples, but {self._folder} holds no {saved.FILE_NAME}, so "
-                'the place in the data is unknown. Restore that file, or set "start_position" in the samestep config: '
-                f"0 starts the data afresh, {self._consumed} replays it up to Megatron's count."
-            )
+        if not found and start_position is None and megatrons_order:
+            self._refuse_cyclic(in_phase)
+            start_position = in_phase
+        why = f"it holds no {saved.FILE_NAME}"
+        advice = (
+            f"It goes in the samestep config: 0 starts the data afresh, {self._consumed} replays it up to Megatron's "
+            "count. Or restore that file."
+        )
+        checkpoint = Checkpoint(self._folder or Path(), found.train if found else None, why_no_state=why)
+        resume(loader, checkpoint, start_position, if_missing=advice, if_refused=remedy)
 
     def place_valid(self, loader: BaseLoader) -> None:
         """Move the validation loader to Megatron's count. A saved state only spares a stream the replay."""
@@ -69,26 +71,17 @@ class Resume:
                 loader.load_state_dict(self._saved.valid)
         _seek(loader, 0 if self._run["skip_train"] else self._run.counters.consumed_valid_samples)
 
-    def _was_cyclic(self) -> bool:
-        return self._folder is not None and saved_dataloader_type(self._folder) == "cyclic"
-
-    def _load(self, loader: BaseLoader, found: saved.Saved, megatrons_order: bool) -> None:
-        remedy = f"To go on regardless, delete {self._file}" + (
-            ": the data then goes on at Megatron's count." if megatrons_order else ' and set "start_position".'
-        )
-        if found.consumed_train_samples != self._consumed:
+    def _refuse_cyclic(self, position: int) -> None:
+        if self._folder is not None and saved_dataloader_type(self._folder) == "cyclic":
             raise StateError(
-                f"The data state is stale: it was saved after {found.consumed_train_samples} samples, but Megatron "
-                f"resumes after {self._consumed}. Use another checkpoint. {remedy}"
+                f"{self._folder} was saved with --dataloader-type cyclic, whose order samestep does not follow, so "
+                "some samples would come twice and others never. Finish the run without samestep, or accept another "
+                f'order with "start_position": {position} in the samestep config.'
             )
-        try:
-            loader.load_state_dict(found.train)
-        except StateError as error:
-            raise StateError(f"{error} {remedy}") from None
 
 
-def save_with_checkpoints(run: Run, train: TrainFeed, valid: Feed | None) -> None:
-    """From now on, each checkpoint that Megatron saves in this process holds these feeds' states.
+def save_with_checkpoints(run: Run, train: TrainIterator, valid: BatchIterator | None) -> None:
+    """From now on, each checkpoint that Megatron saves in this process holds these iterators' states.
 
     Megatron has no hook that runs before a checkpoint counts as complete, so its `save_checkpoint` is wrapped.
     """
@@ -99,13 +92,15 @@ def save_with_checkpoints(run: Run, train: TrainFeed, valid: Feed | None) -> Non
 
 
 class _Saving:
-    def __init__(self, original: Callable[..., Any], run: Run, train: TrainFeed, valid: Feed | None) -> None:
+    def __init__(
+        self, original: Callable[..., Any], run: Run, train: TrainIterator, valid: BatchIterator | None
+    ) -> None:
         self.original, self._run, self._train, self._valid = original, run, train, valid
 
     def __call__(self, iteration: int, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(self.original).bind(iteration, *args, **kwargs).arguments | kwargs
         root = self._run.checkpoint_root(given.get("save") or self._run["save"], bool(given.get("non_persistent_ckpt")))
-        content = saved.Saved(
+        content = saved.MegatronRecord(
             consumed_train_samples=self._run.counters.consumed_train_samples,
             train=self._train.state_dict(),
             valid=self._valid.loader.state_dict() if self._valid else None,

@@ -14,11 +14,13 @@ from samestep.config.model import Config, read_config
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import loader_adapter
 from samestep.foreign.prepared import Prepared
+from samestep.hooks.framework import Launch
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
 from samestep.megatron.batches import TokenRows
-from samestep.megatron.checkpoints import Resume, save_with_checkpoints, why_no_state_fits
-from samestep.megatron.feeds import Feed, TrainFeed
+from samestep.megatron.checkpoints import LoadedCheckpoint, save_with_checkpoints, why_no_state_fits
+from samestep.megatron.framework import FRAMEWORK
+from samestep.megatron.iterators import BatchIterator, TrainIterator
 from samestep.megatron.run import Run, topology
 from samestep.order.mixing import Mix
 from samestep.sources import Indexed
@@ -55,19 +57,19 @@ def datasets_provider(provider: Provider | None = None) -> Provider:
                 "Megatron is set to evaluate, but there is no validation data. Pass --eval-iters 0, or give "
                 'datasets_provider() a provider that returns some. The config\'s "data" is for training only.'
             )
-        resume = Resume(run)
+        loaded = LoadedCheckpoint(run)
         saves = is_first and not why_no_state_fits(run)
-        train_feed = _train_feed(run, config, train, resume, saves)
+        train_iterator = _train_iterator(run, config, train, loaded, saves)
         if run["full_validation"]:
-            valid_feed, valid = None, _full_validation(run, valid)
+            valid_iterator, valid = None, _full_validation(run, valid)
         else:
-            valid_feed = _eval_feed(run, config, valid)
-            if valid_feed:
-                resume.place_valid(valid_feed.loader)
-            valid = valid_feed
-        if saves and train_feed:
-            save_with_checkpoints(run, train_feed, valid_feed)
-        return train_feed, valid, _eval_feed(run, config, test)
+            valid_iterator = _eval_iterator(run, config, valid)
+            if valid_iterator:
+                loaded.place_valid(valid_iterator.loader)
+            valid = valid_iterator
+        if saves and train_iterator:
+            save_with_checkpoints(run, train_iterator, valid_iterator)
+        return train_iterator, valid, _eval_iterator(run, config, test)
 
     provide.is_distributed = getattr(provider, "is_distributed", False)  # type: ignore[attr-defined]
     return provide
@@ -80,10 +82,7 @@ def _config(run: Run, *, has_provider: bool) -> Config:
             "Pass --dataloader-type external."
         )
     config = read_config(run["samestep_config"]) if run["samestep_config"] else Config()
-    if config.batch_size_schedule is not None:
-        raise ConfigError(
-            'Megatron sets the batch size itself. Replace "batch_size_schedule" by --step-batch-size-schedule.'
-        )
+    FRAMEWORK.check(config, Launch())
     if not has_provider and config.data is None:
         raise ConfigError(
             "There is no data: datasets_provider() was given no provider, so it needs --samestep-config with a file "
@@ -107,18 +106,18 @@ def _call(provider: Provider, sample_counts: Any, vp_stage: int | None) -> tuple
     return result[0], result[1], result[2]
 
 
-def _train_feed(run: Run, config: Config, data: Any, resume: Resume, saves: bool) -> TrainFeed | None:
+def _train_iterator(run: Run, config: Config, data: Any, loaded: LoadedCheckpoint, saves: bool) -> TrainIterator | None:
     if run["skip_train"] or (config.data is None and data is None):
         return None
     loader, sequential = _loader(run, config, data, run["micro_batch_size"], run.micro_batches)
     if (setting := why_no_state_fits(run)) and (config.skip or config.start_position is not None or not sequential):
         raise ConfigError(f"This data needs a saved state, which samestep cannot save with {setting}. Use a folder.")
     skipped_any = any(start < run.counters.consumed_train_samples for start, _ in config.skip)
-    resume.place_train(loader, megatrons_order=sequential and not skipped_any, start_position=config.start_position)
-    return TrainFeed(loader, _converter(run, loader, data, config), run, saves=saves)
+    loaded.place_train(loader, megatrons_order=sequential and not skipped_any, start_position=config.start_position)
+    return TrainIterator(loader, _converter(run, loader, data, config), run, saves=saves)
 
 
-def _eval_feed(run: Run, config: Config, data: Any) -> Feed | None:
+def _eval_iterator(run: Run, config: Config, data: Any) -> BatchIterator | None:
     if _is_absent(data):
         return None
     if _is_loader(data):
@@ -127,7 +126,7 @@ def _eval_feed(run: Run, config: Config, data: Any) -> Feed | None:
         shared = config.model_fields_set & (_READING if _is_megatrons(data) else _READING | _SHAPING)
     config = Config.model_validate({name: getattr(config, name) for name in shared})
     loader, _ = _loader(run, config, data, run["eval_micro_batch_size"] or run["micro_batch_size"], 1)
-    return Feed(loader, _converter(run, loader, data, config))
+    return BatchIterator(loader, _converter(run, loader, data, config))
 
 
 def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_batches: int) -> tuple[BaseLoader, bool]:
@@ -148,7 +147,7 @@ def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_ba
         grad_accum_steps=micro_batches,
         topology=topology(),
         collate_fn=list if run.wants_lists else collate_fn,
-        defaults={"seed": run["seed"], "shuffle": not indexed, "repeat": True, **reading},
+        defaults=FRAMEWORK.defaults(config, Launch(seed=run["seed"])) | {"shuffle": not indexed, **reading},
     )
     if isinstance(loader, Prepared):
         loader.keep_steps_whole()

@@ -2,20 +2,22 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from samestep.errors import StateError
-from samestep.state.envelope import MAX_STATE_BYTES, Count, Record, parse, seal, unseal
+from samestep.hooks.resume import Checkpoint, read_bytes, read_state_file
+from samestep.state.envelope import Count, Record, seal, unseal
 
 FILE_NAME = "samestep.json"
 _KIND = "megatron"
 _TRACKER = "latest_checkpointed_iteration.txt"
 
 
-class Saved(Record):
+class MegatronRecord(Record):
     """The loaders' states, and what Megatron had counted when they were taken."""
 
     consumed_train_samples: Count
@@ -30,15 +32,24 @@ def iteration_folder(root: Path, iteration: int | None) -> Path:
 
 def read_state(directory: str | Path) -> dict[str, Any] | None:
     """The training loader's state in an iteration's folder, or in the latest complete one under `directory`."""
-    file = find_file(find_folder(Path(directory)))
-    return read(file).train if file else None
+    found = find_checkpoint(Path(directory))
+    return found.state if found else None
+
+
+def find_checkpoint(directory: Path) -> Checkpoint | None:
+    """The checkpoint in an iteration's folder, or the latest complete one under `directory`."""
+    folder = find_folder(directory)
+    file, iteration = find_file(folder), re.fullmatch(r"iter_(\d+)", folder.resolve().name)
+    if not folder.is_dir() or not (file or iteration or folder.name == "release"):
+        return None
+    return Checkpoint(folder, read(file).train if file else None, int(iteration[1]) if iteration else None)
 
 
 def find_folder(directory: Path) -> Path:
     """The latest complete iteration's folder, if `directory` is one that Megatron saves to. Otherwise itself."""
     if not (tracker := directory / _TRACKER).is_file():
         return directory
-    latest = _head(tracker, 64).strip()
+    latest = read_bytes(tracker)[:64].strip()
     if latest != b"release" and not latest.isdigit():
         raise StateError(f"{tracker} should hold an iteration, but holds {latest!r}. Name an iteration's folder.")
     return iteration_folder(directory, None if latest == b"release" else int(latest))
@@ -49,17 +60,17 @@ def find_file(folder: Path) -> Path | None:
     return next((file for file in (_waiting(folder), folder / FILE_NAME) if folder.is_dir() and file.is_file()), None)
 
 
-def read(file: Path) -> Saved:
+def read(file: Path) -> MegatronRecord:
     """The content of an undamaged file."""
-    text = _head(file, MAX_STATE_BYTES + 1)
+    content = read_state_file(file)
     try:
-        return unseal(parse(text), _KIND, Saved)
+        return unseal(content, _KIND, MegatronRecord)
     except StateError as error:
         raise StateError(f"{file}: {error}") from None
 
 
 @contextmanager
-def written_around(folder: Path, saved: Saved) -> Iterator[None]:
+def written_around(folder: Path, saved: MegatronRecord) -> Iterator[None]:
     """Have the state on disk before Megatron writes its checkpoint, and so before it can call that complete.
 
     Meanwhile the file waits beside the folder, which is left to Megatron to make: it takes one that is not empty for
@@ -82,11 +93,3 @@ def written_around(folder: Path, saved: Saved) -> Iterator[None]:
 def _waiting(folder: Path) -> Path:
     folder = folder.resolve()
     return folder.parent / f"samestep-{folder.name}.json"
-
-
-def _head(path: Path, size: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(size)
-    except OSError as error:
-        raise StateError(f"Cannot read {path}: {error}") from None

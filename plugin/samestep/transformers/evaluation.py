@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from samestep.accelerate import announce, mend_gathering
+from samestep.accelerate.gathering import announce, mend_gathering
 from samestep.config.model import Config
 from samestep.errors import ConfigError
 from samestep.loader.base import BaseLoader

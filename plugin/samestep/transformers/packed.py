@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers
 
+from samestep.hooks.borders import check_model, check_parallelism, flash_borders, pretrained_models, uses_flash
 from samestep.rows.borders import borders_lost
 from samestep.rows.collate import collate
-from samestep.transformers.borders import check_model, check_parallelism, flash_borders, pretrained_models, uses_flash
 
 
 def check_trainer(trainer: Any) -> None:

@@ -3,17 +3,18 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
-from samestep.errors import ConfigError, StateError
+from samestep.errors import ConfigError
+from samestep.hooks.resume import resume
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
-from samestep.transformers.saved import KEY, Saved, read_checkpoint
+from samestep.transformers.saved import KEY, TrainerRecord, read_checkpoint
 
 
 @dataclass
@@ -60,21 +61,18 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         self._epochs_per_step = grad_accum_steps / batches_per_pass if batches_per_pass else 0.0
         self.train_dataloader = _Endless(self._count_batches(), math.ceil(batches_per_pass), dataset)
 
-    def resume(self, checkpoint: Path, afresh: bool, start_position: int | None) -> None:
+    def resume(self, folder: Path, afresh: bool, start_position: int | None) -> None:
         """Go on from a checkpoint. With `afresh`, its data state is not used."""
-        step, saved = read_checkpoint(checkpoint)
-        if saved and not afresh:
-            self.loader.load_state_dict(saved.loader)
-        elif start_position:
-            self.loader.seek(start_position)
-        elif start_position is None and not afresh:
-            raise StateError(
-                f"{checkpoint} holds no data state for its step {step}: a Trainer without samestep saved it. Say where "
-                f'the data starts with "start_position" in the samestep config ({step} times that run\'s global batch '
-                "size keeps the count of epochs), or start it afresh with ignore_data_skip=True. Shuffled data comes "
-                "in another order either way."
-            )
-        self.first_step, self._first_epochs = step, saved.epochs if saved else step * self._epochs_per_step
+        checkpoint, epochs = read_checkpoint(folder)
+        step = checkpoint.step or 0
+        if afresh:
+            checkpoint, start_position = replace(checkpoint, state=None), start_position or 0
+        advice = (
+            f"It goes in the samestep config, and {step} times that run's global batch size keeps the count of epochs. "
+            "Or start the data afresh with ignore_data_skip=True. Shuffled data comes in another order either way."
+        )
+        resume(self.loader, checkpoint, start_position, if_missing=advice)
+        self.first_step, self._first_epochs = step, step * self._epochs_per_step if epochs is None else epochs
 
     def max_steps(self, args: Any, drop_last: bool) -> int:
         """The step at which training ends. A resume with another batch size trains for as many epochs."""
@@ -122,7 +120,7 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         else:
             state.epoch, self._finished_epochs = round(epochs, 9) or float(self.loader.epoch), self.loader.epoch
         # Taken now and not when saving: on SIGTERM, Trainer saves this step after it has read the next one's batches.
-        saved = Saved(global_step=state.global_step, epochs=epochs, loader=self.loader.state_dict())
+        saved = TrainerRecord(global_step=state.global_step, epochs=epochs, loader=self.loader.state_dict())
         state.stateful_callbacks[KEY] = dict(saved)
 
     def _epochs(self, step: int) -> float:

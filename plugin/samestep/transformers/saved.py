@@ -12,13 +12,14 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from samestep.errors import StateError
+from samestep.hooks.resume import Checkpoint
 from samestep.state.envelope import Count, Record, validated
 
 KEY = "samestep"
 FILE = "trainer_state.json"
 
 
-class Saved(Record):
+class TrainerRecord(Record):
     """The loader's state after an optimizer step."""
 
     format: Literal[1] = 1
@@ -28,8 +29,8 @@ class Saved(Record):
     loader: dict[str, Any]
 
 
-def read_checkpoint(folder: Path) -> tuple[int, Saved | None]:
-    """A checkpoint's step and data state. A state that a stock Trainer carried over from an earlier step is none."""
+def read_checkpoint(folder: Path) -> tuple[Checkpoint, float | None]:
+    """A checkpoint, and the `epochs` that its data state has recorded."""
     path = folder / FILE
     try:
         document = json.loads(path.read_bytes())
@@ -38,24 +39,25 @@ def read_checkpoint(folder: Path) -> tuple[int, Saved | None]:
         raise StateError(
             f"Cannot read {path}: {error!r:.200}. The checkpoint is damaged or was not saved to the end. Use another."
         ) from None
-    saved = None if entry is None else validated(Saved, entry, f"The data state in {path}")
-    return step, saved if saved and saved.global_step == step else None
+    saved = None if entry is None else validated(TrainerRecord, entry, f"The data state in {path}")
+    if saved and saved.global_step == step:  # A stock Trainer carries an earlier step's entry over.
+        return Checkpoint(folder, saved.loader, step), saved.epochs
+    return Checkpoint(folder, None, step, "a Trainer without samestep saved it"), None
 
 
-def find_folder(directory: Path) -> Path:
-    """In an output folder, the checkpoint that `resume_from_checkpoint=True` takes. Any other folder is its own."""
-    checkpoints = [
+def find_checkpoint(directory: Path) -> Checkpoint | None:
+    """The checkpoint in a folder or, in an output folder, the one that `resume_from_checkpoint=True` takes."""
+    numbered = [
         (int(match[1]), path)
         for path in directory.glob("checkpoint-*")
         if (match := re.fullmatch(r"checkpoint-(\d+)", path.name)) and path.is_dir()
     ]
-    return max(checkpoints)[1] if checkpoints else directory
+    if not (numbered or (directory / FILE).exists()):
+        return None
+    return read_checkpoint(max(numbered)[1] if numbered else directory)[0]
 
 
 def read_state(directory: str | PathLike[str]) -> dict[str, Any] | None:
     """The loader's state in a Trainer's checkpoint or output folder. None if it is neither, or holds no state."""
-    folder = find_folder(Path(directory))
-    if folder == Path(directory) and not (folder / FILE).exists():
-        return None
-    saved = read_checkpoint(folder)[1]
-    return saved.loader if saved else None
+    found = find_checkpoint(Path(directory))
+    return found.state if found else None

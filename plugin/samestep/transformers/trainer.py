@@ -13,18 +13,21 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 from transformers.trainer_utils import has_length
 
-from samestep.accelerate import follow_mesh, topology_of
+from samestep.accelerate.mesh import follow_mesh, topology_of
 from samestep.config.build import build_loader
 from samestep.config.model import SECTION, Config, parse_config, read_config
 from samestep.errors import ConfigError
+from samestep.hooks.borders import keep_borders, pretrained_models, requires_borders
+from samestep.hooks.framework import Launch
+from samestep.hooks.section import has_section
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
 from samestep.order.mixing import Mix
 from samestep.rows.borders import KeepsPositions
 from samestep.rows.collate import AfterCollate
 from samestep.rows.labels import MASKS, collate_checked
-from samestep.transformers.borders import keep_borders, pretrained_models, requires_borders
 from samestep.transformers.evaluation import Evaluation, for_evaluation
+from samestep.transformers.framework import FRAMEWORK
 from samestep.transformers.integers import integer_columns, only_columns
 from samestep.transformers.masks import WithMasks
 from samestep.transformers.packed import PackedCollator, check_trainer
@@ -105,9 +108,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         in_order = type(sampler) is SequentialSampler or (
             sampler is None and args.train_sampling_strategy == "sequential"
         )
-        mixed = isinstance(dataset, Mix) or len(config.data or ()) > 1
-        order = {"shuffle": False, "lanes": 1} if in_order else {}
-        loader = self._build(config, data, batch_size, {**workers, **order, "repeat": mixed})
+        endless = {"repeat": True} if isinstance(dataset, Mix) else {}
+        loader = self._build(config, data, batch_size, workers | endless, in_order=in_order)
         if isinstance(loader, Loader) and loader.collate_fn is None:
             if loader.pack:
                 loader.collate_fn = self._packed_collator(loader)
@@ -117,7 +119,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 loader.collate_fn = collator
         return loader if is_training else Evaluation(self.accelerator, loader, dataset)
 
-    def _build(self, config: Config, data: Any, batch_size: int | None, defaults: dict[str, Any]) -> Any:
+    def _build(
+        self, config: Config, data: Any, batch_size: int | None, defaults: dict[str, Any], *, in_order: bool = False
+    ) -> Any:
         """The loader of any data. With no `batch_size`, a DataLoader's sampler decides, as under a stock Trainer."""
         if config.pack and config.pack.require_borders:
             check_trainer(self)
@@ -133,7 +137,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             micro_batch_size=batch_size,
             grad_accum_steps=1,
             topology=topology,
-            defaults={"seed": seed, **defaults},
+            defaults=FRAMEWORK.defaults(config, Launch(seed=seed, in_order=in_order)) | defaults,
         )
 
     def _integer_columns(self, dataset: Any) -> list[str]:
@@ -278,17 +282,13 @@ def _choose_config(keyword: Any, deepspeed_document: dict[str, Any]) -> Config:
         config = read_config(Path(keyword))
     else:
         config = parse_config({} if keyword is None else keyword)
-    if deepspeed_document:
-        from samestep.deepspeed.start import has_section
-
-        if has_section(deepspeed_document):
-            given, config = config, parse_config(deepspeed_document[SECTION])
-            if keyword is not None and given != config:
-                raise ConfigError(
-                    f'The {SECTION}= keyword and the DeepSpeed config\'s "{SECTION}" section differ. Keep one.'
-                )
-    if config.batch_size_schedule:
-        raise ConfigError("Trainer's batch size is fixed, so it cannot follow batch_size_schedule. Remove it.")
+    if has_section(deepspeed_document):
+        given, config = config, parse_config(deepspeed_document[SECTION])
+        if keyword is not None and given != config:
+            raise ConfigError(
+                f'The {SECTION}= keyword and the DeepSpeed config\'s "{SECTION}" section differ. Keep one.'
+            )
+    FRAMEWORK.check(config, Launch(deepspeed_document))
     return config
 
 

@@ -15,6 +15,7 @@ _MASKED_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
 _MASK_BY_POSITION = re.compile(r"""mask\w*(\(| = \{)[^(){}]*position_ids["']?(=|: )(?!None)""")
 
 _checked: WeakSet[Any] = WeakSet()
+_hooked: WeakSet[Any] = WeakSet()
 
 
 def requires_borders(loader: BaseLoader) -> bool:
@@ -24,7 +25,8 @@ def requires_borders(loader: BaseLoader) -> bool:
 def keep_borders(model: torch.nn.Module, loader: Any) -> None:
     """From now on, each transformers model in `model` keeps the borders of the loader's batches, or raises."""
     for each in pretrained_models(model):
-        if _before_forward not in each._forward_pre_hooks.values():
+        if each not in _hooked:
+            _hooked.add(each)
             each.register_forward_pre_hook(_before_forward, with_kwargs=True)
         if loader.collate_fn and not isinstance(loader.collate_fn, KeepsPositions):
             loader.collate_fn = KeepsPositions(loader.collate_fn)

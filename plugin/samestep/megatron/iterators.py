@@ -8,7 +8,7 @@ from samestep.loader.base import BaseLoader
 from samestep.megatron.run import Run
 
 
-class Feed:
+class BatchIterator:
     """A loader's batches in Megatron's form. Nothing is read until Megatron asks, as some stages never do."""
 
     def __init__(self, loader: BaseLoader, convert: Callable[[Any], Any] | None) -> None:
@@ -29,7 +29,7 @@ class Feed:
         return self._convert(batch) if self._convert else batch
 
 
-class TrainFeed(Feed):
+class TrainIterator(BatchIterator):
     """Follows Megatron's steps, and checks at each that both have counted the same samples."""
 
     def __init__(self, loader: BaseLoader, convert: Callable[[Any], Any] | None, run: Run, *, saves: bool) -> None:

@@ -1,0 +1,97 @@
+"""Ties a samestep loader to an `Accelerator`: to its ranks, device, accumulation and checkpoints."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from samestep.accelerate import internals
+from samestep.accelerate.checkpoints import LoaderStates, TiedLoader
+from samestep.accelerate.gathering import announce, mend_gathering
+from samestep.accelerate.mesh import follow_mesh
+from samestep.accelerate.schedules import ScheduleGuard
+from samestep.checks import whole_number
+from samestep.errors import ConfigError
+from samestep.hooks.borders import check_parallelism, keep_borders, requires_borders
+from samestep.loader.base import BaseLoader
+
+L = TypeVar("L", bound=BaseLoader)
+
+
+def prepare(accelerator: Any, loader: L, *, checkpoint: bool = True, start_position: int | None = None) -> L:
+    """`accelerator.prepare(loader)`, with options.
+
+    With `checkpoint=False`, `save_state` and `load_state` leave the loader out. `start_position` says where the data
+    starts when a checkpoint holds no state for it, or was loaded before this call.
+    """
+    if not isinstance(loader, BaseLoader):
+        raise ConfigError(
+            f"Expected a samestep.Loader or the result of samestep.prepare(), not a {type(loader).__name__}."
+        )
+    tie = _tie_of(accelerator, loader) or _Tie(accelerator, loader)
+    tied = tie.tied
+    tied.start_position = None if start_position is None else whole_number("start_position", start_position, 0)
+    tie.states.carry(tied, checkpoint)
+    if tied.late and tied.start_position is not None:
+        loader.seek(tied.start_position)
+        tied.late = False
+    return loader
+
+
+def tie_in_prepare(accelerator: Any, loader: BaseLoader, device_placement: bool | None) -> None:
+    """What `accelerator.prepare` does to a loader. One that is tied already keeps its options."""
+    if not _tie_of(accelerator, loader):
+        prepare(accelerator, loader)
+    if device_placement is not None:
+        loader.device = accelerator.device if device_placement else None
+
+
+class _Tie:
+    """A loader's `around`: it follows the accelerator while the loader is iterated."""
+
+    def __init__(self, accelerator: Any, loader: BaseLoader) -> None:
+        self.accelerator, self._own_steps = accelerator, loader.grad_accum_steps
+        self._guard = ScheduleGuard(accelerator) if loader.length_was_asked else None
+        if requires_borders(loader):
+            check_parallelism(accelerator)
+        follow_mesh(accelerator, loader)
+        if not hasattr(accelerator, "samestep_states"):
+            accelerator.samestep_states = LoaderStates(accelerator)
+            mend_gathering(accelerator)
+        self.states: LoaderStates = accelerator.samestep_states
+        self.tied = TiedLoader(loader, late=self.states.next_is_late())
+        self._follow_accumulation()
+        if accelerator.device_placement:
+            loader.device = accelerator.device
+        plugin = accelerator.state.deepspeed_plugin
+        if plugin is not None and plugin.is_auto("train_micro_batch_size_per_gpu"):
+            # Accelerate fills this in only from a DataLoader.
+            plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = loader.batch_layout().batch_size
+        loader.around = self
+
+    def __call__(self, loader: BaseLoader, batches: Iterator[Any]) -> Iterator[Any]:
+        accelerator = self.accelerator
+        self.states.before_epoch(self.tied)
+        self._follow_accumulation()
+        if requires_borders(loader):
+            for model in internals.models(accelerator):
+                keep_borders(model, loader)
+        if self._guard and loader.topology.size > 1 and not accelerator.split_batches:
+            batches = self._guard.watch(batches)
+        with announce(accelerator, loader) as latest:
+            for batch in batches:
+                self.states.before_batch()
+                latest.end_of_dataloader, latest.real_samples = loader.ends_epoch, loader.real_samples
+                yield batch
+
+    def _follow_accumulation(self) -> None:
+        # An evaluation must not be padded to a whole step, and in training Accelerate closes a short step itself.
+        if self.tied.pads:
+            return
+        # DeepSpeed's config overrides the accelerator's value, but only when the model is prepared.
+        plugin = self.accelerator.state.deepspeed_plugin
+        if not isinstance(steps := plugin and plugin.get_value("gradient_accumulation_steps"), int):
+            steps = self.accelerator.gradient_accumulation_steps
+        self.tied.loader.configure(grad_accum_steps=steps if steps > 1 else self._own_steps)
+
+
+def _tie_of(accelerator: Any, loader: BaseLoader) -> _Tie | None:
+    return tie if isinstance(tie := loader.around, _Tie) and tie.accelerator is accelerator else None

@@ -1,0 +1,1 @@
+"""The Lightning hook. It has no public names: `import samestep` puts it in place."""
