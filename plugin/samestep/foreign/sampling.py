@@ -1,9 +1,6 @@
 """Runs a foreign sampler so that any of its passes can be had again."""
 
-import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,8 +10,8 @@ from torch.utils.data import Sampler
 
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, resume
 from samestep.order.keys import key
-from samestep.runtime.seeding import seed_generators
-from samestep.sources.trips import copied
+from samestep.runtime.seeding import PrivateGenerators, seed_generators
+from samestep.sources.passes import copied
 
 _FIRST_CHUNK, _LARGEST_CHUNK = 16, 1024
 
@@ -26,11 +23,9 @@ class SamplerRun:
         self._parts, self._stateless, self._seed, self._set_data_epoch = parts, info.stateless, seed, set_data_epoch
         self._family = _family(parts.sampler)
         held = [value for each in self._family for value in _attributes(each).values()]
-        self._accessors = [
-            found for each in (random, np.random, torch.default_generator, *held) if (found := _access(each))
-        ]
+        self._generators = PrivateGenerators(held)
         self._shares_generator = parts.generator is not None and any(each is parts.generator for each in held)
-        self._states = self._first_states = self._read_states()
+        self._first_states = self._generators.states
         self._first_attributes = [] if info.stateless else [self._copy(_attributes(each)) for each in self._family]
         self._due: int | None = 0
         """The pass that the sampler would yield next. None while it is inside one."""
@@ -42,14 +37,14 @@ class SamplerRun:
         """`len(sampler)` in a pass, if it has one."""
         if self._begun != pass_index:
             self.begin(pass_index)
-        states = self._states
+        states = self._generators.states
         try:
-            with self._own_generators():
+            with self._generators.in_use():
                 return self._counted.get(pass_index, len(self._parts.sampler))
         except (TypeError, NotImplementedError):
             return None
         finally:
-            self._states = states  # Asking must not change the order.
+            self._generators.states = states  # Asking must not change the order.
 
     def begin(self, pass_index: int) -> None:
         """Bring the sampler to the start of a pass."""
@@ -62,7 +57,7 @@ class SamplerRun:
                 for _ in self.chunks(earlier):
                     pass
         self._set_data_epoch(pass_index)
-        with self._own_generators():
+        with self._generators.in_use():
             seed_generators(key(self._seed, "sampler", pass_index))
             for each in reversed(self._family):
                 if hasattr(each, "set_epoch"):
@@ -73,13 +68,13 @@ class SamplerRun:
         """A pass after its first `yields`, several yields at a time. With `samples`, the adapter may jump there."""
         self.begin(pass_index)
         self._due, self._counted = None, {}
-        with self._own_generators():
+        with self._generators.in_use():
             self._draw_like_a_dataloader(pass_index)
             rest = None if samples is None else resume(self._parts.sampler, pass_index, samples)
             rest = islice(self._parts.sampler, yields, None) if rest is None else rest
         size = _FIRST_CHUNK
         while True:
-            with self._own_generators():
+            with self._generators.in_use():
                 # Some samplers clear and refill the list or array that they have yielded.
                 chunk = list(map(copied, islice(rest, size)))
             yields += len(chunk)
@@ -103,7 +98,7 @@ class SamplerRun:
         for each, attributes in zip(self._family, self._first_attributes, strict=True):
             _attributes(each).clear()
             _attributes(each).update(self._copy(attributes))
-        self._states, self._due, self._begun = self._first_states, 0, None
+        self._generators.states, self._due, self._begun = self._first_states, 0, None
 
     def _copy(self, value: Any) -> Any:
         """A copy of the containers that a sampler may shuffle in place. All else is shared."""
@@ -115,23 +110,6 @@ class SamplerRun:
             nested = value and isinstance(value[0], list | dict | np.ndarray)
             return [self._copy(item) for item in value] if nested else value.copy()
         return value.copy() if type(value) is np.ndarray and value.flags.writeable else value
-
-    @contextmanager
-    def _own_generators(self) -> Iterator[None]:
-        outside = self._read_states()
-        self._write_states(self._states)
-        try:
-            yield
-        finally:
-            self._states = self._read_states()
-            self._write_states(outside)
-
-    def _read_states(self) -> list[Any]:
-        return [read() for read, _ in self._accessors]
-
-    def _write_states(self, states: list[Any]) -> None:
-        for (_, write), state in zip(self._accessors, states, strict=True):
-            write(state)
 
 
 def _attributes(obj: Any) -> dict[str, Any]:
@@ -147,16 +125,3 @@ def _family(sampler: Any) -> list[Any]:
             if wrapped and not any(value is known for known in family):
                 family.append(value)
     return family
-
-
-def _access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
-    """How to read and write the state of `value`, if it is a random generator."""
-    if value is random or type(value) is random.Random:
-        return value.getstate, value.setstate
-    if value is np.random or isinstance(value, np.random.RandomState):
-        return partial(value.get_state, legacy=False), value.set_state
-    if isinstance(value, np.random.Generator):
-        return partial(getattr, value.bit_generator, "state"), partial(setattr, value.bit_generator, "state")
-    if isinstance(value, torch.Generator):
-        return value.get_state, value.set_state
-    return None

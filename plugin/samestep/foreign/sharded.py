@@ -10,14 +10,14 @@ from typing import Any
 from samestep.errors import ConfigError, DataError, SamestepError, StateError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo
 from samestep.foreign.feed import Cursor, Feed, Turn, require_agreement
-from samestep.foreign.fetching import pins, stalled
-from samestep.foreign.own_stream import OwnStream, Place, Request
-from samestep.foreign.shares import Item, Role, Workers
+from samestep.foreign.fetching import pins
+from samestep.foreign.own_stream import BatchPlace, OwnStream, PassRequest
+from samestep.foreign.shares import MAX_WORKERS, Role, StreamWorkers, WorkerTurn
 from samestep.order.keys import key
 from samestep.rows.nested import pin
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.faults import public
-from samestep.runtime.progress import Stalled, Watchdog, listening, tick
+from samestep.runtime.progress import Stalled, Watchdog, listening, stall_error, tick
 from samestep.runtime.topology import Topology
 
 _SEVERAL = "*"
@@ -43,7 +43,7 @@ class ShardedStreamFeed(Feed):
         self.borrows_generators, self._timeout = not parts.num_workers, parts.worker_options["timeout"]
         self.settings = {"seed": seed, "stream": "already sharded"}
         self._stream = OwnStream(parts, info, seed, topology)
-        self._workers = Workers(parts, self._stream.read)
+        self._workers = StreamWorkers(parts, self._stream.read)
         self._opening = 0, ""
         """The latest pass that was begun, and the digest of its first batch."""
 
@@ -74,6 +74,7 @@ class ShardedStreamFeed(Feed):
 
     def close(self) -> None:
         self._workers.close()
+        self._stream.close()
 
     def _lend(self, batch: Any, reports: list[Any]) -> Any:
         """A rank whose stream has ended must still take part in the step, so it repeats the batch of another."""
@@ -88,7 +89,7 @@ class ShardedStreamFeed(Feed):
         try:
             found = listening(self._exchange().still_working, read)
         except Stalled:
-            return None, stalled(self._timeout)
+            return None, stall_error("The stream", self._timeout)
         except SamestepError as error:
             return None, error
         except Exception as error:
@@ -104,39 +105,41 @@ class ShardedStreamFeed(Feed):
         if not start.batches and self._opening[0] == start.pass_index:
             entry = entry or self._opening[1]
         expected, _, state = entry.partition(":")
-        places = {Role(0, self.stream_workers): Place(start.batches, expected, state)}
+        places = {Role(0, self.stream_workers): BatchPlace(start.batches, expected, state)}
         if state.startswith(_SEVERAL):
             places = _parsed(state)
-        with closing(self._items(start, dict(places), state.startswith(_SEVERAL))) as items:
-            for number, item in enumerate(items, start.batches):
-                batch, samples, places[item.role] = item.value
+        with closing(self._worker_turns(start, dict(places), state.startswith(_SEVERAL))) as turns:
+            for number, turn in enumerate(turns, start.batches):
+                batch, samples, places[turn.role] = turn.value
                 if not number:
-                    self._opening = start.pass_index, item.digest
-                state = places[item.role].state
+                    self._opening = start.pass_index, turn.digest
+                state = places[turn.role].state
                 if len(roles := self._workers.roles) > 1:
-                    turn = roles.index(item.role)
-                    state = _SEVERAL + json.dumps([(role, places.get(role)) for role in roles[turn:] + roles[:turn]])
-                yield batch, samples, f"{item.digest}:{state}"
+                    first = roles.index(turn.role)
+                    state = _SEVERAL + json.dumps([(role, places.get(role)) for role in roles[first:] + roles[:first]])
+                yield batch, samples, f"{turn.digest}:{state}"
 
-    def _items(self, start: Cursor, places: dict[Role, Place], several: bool) -> Generator[Item, None, None]:
-        def request(role: Role) -> Request:
+    def _worker_turns(
+        self, start: Cursor, places: dict[Role, BatchPlace], several: bool
+    ) -> Generator[WorkerTurn, None, None]:
+        def request(role: Role) -> PassRequest:
             # The first worker's place is that of the next batch. The others' are those of the latest ones they gave.
             after = role in places and role != next(iter(places))
-            return Request(start.pass_index, places.get(role, Place()), after, self.reseeds_stream)
+            return PassRequest(start.pass_index, places.get(role, BatchPlace()), after, self.reseeds_stream)
 
         if self._parts.num_workers or self.stream_workers > 1:
             seed, roles = key(self._seed, "stream", start.pass_index), list(places) if several else []
-            yield from self._workers.items(self.stream_workers, seed, request, roles, begun=start.batches > 0)
+            yield from self._workers.turns(self.stream_workers, seed, request, roles, begun=start.batches > 0)
         else:
             for message in self._stream.read(None, request(Role(0, 1))):
                 tick()
                 yield from message
 
 
-def _parsed(state: str) -> dict[Role, Place]:
+def _parsed(state: str) -> dict[Role, BatchPlace]:
     try:
-        places = {Role(*role): Place(*place) if place else Place(-1) for role, place in json.loads(state[1:])}
-        if not 0 < len(places) <= 1024:
+        places = {Role(*role): BatchPlace(*place) if place else BatchPlace(-1) for role, place in json.loads(state[1:])}
+        if not 0 < len(places) <= MAX_WORKERS:
             raise ValueError(f"it has {len(places)} workers")
     except (TypeError, ValueError) as error:
         raise StateError(f"The state's bookmark is damaged: {error}. Use another checkpoint.") from None

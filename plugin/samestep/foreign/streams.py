@@ -16,14 +16,14 @@ from samestep.protocols import BatchLayout
 from samestep.rows.nested import join
 from samestep.runtime.topology import Topology
 from samestep.sources import Stream
-from samestep.sources.iterables import Reiterable
+from samestep.sources.iterables import IterableStream
 from samestep.sources.opening import open_data
 
 
 def stream_loader(parts: LoaderParts, info: SamplerInfo, lanes: int | None, **options: Any) -> BaseLoader:
     """The loader for a stream. `options` are `Loader`'s."""
     source = open_data(parts.dataset)
-    if isinstance(source, Reiterable):
+    if isinstance(source, IterableStream):
         source = WorkerStream(parts, (info.batch_size or 1) if parts.batched else 1)
     num_workers = 0 if isinstance(source, WorkerStream) else parts.num_workers
     shuffle = isinstance(source, Stream) and source.shuffled

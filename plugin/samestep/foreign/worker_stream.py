@@ -3,24 +3,24 @@
 import copy
 import pickle
 from collections.abc import Generator, Iterator
-from dataclasses import replace
 from functools import partial
 from itertools import count, islice
 from typing import Any
 
 from samestep.errors import StateError
 from samestep.foreign.adapters import LoaderParts
-from samestep.foreign.shares import Item, Workers, Workplace
+from samestep.foreign.shares import MAX_WORKERS, StreamWorker, StreamWorkers, WorkerTurn
 from samestep.rows.digest import digest
 from samestep.rows.wire import dumps
-from samestep.sources.iterables import OpenPass, Reiterable
-from samestep.sources.trips import LocalTrip, Seeds, Trip, snapshot
+from samestep.sources.iterables import IterableStream, Seeds
+from samestep.sources.passes import History, LocalPass, OpenPass
+from samestep.sources.snapshots import snapshot
 
 _MESSAGES_AHEAD, _ROWS_PER_MESSAGE = 8, 1024
 _WORKERS, _TURN = "workers", "rows per turn"
 
 
-class WorkerStream(Reiterable):
+class WorkerStream(IterableStream):
     """The order of a stream that splits itself by worker depends on their count and on the batch size.
 
     So the identity of such a stream holds both, and a resume goes on with the saved ones.
@@ -38,7 +38,7 @@ class WorkerStream(Reiterable):
 
     def matches(self, identity: dict[str, Any]) -> bool:
         layout = identity.get(_WORKERS, 0), identity.get(_TURN, self._layout[1])
-        if not all(type(number) is int for number in layout) or not (0 <= layout[0] <= 1024 and layout[1] > 0):
+        if not all(type(number) is int for number in layout) or not (0 <= layout[0] <= MAX_WORKERS and layout[1] > 0):
             raise StateError(f"The state is damaged: it has {layout[0]!r:.40} workers. Use another checkpoint.")
         if layout == self._layout or not identity:
             return super().matches(identity)
@@ -48,14 +48,14 @@ class WorkerStream(Reiterable):
         other._workers.asked |= self._workers.asked
         if found := other.matches(identity):
             self.__dict__, other.__dict__ = other.__dict__, self.__dict__
-            # The other workers' rows follow the first one's, in what may be the saved round.
+            # Format 1 read only the first worker's share. The other shares follow it, perhaps within the saved round.
             self.values_changed_since_format_1 = not layout[0] and self._workers.asked == {"id"}
         other.stop_workers()
         return found
 
     def stop_workers(self) -> None:
         if self._in_workers:
-            self.close()
+            self._drop_paused()
             self._workers.close()
 
     @property
@@ -64,60 +64,66 @@ class WorkerStream(Reiterable):
 
     def _forget(self) -> None:
         super()._forget()
-        read = partial(_read_share, self._data, self._seeds, self._layout[1])
-        self._workers = Workers(replace(self._parts, pin_memory=False), read, prefetch_factor=_MESSAGES_AHEAD)
+        reader = _ShareReader(self._parts, self._seeds, self._layout[1])
+        self._workers = StreamWorkers(self._parts, reader.read, pin_memory=False, prefetch_factor=_MESSAGES_AHEAD)
 
     def _look(self) -> Any:
         # Forked workers share the offsets of open files with this process, and move them as they read ahead.
         return snapshot(self._data) if self._in_workers else super()._look()
 
-    def _keeps_history(self) -> bool:
-        return not self._in_workers or self._workers.persistent
-
-    def _open_at(self, pass_index: int, taken: int) -> OpenPass:
-        if self._in_workers and not self._workers.running:
-            self._due = 0  # New workers have new copies of the stream.
-        return super()._open_at(pass_index, taken)
-
-    def _trip(self, pass_index: int) -> Trip:
+    def _new_pass(self, pass_index: int) -> OpenPass:
         if not self._in_workers:
-            return super()._trip(pass_index)
-        return _WorkerTrip(self._workers.items(self._layout[0], self._seeds.at(pass_index), lambda _: pass_index))
+            return super()._new_pass(pass_index)
+        turns = self._workers.turns(self._layout[0], self._seeds.at(pass_index), lambda _: pass_index)
+        return _PassInWorkers(pass_index, turns)
 
 
-class _WorkerTrip:
-    def __init__(self, items: Generator[Item, None, None]) -> None:
-        self._items, self._rows = items, iter(list[Any]())
-        self.draws = self.changes = False
-
-    def fill(self, rows: list[Any], count: int) -> None:
-        wanted = len(rows) + count
-        rows.extend(islice(self._rows, count))
-        while len(rows) < wanted and (item := next(self._items, None)):
-            turn, draws, changes = pickle.loads(item.value)
-            self._rows, self.draws, self.changes = iter(turn), self.draws or draws, self.changes or changes
-            rows.extend(islice(self._rows, wanted - len(rows)))
+class _PassInWorkers(OpenPass):
+    def __init__(self, index: int, turns: Generator[WorkerTurn, None, None]) -> None:
+        super().__init__(index)
+        self._turns, self._rows = turns, iter(list[Any]())
 
     def close(self) -> None:
-        self._items.close()
+        self._turns.close()
+
+    def _read(self, rows: list[Any], count: int) -> None:
+        wanted = len(rows) + count
+        rows.extend(islice(self._rows, count))
+        while len(rows) < wanted and (turn := next(self._turns, None)):
+            more, draws = pickle.loads(turn.value)
+            self._rows, self.draws = iter(more), self.draws or draws
+            rows.extend(islice(self._rows, wanted - len(rows)))
 
 
-def _read_share(data: Any, seeds: Seeds, size: int, place: Workplace, pass_index: int) -> Iterator[list[Item]]:
-    """A worker's rows in turns of `size`. Messages start small, since only one rank reads beyond the first rows."""
-    role = place.role
-    trip = LocalTrip(data, seeds, pass_index, role.number * role.own_seed, place.set_up, place.is_one_of_many)
-    most = max(_ROWS_PER_MESSAGE // (size * max(role.workers, 1)), 1)
-    for number in count():
-        turns = min(2 ** min(max(number - _MESSAGES_AHEAD, 0), 10), most)
-        rows: list[Any] = []
-        try:
-            trip.fill(rows, turns * size)
-        finally:
-            # The rows before an error are sent first. As bytes, because torch spends a descriptor on every tensor.
-            first, asked = "" if number else digest(rows), place.asked
-            parts = (rows[start : start + size] for start in range(0, len(rows), size))
-            if rows:
-                yield [Item(dumps((part, trip.draws, trip.changes)), first, asked, role) for part in parts]
-        if len(rows) < turns * size:
-            yield [Item(dumps(([], trip.draws, trip.changes)), f"the end of {role.number}", place.asked, role)]
-            return
+class _ShareReader:
+    """Reads one worker's rows, in turns of `size`. Each worker has a copy of it."""
+
+    def __init__(self, parts: LoaderParts, seeds: Seeds, size: int) -> None:
+        self._data, self._seeds, self._size = parts.dataset, seeds, size
+        self._persistent, self._history = bool(parts.worker_options.get("persistent_workers")), History()
+
+    def read(self, worker: StreamWorker, pass_index: int) -> Iterator[list[WorkerTurn]]:
+        size, begin = self._size, partial(self._begin, worker)
+        if self._persistent:
+            yield from ([] for _ in self._history.catch_up(pass_index, begin))
+        current = self._history.open(pass_index, begin)
+        most_turns = max(_ROWS_PER_MESSAGE // (size * max(worker.role.workers, 1)), 1)
+        for number in count():
+            # Messages start small and then double, since only one rank reads beyond the first rows.
+            turns = min(2 ** min(max(number - _MESSAGES_AHEAD, 0), 10), most_turns)
+            if not (rows := current.take(turns * size)):
+                return
+            opening = "" if number else digest(rows)
+            # As bytes, because torch would spend a file descriptor on every tensor.
+            values = (dumps((rows[start : start + size], current.draws)) for start in range(0, len(rows), size))
+            yield [WorkerTurn(value, opening, worker.role) for value in values]
+
+    def _begin(self, worker: StreamWorker, index: int) -> LocalPass:
+        role, seeds = worker.role, self._seeds
+        offset = role.number * (2**32 + 1) if role.own_seed else 0  # NumPy is seeded with the upper half alone.
+
+        def seed_before(row: int) -> int | None:
+            # Workers count their rows differently, so new seeds by row would make them shuffle differently.
+            return None if role.workers > 1 and worker.info.asked else seeds.before(index, row)
+
+        return LocalPass(self._data, index, (seeds.at(index) + offset) % 2**64, seed_before, worker.set_up)

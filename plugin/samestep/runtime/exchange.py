@@ -1,6 +1,5 @@
 """How the ranks of one data-parallel group talk to each other."""
 
-import ctypes
 import pickle
 import time
 from abc import ABC, abstractmethod
@@ -66,18 +65,18 @@ class GlooExchange(Exchange):
 
     def all_gather(self, value: Any) -> list[Any]:
         if isinstance(value, SamestepError):
-            self._roll_call(_FAILED + dumps(value), value)
+            self._gather_bytes(_FAILED + dumps(value), value)
         try:
             message = _READY + dumps(value)
         except SamestepError as error:
             return self.all_gather(error)
-        while _BUSY in (messages := self._roll_call(message)):
+        while _BUSY in (messages := self._gather_bytes(message)):
             pass
         return [pickle.loads(each[1:]) for each in messages]
 
     def still_working(self) -> None:
         if time.monotonic() - self._last_heard > min(1.0, self._timeout / 4):
-            self._roll_call(_BUSY)
+            self._gather_bytes(_BUSY)
 
     def all_to_all(self, values: Sequence[Any]) -> list[Any]:
         failure = None
@@ -110,7 +109,7 @@ class GlooExchange(Exchange):
 
     def _swap(self, outgoing: Sequence[Sequence[Any]], incoming: list[list[int]]) -> list[list[Any]]:
         with self._connected() as group:
-            # Arrow's pool hands out the same memory round after round, where torch would fault in new pages.
+            # Arrow's pool reuses its memory from round to round, which is faster than the fresh pages of torch.
             received = [[_view(pa.allocate_buffer(size)) for size in sizes] for sizes in incoming]
             pending = [
                 move([tensor], peer, tag)
@@ -122,8 +121,8 @@ class GlooExchange(Exchange):
                 work.wait()
         return [[tensor.numpy() for tensor in tensors] for tensors in received]
 
-    def _roll_call(self, message: bytes, own_error: SamestepError | None = None) -> list[bytes]:
-        """Every rank's message. What a rank knows doubles with each hop, where gloo's all-gather takes one per rank."""
+    def _gather_bytes(self, message: bytes, own_error: SamestepError | None = None) -> list[bytes]:
+        """Every rank's message. It takes log2(size) hops, where gloo's own all-gather takes one hop per rank."""
         known = [message]
         with self._connected() as group:
             while (distance := len(known)) < self.size:
@@ -171,9 +170,5 @@ def _numbers(values: list[int]) -> torch.Tensor:
 
 
 def _view(buffer: Any) -> torch.Tensor:
-    """Bytes as a tensor, without a copy."""
-    # torch warns about read-only memory, which is only ever sent. So it is shown the address alone.
-    owner = np.frombuffer(buffer, np.uint8)
-    memory: Any = (ctypes.c_char * len(owner)).from_address(owner.ctypes.data)
-    memory.owner = owner
-    return torch.frombuffer(memory, dtype=torch.uint8)
+    """Bytes as a tensor. Read-only memory is copied, because torch would warn about it."""
+    return torch.from_numpy(np.require(np.frombuffer(buffer, np.uint8), requirements="W"))

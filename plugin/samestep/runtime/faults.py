@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from samestep.errors import Damaged, DataError
-from samestep.runtime import progress
+from samestep.runtime.progress import tick
 
 T = TypeVar("T")
 
@@ -72,8 +72,8 @@ def is_refused_by_arrow(error: BaseException) -> bool:
     return isinstance(error, pa.ArrowInvalid)
 
 
-def retrying(function: Callable[[], T], retries: int, tick: Callable[[], None] = progress.tick) -> T:
-    """Call `function`, and again up to `retries` times after a transient error. `tick` is called during the pauses."""
+def retrying(function: Callable[[], T], retries: int) -> T:
+    """Call `function`, and again up to `retries` times after a transient error."""
     short = min(retries, _SHORT_RETRIES)
     allowed = {Cause.TRANSIENT: retries, Cause.NO_PERMISSION: short, Cause.NO_DESCRIPTORS: short}
     attempt = 0
@@ -83,16 +83,12 @@ def retrying(function: Callable[[], T], retries: int, tick: Callable[[], None] =
         except Exception as error:
             if attempt >= allowed.get(cause_of(error), 0):
                 raise
-        back_off(attempt, tick)
+        _pause(attempt)
         attempt += 1
 
 
-def is_passing(error: BaseException) -> bool:
-    return cause_of(error) is Cause.TRANSIENT
-
-
-def back_off(attempt: int, tick: Callable[[], None] = lambda: None) -> None:
-    """Pause before retry number `attempt`, counted from 0, and call `tick` meanwhile."""
+def _pause(attempt: int) -> None:
+    """Wait before retry number `attempt`, counted from 0. Ticks keep the wait from counting as a stall."""
     until = time.monotonic() + min(_FIRST_PAUSE * 2 ** min(attempt, 16), _LONGEST_PAUSE)
     while time.monotonic() < until:
         time.sleep(_NAP)

@@ -5,10 +5,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from torch._C._distributed_c10d import PrefixStore, ProcessGroupGloo, Store
-from torch.distributed.distributed_c10d import _get_default_store
-
 from samestep.order.keys import key
+from samestep.runtime.torch_internals import PrefixStore, ProcessGroupGloo, Store, default_store
 
 
 class Meeting(Store):
@@ -23,7 +21,7 @@ class Meeting(Store):
         self._rank, self._size, self._timeout = rank, len(members), timeout
         self._deadline = time.monotonic() + timeout
         prefix = f"samestep/{key(channel, *members):x}"  # A store's keys are too short to list the members.
-        self._store = PrefixStore(prefix, _get_default_store())
+        self._store = PrefixStore(prefix, default_store())
 
     def group(self) -> Any:
         """The group, once all ranks have come. Unlike `new_group`, it needs no call from the ranks outside it."""

@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from samestep.errors import DataError
+
 T = TypeVar("T")
 
 _BAR_AFTER_SECONDS = 2.0
@@ -23,6 +25,14 @@ class Stalled(BaseException):
 
 class _Aborted(BaseException):
     """Carries a listener's error through the reading code, which would take it for a read error."""
+
+
+def stall_error(who: str, timeout: float, place: str = "") -> DataError:
+    """The error for a read that has made no progress within the timeout."""
+    near = f", near {place}" if place else ""
+    return DataError(
+        f"{who} has read nothing for {timeout:g} s{near}. Check the storage and the transforms, or raise `timeout`."
+    )
 
 
 def tick() -> None:

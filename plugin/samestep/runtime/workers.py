@@ -9,25 +9,31 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import accumulate
 from multiprocessing.connection import wait
 from multiprocessing.context import BaseContext
-from typing import Any
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from samestep.errors import DataError
 from samestep.rows.nested import pin
 from samestep.rows.wire import split
+from samestep.runtime.progress import stall_error
+from samestep.runtime.torch_internals import deaths_raised_here, processes_of, shared_bytes, stop_workers
+
+T = TypeVar("T")
 
 _WATCH_SECONDS = 0.5
 _END = object()
 _ALIGNMENT = 64
 _ATOMIC_BYTES = 3072
-"""A pipe takes this in one write. After half a message from a killed worker, torch would wait for ever."""
+"""A pipe takes this much in one write. Larger results avoid the pipe: torch would wait for ever for the rest of a
+message whose sender was killed."""
 
 
 def process_context() -> BaseContext:
@@ -39,76 +45,93 @@ def in_workers(
     function: Callable[[Any], Any], tasks: Iterable[Any], num_workers: int, *, pin_memory: bool, timeout: float
 ) -> Generator[Any, None, None]:
     """`map(function, tasks)`, computed ahead. The workers end with the generator."""
-    with starting_workers():
-        loader = DataLoader(
-            _Calls(function),
-            batch_size=None,
-            sampler=tasks,
-            num_workers=num_workers,
-            collate_fn=unchanged,
-            pin_memory=pin_memory,
-            multiprocessing_context=process_context(),
-            timeout=timeout,
-            worker_init_fn=partial(tie_to_parent, os.getpid()),
-            generator=torch.Generator(),  # Otherwise iter() draws from training's generator.
-        )
-    with closing(results_of(loader)) as results:
-        for result in results:
-            yield result.open() if isinstance(result, _Sealed) else result
+    call, context = partial(_packed_call, function), process_context()
+    pool = WorkerPool(
+        call, num_workers=num_workers, pin_memory=pin_memory, timeout=timeout, multiprocessing_context=context
+    )
+    return pool.map(tasks)
 
 
-def results_of(loader: DataLoader[Any]) -> Generator[Any, None, None]:
-    """Iterates a DataLoader that has workers, explains their failures, and ends them unless they are persistent."""
-    results: Any = loader._iterator  # Persistent workers may have died since the last epoch.
-    keep_workers = loader.persistent_workers
-    try:
-        _require_alive(results)
-        with starting_workers():
-            results = iter(loader)
-        while True:
-            with _watching(results):
-                result = next(results, _END)
-            if result is _END:
-                return
-            yield result
-    except Exception as error:
-        keep_workers, loader._iterator = False, None
-        if str(error).startswith("DataLoader timed out"):
-            remedy = "Check the storage and the transforms, or raise `timeout`."
-            raise DataError(f"A worker has read nothing for {loader.timeout:g} s. {remedy}") from None
-        # A dying worker breaks its connections a moment before it counts as dead.
-        has_died = str(error).startswith("DataLoader worker (pid")
-        if not (
-            has_died or (results is not None and wait([worker.sentinel for worker in results._workers], _WATCH_SECONDS))
-        ):
+def in_one_worker(function: Callable[[], T], timeout: float) -> T:
+    """`function()` in another process. A file that it opens is then not shared by the workers that are forked later."""
+    (result,) = in_workers(partial(_call_without_task, function), [None], 1, pin_memory=False, timeout=timeout)
+    return result  # type: ignore[no-any-return]
+
+
+class WorkerPool:
+    """The workers of a DataLoader, which call a function on tasks. They start with `map`.
+
+    `options` are the DataLoader's. `dataset` is what user code finds in `get_worker_info()`, and `seed` decides the
+    seeds that it finds there.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], *, dataset: Any = None, seed: int = 0, **options: Any) -> None:
+        self._function, self._seed, self._options = function, seed, options
+        self._owner = os.getpid()
+        options["worker_init_fn"] = partial(_start_worker, self._owner, dataset, options.get("worker_init_fn"))
+        self._tasks = _Tasks()
+        self._loader: DataLoader[Any] | None = None
+        self._iterator: Any = None
+
+    def map(self, tasks: Iterable[Any]) -> Generator[Any, None, None]:
+        """The result of each task, in order. The workers end with the generator, unless they are persistent."""
+        persistent, iterator = self._options.get("persistent_workers"), None
+        if not persistent:
+            self.close()
+        self._tasks.current = tasks
+        try:
+            self._require_alive()  # Persistent workers may have died since the last call.
+            with starting_workers():
+                self._loader = self._new_loader() if self._loader is None else self._loader
+                self._iterator = iterator = iter(self._loader)
+            while self._iterator is iterator:
+                with deaths_raised_here(iterator):
+                    self._require_alive()
+                    result = next(iterator, _END)
+                if result is _END:
+                    return
+                yield result.open() if isinstance(result, _Packed) else result
+            raise DataError("The workers were stopped during a pass. Iterate the loader again.")
+        except Exception as error:
+            explained = self._explain(error)
+            self.close()
+            if explained:
+                raise explained from error
             raise
-        raise DataError(f"A worker has died, perhaps for lack of memory. Resume from a checkpoint. {error}") from error
-    finally:
-        # Left to the garbage collector, the workers would live as long as any traceback that has seen them.
-        if results is not None and not keep_workers:
-            results._shutdown_workers()
+        finally:
+            # Left to the garbage collector, the workers would live as long as any traceback that has seen them.
+            if not persistent and self._iterator is iterator:
+                self.close()
 
+    def close(self) -> None:
+        """Stop the workers. The next `map` starts new ones."""
+        iterator, self._iterator, self._loader, self._tasks.current = self._iterator, None, None, ()
+        # Only the process that made the workers may stop them; forked children run this too.
+        if iterator is not None and os.getpid() == self._owner:
+            stop_workers(iterator)
 
-@contextmanager
-def _watching(results: Any) -> Iterator[None]:
-    """torch raises a worker's death from a signal handler, wherever the program is. This confines that to the block."""
-    if not results._worker_pids_set:
-        torch._C._set_worker_pids(id(results), tuple(worker.pid for worker in results._workers))
-        results._worker_pids_set = True
-    try:
-        _require_alive(results)
-        yield
-    finally:
-        if results._worker_pids_set:
-            torch._C._remove_worker_pids(id(results))
-            results._worker_pids_set = False
+    def _new_loader(self) -> DataLoader[Any]:
+        generator = torch.Generator().manual_seed(self._seed)  # Otherwise iter() draws from training's generator.
+        calls = _Calls(self._function)
+        return DataLoader(calls, None, sampler=self._tasks, collate_fn=_unchanged, generator=generator, **self._options)
 
+    def _processes(self) -> list[BaseProcess]:
+        return [] if self._iterator is None else processes_of(self._iterator)
 
-def _require_alive(results: Any) -> None:
-    # The worker of a stream ends by itself, with the code 0, when it has no more rows.
-    for worker in () if results is None else results._workers:
-        if worker.exitcode:
-            raise RuntimeError(f"DataLoader worker (pid {worker.pid}) has ended with the code {worker.exitcode}.")
+    def _require_alive(self) -> None:
+        for process in self._processes():
+            if process.exitcode:
+                raise RuntimeError(f"DataLoader worker (pid {process.pid}) has ended with the code {process.exitcode}.")
+
+    def _explain(self, error: Exception) -> DataError | None:
+        """A clearer error, if a worker is stuck or dead."""
+        if str(error).startswith("DataLoader timed out"):
+            return stall_error("A worker", self._options["timeout"])
+        # A dying worker breaks its connections a moment before it counts as dead.
+        sentinels = [process.sentinel for process in self._processes()]
+        if str(error).startswith("DataLoader worker (pid") or (sentinels and wait(sentinels, _WATCH_SECONDS)):
+            return DataError(f"A worker has died, perhaps for lack of memory. Resume from a checkpoint. {error}")
+        return None
 
 
 @contextmanager
@@ -122,11 +145,10 @@ def starting_workers() -> Iterator[None]:
         yield
 
 
-def tie_to_parent(parent: int, worker_id: int = 0) -> None:
+def tie_to_parent(parent: int) -> None:
     """Make this worker end when its parent dies, and not before."""
     # A job that catches SIGTERM in order to save needs its workers until then. The parent's own SIGTERM still counts.
     caught = sys.platform == "linux" and callable(signal.getsignal(signal.SIGTERM))
-
     forked_by = os.getppid()  # Not `parent` under a fork server, or if that has died already.
 
     def watch() -> None:
@@ -150,15 +172,34 @@ def _is_alive(pid: int) -> bool:
     return True
 
 
+def _start_worker(parent: int, dataset: Any, own_init: Callable[[int], None] | None, worker_id: int) -> None:
+    tie_to_parent(parent)
+    # After Ctrl-C the training loop may go on. If it does not, the parent ends its workers.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if dataset is not None:
+        object.__setattr__(get_worker_info(), "dataset", dataset)  # torch has made the worker info read-only.
+    if own_init:
+        own_init(worker_id)
+
+
+class _Tasks:
+    """A sampler whose tasks can be replaced, so that persistent workers can serve one `map` after another."""
+
+    current: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.current)
+
+
 class _Calls(Dataset[Any]):
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
 
     def __getitem__(self, task: Any) -> Any:
-        return _Sealed(self._function(task))
+        return self._function(task)
 
 
-class _Sealed:
+class _Packed:
     """A result on its way from a worker, in at most one shared-memory file.
 
     torch would spend a descriptor on every tensor, and would lose a result that cannot be pickled without an error.
@@ -170,7 +211,7 @@ class _Sealed:
         self._starts = [0, *accumulate(size + -size % _ALIGNMENT for size in self._sizes)]
         self._memory: Any = parts[0]
         if self._starts[-1] > _ATOMIC_BYTES:
-            self._memory = torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(self._starts[-1]))
+            self._memory = shared_bytes(self._starts[-1])
             for place, part in zip(self._parts(), parts, strict=True):
                 place[:] = part
 
@@ -187,5 +228,13 @@ class _Sealed:
         return [memory[start : start + size] for start, size in zip(self._starts, self._sizes, strict=False)]
 
 
-def unchanged(value: Any) -> Any:
+def _packed_call(function: Callable[[Any], Any], task: Any) -> _Packed:
+    return _Packed(function(task))
+
+
+def _call_without_task(function: Callable[[], T], _: None) -> T:
+    return function()
+
+
+def _unchanged(value: Any) -> Any:
     return value

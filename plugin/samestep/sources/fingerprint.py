@@ -10,9 +10,9 @@ import xxhash
 
 from samestep.errors import StateError
 from samestep.rows.digest import digest
-from samestep.runtime.seeding import borrowed_generators, seed_generators
+from samestep.runtime.seeding import borrowed_generators
 from samestep.runtime.settings import Settings
-from samestep.runtime.workers import in_workers
+from samestep.runtime.workers import in_one_worker
 from samestep.sources import Source, Stream
 from samestep.state.envelope import require_same
 from samestep.state.loader import Fingerprint
@@ -75,21 +75,13 @@ class Recogniser:
         return self._source.files() if isinstance(self._source, Stream) else ()
 
     def _run(self, function: Callable[[], T]) -> T:
-        if not self._isolated:
-            return function()
-        (result,) = in_workers(partial(_call, function), [None], 1, pin_memory=False, timeout=self._timeout)
-        return result  # type: ignore[no-any-return]
+        return in_one_worker(function, self._timeout) if self._isolated else function()
 
 
 def _first_rows_digest(source: Any) -> str | None:
-    with borrowed_generators(), suppress(Exception):
-        seed_generators(0)
+    with borrowed_generators(0), suppress(Exception):
         return digest(source.first_rows())
     return None
-
-
-def _call(function: Callable[[], T], _: None) -> T:
-    return function()
 
 
 def _split(digests: str) -> list[str]:

@@ -1,76 +1,63 @@
 """The source for a hand-written stream: anything with `__iter__`."""
 
 import copy
-from collections.abc import Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 from samestep.errors import DataError, SamestepError
-from samestep.rows.digest import digest
+from samestep.order.keys import key
 from samestep.runtime.faults import read_error, retrying
 from samestep.runtime.progress import catching_up, tick
 from samestep.runtime.settings import Settings
-from samestep.runtime.workers import in_workers
+from samestep.runtime.torch_internals import WorkerInfo, set_worker_info
+from samestep.runtime.workers import in_one_worker
 from samestep.sources import Piece, Stream
-from samestep.sources.trips import (
-    LocalTrip,
-    Seeds,
-    Trip,
-    WorkerInfo,
-    file_offsets,
-    may_depend_on_history,
-    pose_as,
-    repeat_passes,
-    snapshot,
-)
+from samestep.sources.passes import History, LocalPass, OpenPass
+from samestep.sources.snapshots import file_offsets, snapshot
 
-_FIRST_ROWS, _MAX_PIECE_ROWS = 4, 1024
+_MAX_PIECE_ROWS = 1024
 _DIGEST, _RANDOM_DIGEST = "digest of the first rows", "digest of the first rows, which are drawn at random"
 
 
-class _Start(NamedTuple):
+@dataclass(frozen=True)
+class Seeds:
+    """The global generators are seeded anew every `rows` rows. Saved orders depend on this."""
+
+    seed: int = 0
+    name: str = ""
+    rows: int = _MAX_PIECE_ROWS
+
+    def at(self, pass_index: int, row: int = 0) -> int:
+        return key(self.seed, self.name, "piece", pass_index, 0, row // self.rows)
+
+    def before(self, pass_index: int, row: int) -> int | None:
+        """The new seed for a row inside a pass, if it gets one."""
+        return self.at(pass_index, row) if row and not row % self.rows else None
+
+
+class _FirstRows(NamedTuple):
     """What the first rows of the first pass show."""
 
     digest: str
     draws: bool
-    asked: set[str]
+    asked: frozenset[str] = frozenset()
     """What the stream wanted to know about its worker."""
-    moves_on: bool = False
-    """True if a second trip was seen to begin with other rows."""
+    differ_next_time: bool = False
+    """True if a second `iter()` was seen to begin with other rows."""
 
 
-class OpenPass:
-    """A trip whose first rows have been looked at. They are kept, and handed out in their turn."""
+class IterableStream(Stream):
+    """One unit, with one `iter()` for each pass. A resume replays the pass up to its place.
 
-    def __init__(self, trip: Trip, pass_index: int) -> None:
-        self.trip, self.pass_index, self.taken = trip, pass_index, 0
-        self.left_as: Any = None
-        """A snapshot of the stream object at the latest pause."""
-        self._ahead: list[Any] = []
-        self._error: Exception | None = None
-        trip.fill(self._ahead, _FIRST_ROWS)
-        self.digest = digest(self._ahead)
-
-    def take(self, count: int) -> list[Any]:
-        """Up to `count` rows, and none at the end. An error is raised only after the rows before it."""
-        rows, self._ahead = self._ahead[:count], self._ahead[count:]
-        try:
-            if self._error is None:
-                self.trip.fill(rows, count - len(rows))
-        except Exception as error:
-            self._error = error
-        if self._error and not rows:
-            raise self._error
-        self.taken += len(rows)
-        return rows
-
-
-class Reiterable(Stream):
-    """One unit, with one `iter()` for each pass. A resume replays the pass up to its place."""
+    A pass stays open between two calls of `read`, so that no row is made twice.
+    """
 
     recognises_itself = True
     _identifying = False
-    _paused: OpenPass | None
+    _paused: tuple[OpenPass, Any] | None
+    """The pass that is under way, and how the stream object looked when its latest rows had been read."""
 
     def __init__(self, data: Any) -> None:
         self._data, self._seeds = data, Seeds()
@@ -85,17 +72,14 @@ class Reiterable(Stream):
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
         taken = mark or 0
-        if self._paused and self._paused.left_as != self._look():
-            self.close()  # Somebody else has iterated or changed the object.
-        while True:
-            current = self._open_at(pass_index, taken)
-            if not (rows := current.take(size)):
-                current.trip.close()
-                self._due = pass_index + 1
-                return self._check_workers()
+        if self._paused and self._paused[1] != self._look():
+            self._drop_paused()  # Other code has iterated or changed the object.
+        while rows := (current := self._open_at(pass_index, taken)).take(size):
             taken = current.taken
-            self._pause(current)
+            self._paused = current, self._look()
             yield Piece(rows, taken)
+        current.close()
+        self._require_whole_stream()
 
     def unit_name(self, unit: int) -> str:
         return f"the {type(self._data).__name__}"
@@ -105,119 +89,96 @@ class Reiterable(Stream):
             return {}  # A signal handler saves a state while the first rows are being read.
         try:
             self._identifying = True
-            return {_RANDOM_DIGEST if self._start.draws else _DIGEST: self._start.digest}
+            return {_RANDOM_DIGEST if self._first.draws else _DIGEST: self._first.digest}
         finally:
             self._identifying = False
 
     def matches(self, identity: dict[str, Any]) -> bool:
         if not identity:
             return True
-        if self._start.draws:
+        if self._first.draws:
             # Format 1 drew these rows under another seed. The digests of its open round still tell other data.
-            return _DIGEST in identity or identity.get(_RANDOM_DIGEST) == self._start.digest
-        return identity.get(_DIGEST) == self._start.digest
-
-    def close(self) -> None:
-        """Drop the trip that is under way."""
-        paused, self._paused = self._paused, None
-        if paused:
-            paused.trip.close()
+            return _DIGEST in identity or identity.get(_RANDOM_DIGEST) == self._first.digest
+        return identity.get(_DIGEST) == self._first.digest
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_paused": None}
 
-    def _trip(self, pass_index: int) -> Trip:
-        return LocalTrip(self._data, self._seeds, pass_index)
+    def _forget(self) -> None:
+        vars(self).pop("_first", None)
+        self._paused, self._history = None, History()
+        self._first_digests: dict[int, str] = {}
 
     def _look(self) -> Any:
         return snapshot(self._data), file_offsets(self._data)
 
-    def _keeps_history(self) -> bool:
-        """Whether a pass may depend on those before it. A loader's workers get a new copy of the stream each epoch."""
-        settings = self._settings
-        return not (settings and settings.num_workers) or settings.repeat or self._start.moves_on
-
-    def _forget(self) -> None:
-        vars(self).pop("_start", None)
-        self._paused = None
-        self._due = 0
-        """The first pass that the stream object has not been through."""
-        self._digests: dict[int, str] = {}
-
-    @cached_property
-    def _start(self) -> _Start:
-        settings = self._settings
-        try:
-            if not (settings and settings.num_workers):
-                self._pause(current := retrying(lambda: self._resume(0, 0), self._retries))
-                return _Start(current.digest, current.trip.draws, set())
-            # User code that opens a file must not run here and then share that file with the forked workers.
-            (start,) = in_workers(self._probe, [None], 1, pin_memory=False, timeout=settings.timeout)
-        except SamestepError:
-            raise
-        except Exception as error:
-            raise read_error(f"the first rows of {self.unit_name(0)}", error, "Repair the stream.") from None
-        if not start.asked:
-            self._digests[0] = start.digest
-        return start  # type: ignore[no-any-return]
-
-    @property
-    def _retries(self) -> int:
-        return self._settings.read_retries if self._settings else 0
-
-    def _probe(self, _: None) -> _Start:
-        pose_as(info := WorkerInfo(0, 1, 0, self._data))
-        current = retrying(lambda: self._open(0), self._retries)
-        moves_on = current.trip.changes and OpenPass(self._trip(0), 0).digest != current.digest
-        return _Start(current.digest, current.trip.draws, info.asked, moves_on)
-
-    def _check_workers(self) -> None:
-        start = vars(self).get("_start")
-        if start and start.asked == {"id"} and self._settings and self._settings.num_workers > 1:
-            raise DataError(
-                f"{type(self._data).__name__} picks its rows by its worker's id, but a Loader reads a stream as a "
-                "whole, so the other workers' rows are missing. Use samestep.prepare(DataLoader(stream, "
-                "num_workers=...)), which gives each worker its share."
-            )
-
-    def _pause(self, current: OpenPass) -> None:
-        current.left_as, self._paused = self._look(), current
+    def _drop_paused(self) -> None:
+        paused, self._paused = self._paused, None
+        if paused:
+            paused[0].close()
 
     def _open_at(self, pass_index: int, taken: int) -> OpenPass:
-        """The pass after `taken` rows. It is not paused while it runs, so that an error or an interrupt drops it."""
-        if self._keeps_history():
-            repeat_passes(self._due, pass_index, self._repeat)
-        self._due = pass_index
-        current = self._resume(pass_index, taken)
+        """The pass after `taken` rows. It is not left as the paused one, so that an error or an interrupt drops it."""
+        current, self._paused = self._paused[0] if self._paused else None, None
+        if not (current and current.index == pass_index and current.taken <= taken):
+            current = self._open(pass_index)
         with catching_up(taken, " rows") as report:
-            while current.taken < taken and current.take(min(_MAX_PIECE_ROWS, taken - current.taken)):
-                report(current.taken)
+            for done in current.skip_to(taken):
+                report(done)
         return current
 
-    def _repeat(self, pass_index: int) -> str | None:
-        earlier = self._resume(pass_index, None)
-        while may_depend_on_history(self._data, earlier.trip.changes) and earlier.take(_MAX_PIECE_ROWS):
-            tick()
-        earlier.trip.close()
-        return earlier.digest if earlier.trip.changes else None
-
-    def _resume(self, pass_index: int, taken: int | None) -> OpenPass:
-        """The paused trip, if it is of this pass and not past `taken` rows. Otherwise a new one."""
-        paused = self._paused
-        if paused and paused.pass_index == pass_index and (taken is None or paused.taken <= taken):
-            self._paused = None
-            return paused
-        self.close()
-        return self._open(pass_index)
-
     def _open(self, pass_index: int) -> OpenPass:
-        current = OpenPass(self._trip(pass_index), pass_index)
-        if self._digests.setdefault(pass_index, current.digest) != current.digest:
+        current = self._new_pass(pass_index)
+        self._first_digests = {index: each for index, each in self._first_digests.items() if index in (0, pass_index)}
+        if self._first_digests.setdefault(pass_index, current.first_digest) != current.first_digest:
             raise DataError(
                 f"Pass {pass_index} of {self.unit_name(0)} had to be read again, and began with other rows, so rows "
                 "would be lost or repeated. Make __iter__ start from the beginning, with an order that depends only "
                 "on set_epoch(). A stream that can be read only once needs samestep.prepare(DataLoader(stream)), or "
                 "num_workers=0."
             )
-        self._digests = {index: value for index, value in self._digests.items() if index in (0, pass_index)}
         return current
+
+    def _new_pass(self, pass_index: int) -> OpenPass:
+        settings = self._settings
+        # A loader's workers get a new copy of the stream in each epoch, and replaying for them is rarely of use.
+        if pass_index and (not (settings and settings.num_workers) or settings.repeat or self._first.differ_next_time):
+            for _ in self._history.catch_up(pass_index, self._begin):
+                tick()
+        return self._history.open(pass_index, self._begin)
+
+    def _begin(self, index: int) -> LocalPass:
+        return LocalPass(self._data, index, self._seeds.at(index), partial(self._seeds.before, index))
+
+    @cached_property
+    def _first(self) -> _FirstRows:
+        settings = self._settings
+        open_first = partial(retrying, partial(self._open_at, 0, 0), settings.read_retries if settings else 0)
+        try:
+            if not (settings and settings.num_workers):
+                current = open_first()
+                self._paused = current, self._look()
+                return _FirstRows(current.first_digest, current.draws)
+            first = in_one_worker(partial(self._first_in_worker, open_first), settings.timeout)
+        except SamestepError:
+            raise
+        except Exception as error:
+            raise read_error(f"the first rows of {self.unit_name(0)}", error, "Repair the stream.") from None
+        if not first.asked:
+            self._first_digests[0] = first.digest
+        return first
+
+    def _first_in_worker(self, open_first: Callable[[], OpenPass]) -> _FirstRows:
+        set_worker_info(info := WorkerInfo(0, 1, self._data))
+        current = open_first()
+        differ = self._begin(0).first_digest != current.first_digest
+        return _FirstRows(current.first_digest, current.draws, frozenset(info.asked), differ)
+
+    def _require_whole_stream(self) -> None:
+        first = vars(self).get("_first")
+        if first and first.asked == {"id"} and self._settings and self._settings.num_workers > 1:
+            raise DataError(
+                f"{type(self._data).__name__} picks its rows by its worker's id, but a Loader reads a stream as a "
+                "whole, so the other workers' rows are missing. Use samestep.prepare(DataLoader(stream, "
+                "num_workers=...)), which gives each worker its share."
+            )

@@ -16,7 +16,7 @@ from samestep.protocols import BatchSizeProvider
 from samestep.registry import find_adapter
 from samestep.rows.digest import digest
 from samestep.sources import DataAdapter, Indexed, Stream
-from samestep.sources.iterables import Reiterable
+from samestep.sources.iterables import IterableStream
 from samestep.sources.plain import IndexedAsStream, MapStyle
 from samestep.sources.tables import TableRows
 
@@ -81,5 +81,5 @@ def _open(data: Any) -> Indexed | Stream:
     if hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
         return MapStyle(data)
     if isinstance(data, Iterable):
-        return Reiterable(data)
+        return IterableStream(data)
     raise ConfigError(f"{refused} It needs __len__ and __getitem__, or __iter__.")

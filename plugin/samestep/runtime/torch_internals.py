@@ -1,0 +1,75 @@
+"""Every use of torch's private names."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+from torch._C._distributed_c10d import PrefixStore as PrefixStore
+from torch._C._distributed_c10d import ProcessGroupGloo as ProcessGroupGloo
+from torch._C._distributed_c10d import Store as Store
+from torch.distributed.distributed_c10d import _get_default_store
+from torch.utils.data._utils import worker
+
+
+@dataclass
+class WorkerInfo:
+    """Stands in for torch's worker info, and notes whether a stream asks which worker it is in, or of how many."""
+
+    number: int
+    count: int
+    dataset: Any
+    seed: int = 0
+    asked: set[str] = field(default_factory=set)
+    rng = None
+    worker_method = "multiprocessing"
+
+    @property
+    def id(self) -> int:
+        self.asked.add("id")
+        return self.number
+
+    @property
+    def num_workers(self) -> int:
+        self.asked.add("num_workers")
+        return self.count
+
+
+def set_worker_info(info: WorkerInfo | None) -> None:
+    """Set what `get_worker_info()` returns in this process."""
+    worker._worker_info = info  # type: ignore[assignment]
+
+
+def default_store() -> Store:
+    """The store of the default process group."""
+    return _get_default_store()
+
+
+def shared_bytes(count: int) -> torch.Tensor:
+    """A tensor that is made in shared memory. `share_memory_()` would copy it there."""
+    return torch.empty(0, dtype=torch.uint8).set_(torch.UntypedStorage._new_shared(count))
+
+
+def processes_of(iterator: Any) -> list[BaseProcess]:
+    """The workers of a DataLoader's iterator."""
+    return list(iterator._workers)
+
+
+def stop_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()
+
+
+@contextmanager
+def deaths_raised_here(iterator: Any) -> Iterator[None]:
+    """torch raises a worker's death from a signal handler, wherever the program is. This confines that to the block."""
+    if not iterator._worker_pids_set:
+        torch._C._set_worker_pids(id(iterator), tuple(process.pid for process in iterator._workers))
+        iterator._worker_pids_set = True
+    try:
+        yield
+    finally:
+        if iterator._worker_pids_set:
+            torch._C._remove_worker_pids(id(iterator))
+            iterator._worker_pids_set = False

@@ -1,0 +1,193 @@
+"""Passes over a hand-written stream, made as a DataLoader would make them: `set_epoch`, then one `iter()`."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from itertools import count, islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep.errors import DataError
+from samestep.rows.digest import digest
+from samestep.runtime.seeding import PrivateGenerators, comparable, seed_generators
+from samestep.sources.snapshots import snapshot
+
+_FIRST_ROWS, _ROWS_PER_TICK = 4, 256
+_CONTAINERS = (dict, list, tuple, np.ndarray, torch.Tensor)
+
+
+class OpenPass(ABC):
+    """The rows of one pass, from front to back."""
+
+    draws = False
+    """Whether the first rows drew from the global generators."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self.taken = index, 0
+        self._ahead: list[Any] = []
+        self._error: Exception | None = None
+
+    @cached_property
+    def first_digest(self) -> str:
+        """A digest of the first rows. Ask for it before the first `take`."""
+        return digest(self.peek(_FIRST_ROWS))
+
+    def peek(self, count: int) -> list[Any]:
+        """The next rows, which `take` will still give."""
+        if count > len(self._ahead):
+            self._read(self._ahead, count - len(self._ahead))
+        return self._ahead[:count]
+
+    def take(self, count: int) -> list[Any]:
+        """Up to `count` rows, and none at the end. An error is raised only after the rows before it."""
+        try:
+            if self._error is None:
+                self.peek(count)
+        except Exception as error:
+            self._error = error
+        rows, self._ahead = self._ahead[:count], self._ahead[count:]
+        if self._error and not rows:
+            raise self._error
+        self.taken += len(rows)
+        return rows
+
+    def skip_to(self, row: int) -> Iterator[int]:
+        """Take the rows before `row`, or all that are left. It yields the count now and then, to show progress."""
+        while self.taken < row and self.take(min(row - self.taken, _ROWS_PER_TICK)):
+            yield self.taken
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _read(self, rows: list[Any], count: int) -> None:
+        """Append `count` rows, or fewer at the end. After an error, `rows` has those before it."""
+
+
+class LocalPass(OpenPass):
+    """A pass in this process, under random generators of its own.
+
+    They start from `seed`, and `set_up` runs first. `seed_before(row)` may give a new seed before a row is read.
+    """
+
+    def __init__(
+        self,
+        stream: Any,
+        index: int,
+        seed: int,
+        seed_before: Callable[[int], int | None],
+        set_up: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(index)
+        self.stream, self.generators = stream, PrivateGenerators()
+        with self.generators.in_use():
+            seed_generators(seed)
+            set_up()
+            if callable(set_epoch := getattr(stream, "set_epoch", None)):
+                set_epoch(index)
+        self._rows = _rows_of(stream, seed_before)
+        self._at_start, self._has_begun = snapshot(stream), False
+        self.has_ended = False
+        self.changes_stream = False
+        """Whether the first rows or the end of the pass have changed the stream object."""
+
+    def close(self) -> None:
+        self._rows.close()
+
+    def _read(self, rows: list[Any], count: int) -> None:
+        states, wanted = self.generators.states, len(rows) + count
+        with self.generators.in_use():
+            rows.extend(islice(self._rows, count))
+        self.has_ended |= len(rows) < wanted
+        if not self._has_begun:
+            self.draws = comparable(states) != comparable(self.generators.states)
+        if self.has_ended or not self._has_begun:
+            now = snapshot(self.stream)
+            self.changes_stream |= now != self._at_start or now.holds_iterator
+        self._has_begun = True
+
+
+class History:
+    """The passes that one stream object has been through.
+
+    A stream may carry something from pass to pass, as when it counts its epochs or shuffles in place. So a new object,
+    as after a restart, must go through the earlier passes before it gives a later one.
+    """
+
+    def __init__(self) -> None:
+        self.latest: LocalPass | None = None
+        self.due = 0
+        """The pass after the latest one that was opened."""
+
+    def open(self, index: int, begin: Callable[[int], LocalPass]) -> LocalPass:
+        """End the latest pass, and `begin` another."""
+        self.close()
+        self.latest, self.due = begin(index), index + 1
+        return self.latest
+
+    def catch_up(self, index: int, begin: Callable[[int], LocalPass]) -> Iterator[int]:
+        """Read the passes before `index`, for as long as they matter. It yields now and then, to show progress."""
+        unfinished = self.latest if self.latest and not self.latest.has_ended else None
+        previous_digest = None
+        for number in range(unfinished.index if unfinished else self.due, index):
+            earlier = unfinished if unfinished and unfinished.index == number else self.open(number, begin)
+            first_digest = earlier.first_digest
+            # A stream without set_epoch() may count its epochs at their end, so its first rows prove nothing.
+            if hasattr(earlier.stream, "set_epoch") and not earlier.changes_stream:
+                return
+            yield from earlier.skip_to(sys.maxsize)
+            if not earlier.changes_stream or first_digest == previous_digest:
+                return
+            previous_digest = first_digest
+
+    def close(self) -> None:
+        if self.latest:
+            self.latest.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"latest": None}
+
+
+def copied(row: Any) -> Any:
+    """A row that stays as it is when its maker refills the list, dict or array that it has yielded."""
+    kind = type(row)
+    if kind is dict:
+        return {name: copied(value) for name, value in row.items()}
+    if kind is list:
+        return list(map(copied, row)) if row and isinstance(row[0], _CONTAINERS) else row.copy()
+    if kind is tuple:
+        return tuple(map(copied, row))
+    if kind is torch.Tensor and not row.requires_grad:
+        return row.clone()
+    return row.copy() if kind is np.ndarray else row
+
+
+def _rows_of(stream: Any, seed_before: Callable[[int], int | None]) -> Generator[Any, None, None]:
+    """This calls `iter()` once and never `next()` after the end, because either may rewind a stream."""
+    with _explaining_missing_worker():
+        rows = iter(stream)
+        for number in count():
+            if (seed := seed_before(number)) is not None:
+                seed_generators(seed)
+            try:
+                row = next(rows)
+            except StopIteration:
+                return
+            yield copied(row)
+
+
+@contextmanager
+def _explaining_missing_worker() -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        if error.obj is None and error.name in ("id", "num_workers", "seed", "dataset"):
+            raise DataError(
+                f"The stream may expect a DataLoader worker, but get_worker_info() is None here ({error}). Let it "
+                "yield all rows in that case, or use samestep.prepare(DataLoader(stream, num_workers=...))."
+            ) from error
+        raise
