@@ -125,7 +125,9 @@ class OwnStream:
         return bool(self._history.latest and self._history.latest.has_ended)
 
     def _begin(self, pass_index: int) -> LocalPass:
-        if self._stateful and self._keeps_history and self._is_between_passes:
+        carries_state = self._stateful and self._keeps_history and self._is_between_passes
+        self._history.latest = None  # After an interrupt from here on, the stream is not between passes.
+        if carries_state:
             current = self._new_pass(pass_index, 0, self._carry_state_over)
             if current.peek(1):
                 return current
@@ -155,9 +157,9 @@ class OwnStream:
         if not self._is_set_up:
             if self._worker:
                 self._worker.set_up()
-            self._is_set_up = True
             with suppress(AttributeError):  # Some streams have a state only once they run, and then rewind themselves.
                 self._first_state = copy.deepcopy(self._dataset.state_dict()) if self._stateful else None
+            self._is_set_up = True
         elif self._first_state is not None:
             self._dataset.load_state_dict(copy.deepcopy(self._first_state))
 
