@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import copy
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from datasets import DownloadConfig, load, packaged_modules
+from datasets import DownloadConfig, Features, load, packaged_modules
 from datasets import iterable_dataset as nodes
 from datasets.utils import file_utils
 from pandas._libs.parsers import STR_NA_VALUES
@@ -20,7 +21,6 @@ from samestep.rows import Rows
 from samestep.rows.tables import as_list
 
 Node: TypeAlias = Any
-Formatted: Any = nodes.FormattedExamplesIterable
 NA_WORDS: set[str] = STR_NA_VALUES
 
 FILTER_MASK: str = nodes.FilteredExamplesIterable.mask_column_name
@@ -133,6 +133,22 @@ class _Unshuffler:
         items[:] = [items[place] for place in np.argsort(order).tolist()]
 
 
+def guess_features(node: Node) -> Any:
+    """What `concatenate_datasets` and `interleave_datasets` make of a node's first rows."""
+
+    def copied(node: Node) -> Node:
+        return with_children(node, list(map(copied, children(node))))
+
+    return nodes.IterableDataset(copied(node))._resolve_features().features
+
+
+def joined_feature(features: list[Any]) -> Any:
+    """A column's feature after joining data sets that have these. Raises ValueError if they disagree."""
+    columns = [Features(column=feature) for feature in features]
+    nodes._check_if_features_can_be_aligned(columns)
+    return nodes._align_features(columns)[0]["column"]
+
+
 def makes_batches(node: Node) -> bool:
     """Whether a map is that of `batch()`, whose rows are batches."""
     return node.function in (nodes._batch_fn, nodes._batch_arrow_table)
@@ -140,6 +156,8 @@ def makes_batches(node: Node) -> bool:
 
 def column_change(node: Node) -> dict[str, str | None] | None:
     """If a map only renames or removes columns: the new name of each, or None for one that goes."""
+    if isinstance(node, ChangedColumns):
+        return node.change
     if kind(node) != "map" or node.features is not None or node.input_columns or node.with_indices or node.batched:
         return None
     if node.function is nodes.identity_func:
@@ -174,6 +192,16 @@ class ChangedColumns(nodes._BaseExamplesIterable):  # type: ignore[misc]
 
     iter_arrow = _iter_arrow
     num_shards = property(lambda self: self.ex_iterable.num_shards)
+
+
+class OwnCast(nodes.FormattedExamplesIterable, ABC):  # type: ignore[misc]
+    """A format node whose tables go through `fitted`, in place of the cast that `datasets` would make."""
+
+    @abstractmethod
+    def fitted(self, table: pa.Table) -> pa.Table: ...
+
+    def _iter_arrow(self) -> Iterator[tuple[Any, pa.Table]]:
+        return ((key, self.fitted(table)) for key, table in self.ex_iterable.iter_arrow())
 
 
 class _StandIn(nodes._BaseExamplesIterable):  # type: ignore[misc]

@@ -12,13 +12,13 @@ from datasets.formatting import get_formatter
 
 from samestep.order.keys import key
 from samestep.rows import Rows
+from samestep.rows.digest import digest
 from samestep.rows.tables import as_list
 from samestep.runtime.faults import retrying
 from samestep.runtime.seeding import borrowed_generators
 from samestep.sources import Piece, Stream
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.csv_files import CsvFiles
-from samestep_adapters.datasets.formats.guesses import declared, has_hidden_guesses
 from samestep_adapters.datasets.parts import Part
 from samestep_adapters.datasets.parts.steps import Changed
 from samestep_adapters.datasets.pipelines.planning import PartBuilder
@@ -39,7 +39,7 @@ class DatasetStream(Stream):
         pipeline, features = internals.pipeline_of(dataset), dataset.features
         builder = PartBuilder(pipeline.root, dropped_by_format_1)
         root, formatting = builder.root, pipeline.formatting
-        applied = declared(features, root)
+        applied = builder.guesses.declared(features, root)
         self._arguments, self._decodes = (dataset, dropped_by_format_1), bool(applied) and require_decoding(applied)
         self._format = formatting.format_type if formatting else None
         self._formatter = get_formatter(self._format, features=applied, token_per_repo_id=pipeline.tokens)
@@ -55,6 +55,7 @@ class DatasetStream(Stream):
             part = Changed(part, _as_table if wants_tables else as_list)
         self._part, self.units = part, part.units
         self.shuffled, self.endless = builder.shuffled, builder.endless
+        self._guessed_at_joins = builder.guesses.any_at_joins
         self.pure = not (self._decodes or any(each.runs_user_code for each in part.walk()))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -62,9 +63,7 @@ class DatasetStream(Stream):
 
     @cached_property
     def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
-        steps = internals.walk(internals.pipeline_of(self._arguments[0]).root)
-        parts = self._part.walk()
-        return any(map(has_hidden_guesses, steps)) or any(each.values_changed_since_format_1 for each in parts)
+        return self._guessed_at_joins or any(each.values_changed_since_format_1 for each in self._part.walk())
 
     def format_1_rows(self, dropped: bool) -> Stream | None:
         has_csv = any(isinstance(part, CsvFiles) for part in self._part.walk())
@@ -96,12 +95,10 @@ class DatasetStream(Stream):
         return [(f"{number}/{name}", size) for number, files in enumerate(lists) for name, size in files]
 
     def first_rows(self) -> Rows:
-        rows: list[Any] = []
+        filters = itertools.islice(_suspects(self._part), _COMPARED_PARTS)
+        maps = itertools.islice(filter(_may_drop_rows, self._part.walk()), _COMPARED_PARTS)
         with borrowed_generators():
-            for part in itertools.islice(_suspects(self._part), _COMPARED_PARTS):
-                pieces = itertools.islice(part.read(0, None, _COMPARED_ROWS, 0), _COMPARED_PIECES)
-                rows += next((as_list(found[:_COMPARED_ROWS]) for found, _ in pieces if len(found)), [])
-        return rows
+            return [row for rows in [*map(_first_rows, filters), *map(_first_batch_if_resized, maps)] for row in rows]
 
     def to_rows(self, table: pa.Table) -> list[Any]:
         if self._format is None:
@@ -125,6 +122,25 @@ def _suspects(part: Part) -> Iterator[Part]:
     else:
         for child in part.children:
             yield from _suspects(child)
+
+
+def _may_drop_rows(part: Part) -> bool:
+    """Whether a part is a batched map. One without a batch size is left out, as its first batch is all of the data."""
+    return part.label.startswith("map(") and part.label != "map(None)" and part.units > 0
+
+
+def _first_batch_if_resized(part: Part) -> list[Any]:
+    """Nothing from a map that keeps the number of rows, or from one that gives other rows at each run."""
+    batches = (next(part.read(0, None, 1, 0), Piece([], [0, None])) for _ in range(2))
+    rows, (given, _) = next(batches)
+    if len(rows) == given or digest(rows) != digest(next(batches).rows):
+        return []
+    return [{"rows": len(rows), "digest": digest(rows)}]
+
+
+def _first_rows(part: Part) -> list[Any]:
+    pieces = itertools.islice(part.read(0, None, _COMPARED_ROWS, 0), _COMPARED_PIECES)
+    return next((as_list(found[:_COMPARED_ROWS]) for found, _ in pieces if len(found)), [])
 
 
 def _as_table(rows: Rows) -> Rows:

@@ -9,6 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+_ARROW_TYPES = {NoneType: pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+_MAX_DEPTH = 8
+
 
 class _ObjectScalar(pa.ExtensionScalar):  # type: ignore[misc]
     def as_py(self, **options: Any) -> Any:
@@ -65,18 +68,9 @@ def exact(values: list[Any]) -> pa.Array:
 
 
 def plain(values: list[Any]) -> pa.Array | None:
-    """The array for values that are all text, or integers, floats or booleans, or equally deep lists of them."""
-    level = values
-    while (kinds := set(map(type, level)) - {NoneType}) == {list}:
-        if type(next(chain.from_iterable(filter(None, level)), None)) is int:
-            kinds = {int}  # Token lists are long. Arrow refuses other values among them, or gives another type.
-            break
-        level = list(chain.from_iterable(filter(None, level)))
-    if len(kinds) <= 1 and kinds <= {str, int, float, bool}:
-        with suppress(pa.ArrowException, OverflowError, UnicodeError):
-            array = pa.array(values)
-            if kinds != {int} or "int64" in str(array.type):
-                return array
+    """The array for values that all have one shape, such as text, token lists or chat messages. None for others."""
+    with suppress(pa.ArrowException, KeyError, OverflowError, TypeError, ValueError):
+        return pa.array(values, _type_of(values, _MAX_DEPTH))
     return None
 
 
@@ -85,12 +79,34 @@ def as_numbers(column: Any) -> Any:
 
     Where integers and floats mix, all become floats, as they do in a tensor.
     """
-    if not is_objects(column):
-        return column
-    level = values = column.to_pylist()
-    while (kinds := set(map(type, level)) - {NoneType}) == {list}:
-        level = list(chain.from_iterable(filter(None, level)))
-    if kinds and kinds <= {int, float}:
-        with suppress(pa.ArrowException, OverflowError):
-            return pa.chunked_array([pa.array(values)])
+    # The first few values rule out most columns, which then need not be unpickled.
+    if is_objects(column) and _innermost_types(column[:4].to_pylist()) <= {int, float}:
+        values = column.to_pylist()
+        if set() < _innermost_types(values) <= {int, float}:
+            with suppress(pa.ArrowException, OverflowError):
+                return pa.chunked_array([pa.array(values)])
     return column
+
+
+def _type_of(values: list[Any], depth: int) -> pa.DataType:
+    """Raises where the values differ in type, or dicts in their keys. Arrow's own inference would convert them."""
+    (kind,) = _types(values) or {NoneType}
+    if kind is list and depth:
+        return pa.list_(_type_of(_items(values), depth - 1))
+    if kind is dict and depth:
+        dicts = [value for value in values if value is not None]
+        (keys,) = set(map(tuple, dicts))
+        return pa.struct({key: _type_of([each[key] for each in dicts], depth - 1) for key in keys})
+    return _ARROW_TYPES[kind]
+
+
+def _innermost_types(values: list[Any]) -> set[type]:
+    return _innermost_types(_items(values)) if (kinds := _types(values)) == {list} else kinds
+
+
+def _types(values: list[Any]) -> set[type]:
+    return set(map(type, values)) - {NoneType}
+
+
+def _items(lists: list[Any]) -> list[Any]:
+    return list(chain.from_iterable(filter(None, lists)))

@@ -6,6 +6,7 @@ import itertools
 import os
 import random
 import threading
+import uuid
 
 import datasets
 import numpy as np
@@ -235,12 +236,27 @@ def test_first_rows_show_a_split_by_rank_and_run_no_other_map(sources):
     for split in [
         lambda rank: data.filter(lambda row: row["id"] % 2 == rank),
         lambda rank: data.filter(lambda row: row["id"] // 100 % 2 == rank),
+        lambda rank: data.map(lambda batch: {name: batch[name][rank::2] for name in batch}, batched=True),
+        lambda rank: data.map(lambda batch: {name: batch[name] * rank for name in batch}, batched=True),
         lambda rank: IterableDataset.from_generator(lambda: ({"id": i} for i in range(rank, 9, 2))),
         lambda rank: datasets.Dataset.from_dict({"id": range(rank, 8, 2)}).to_iterable_dataset(),
     ]:
         assert open_data(split(0).map(calls.append)).first_rows() != open_data(split(1)).first_rows()
     assert open_data(data.map(calls.append)).first_rows() == list(data.shard(4, 0))
     assert calls == []
+
+
+def test_first_rows_agree_where_a_batched_map_only_adds_values_of_its_process(sources):
+    data = sources["parquet"]
+
+    def first_rows(rank):
+        tagged = data.map(lambda batch: {"rank": [rank] * len(batch["id"])}, batched=True)
+        chunked = tagged.map(
+            lambda _: {"name": [uuid.uuid4().hex]}, batched=True, remove_columns=[*data.features, "rank"]
+        )
+        return open_data(chunked).first_rows()
+
+    assert first_rows(0) == first_rows(1)
 
 
 def test_what_would_be_split_twice_or_start_elsewhere_is_refused(sources, corpus):

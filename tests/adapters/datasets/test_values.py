@@ -24,8 +24,8 @@ from samestep.config.model import SourceConfig
 from samestep.errors import Damaged, DataError
 from samestep.runtime.faults import is_damage
 from samestep.sources.opening import open_data
-from samestep_adapters.datasets.formats import files
-from tests.adapters.datasets.support import FORMATS, check_marks, configured, load, loaded, pieces, read_all, write
+from samestep_adapters.datasets.formats import csv_files, files
+from tests.adapters.datasets.support import FORMATS, bag, check_marks, configured, load, loaded, pieces, read_all, write
 from tests.support.ranks import run_threads
 
 both_ways = pytest.mark.parametrize("source", [load, configured])
@@ -202,13 +202,71 @@ def test_csv_text_stays_as_written_and_numbers_are_numbers(tmp_path, source, sep
 
 
 @both_ways
-def test_csv_text_beyond_the_sample_stays_as_written(tmp_path, source):
-    for number in range(17):
-        write(
-            tmp_path / f"{number:02}.csv",
-            [{"n": each} for each in (["007", "abc", 1.5, 2**64] if number == 1 else [1])],
-        )
-    assert repr([row["n"] for row in loaded(source(tmp_path, "csv"))]) == repr([1, "007", "abc", 1.5, 2**64, *[1] * 15])
+def test_one_text_cell_makes_a_csv_column_text_or_is_refused_beyond_the_sample(tmp_path, monkeypatch, source):
+    cells = [["1.50", "007"] if number == 1 else ["1"] for number in range(17)]
+    for number, column in enumerate(cells):
+        write(tmp_path / f"{number:02}.csv", [{"n": each, "big": 2**64 if number == 1 else 1} for each in column])
+    written = [each for column in cells for each in column]
+    assert [row["n"] for row in loaded(source(tmp_path, "csv"))] == written
+    monkeypatch.setattr(csv_files, "_READ_WHOLE_BYTES", 0)
+    with pytest.raises(DataError, match=r"01\.csv: Its column 'n' holds the text '007', but was taken for numbers"):
+        loaded(source(tmp_path, "csv"))
+    assert [row["n"] for row in loaded(source(tmp_path, "csv", features=Features(n=Value("string"))))] == written
+    assert [row["n"] for row in loaded(source(tmp_path, "csv", na_values=["007"]))][:3] == [1, 1.5, None]
+    assert [row["big"] for row in loaded(load(tmp_path, "csv").select_columns("big"))][:2] == [1, 2**64]
+
+
+JOINS = [
+    concatenate_datasets,
+    lambda both: interleave_datasets(both, stopping_strategy="all_exhausted_without_replacement"),
+    lambda both: concatenate_datasets(both).shuffle(seed=3, buffer_size=4),
+    lambda both: concatenate_datasets([each.shuffle(seed=3, buffer_size=4) for each in both]),
+]
+
+
+@pytest.mark.parametrize("join", JOINS)
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+@pytest.mark.parametrize("kind", ["bool", "float64", "string"])
+def test_a_cast_applies_before_and_after_joining(tmp_path, join, suffix, kind):
+    for number in range(3):
+        write(tmp_path / f"{number}.{suffix}", [{"n": row % 2} for row in range(8)])
+    data, features = load(tmp_path, suffix).map(dict), Features(n=Value(kind))
+    expected = bag({"n": features["n"].encode_example(row % 2)} for row in range(48))
+    assert bag(read_all(join([data, data]).cast(features))) == expected
+    assert bag(read_all(join([data.cast(features)] * 2))) == expected
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_joining_casts_nothing_to_what_a_map_s_first_rows_held(tmp_path, join):
+    for number in range(3):
+        write(tmp_path / f"{number}.parquet", [{"n": row} for row in range(40)])
+
+    def change(row):
+        return {"n": row["n"] + 0.5 if row["n"] > 35 else row["n"], "name": "text" if row["n"] < 38 else 7}
+
+    data = load(tmp_path, "parquet").map(change)
+    assert bag(read_all(join([data, data]))) == bag([change({"n": n}) for n in range(40)] * 6)
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_cast_that_makes_two_data_sets_agree_applies(tmp_path, suffix):
+    both = []
+    for name, value in ("a", 7), ("b", "x"):
+        (tmp_path / name).mkdir()
+        write(tmp_path / name / f"0.{suffix}", [{"id": value}])
+        both.append(load(tmp_path / name, suffix))
+    both[0] = both[0].cast(Features(id=Value("string")))
+    assert read_all(concatenate_datasets(both)) == [{"id": "7"}, {"id": "x"}]
+
+
+def test_rows_of_one_shape_stay_in_arrow_s_own_types(tmp_path):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": None}]
+    write(tmp_path / "a.jsonl", rows := [{"messages": turns, "meta": {"n": 1}}, {"messages": [], "meta": None}])
+    (table, _), *_ = open_data(load(tmp_path, "jsonl")).read(0, None, size=8, pass_index=0)
+    assert table.schema.types == pa.Table.from_pylist(rows).schema.types
+    write(tmp_path / "b.jsonl", other := [{"messages": [{"content": "Hi", "role": "user"}], "meta": {"n": 1.0}}])
+    with Loader(load(tmp_path, "jsonl"), 3, shuffle=False, lanes=1, collate_fn=list) as loader:
+        assert repr(list(loader)) == repr([rows + other])
 
 
 def test_a_declared_label_may_be_a_word_for_no_value(tmp_path):

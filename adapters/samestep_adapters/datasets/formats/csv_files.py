@@ -20,15 +20,16 @@ from samestep_adapters.datasets.formats.files import LineFiles
 from samestep_adapters.datasets.formats.schemas import REMEDY, cast, refuse_foreign
 from samestep_adapters.datasets.parts.pieces import counted
 
-Columns = dict[str, list[Any]]
+_CellsByName = dict[str, list[Any]]
 _CHUNK_ROWS = 2048
+_READ_WHOLE_BYTES = 8 << 20
 _SEPARATORS = ",\t;|"
 _DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*,\d+")
 _SHAPE = "If the header comes later, pass `skiprows`; otherwise check `sep` and the quotes, or pass `column_names`."
 
 
 class CsvFiles(LineFiles):
-    """A column holds numbers or booleans if all of its cells at the starts of the sampled files do."""
+    """A column holds numbers or booleans if all of its sampled cells do. Text beyond the sample is then an error."""
 
     label = "csv"
     values_changed_since_format_1 = True
@@ -37,7 +38,10 @@ class CsvFiles(LineFiles):
 
     def infer_schema(self) -> pa.Schema:
         cells: dict[str, set[str]] = {}
-        for columns in self.sample(self._columns_at_start):
+        budgets = self.usual_budgets()
+        if self.storage.is_local(0) and self.storage.total_bytes <= _READ_WHOLE_BYTES:
+            budgets = {index: _READ_WHOLE_BYTES for index, size in enumerate(self.storage.sizes) if size}
+        for columns in self.sample(self._columns_at_start, budgets):
             # A file with other names is refused when it is read.
             if self.columns or columns.keys() <= cells.keys() or columns.keys() >= cells.keys():
                 for name, found in columns.items():
@@ -69,7 +73,7 @@ class CsvFiles(LineFiles):
                 raise Damaged(f"{str(error).strip()}. Repair or remove that line.") from None
             raise DataError(f"{str(error).strip()}. {_SHAPE}") from None
 
-    def _columns_at_start(self, file: IO[bytes], budget: int) -> Iterator[Columns]:
+    def _columns_at_start(self, file: IO[bytes], budget: int) -> Iterator[_CellsByName]:
         head = b""
         for chunk, _ in self.chunks(file, 0, budget):
             head += chunk
@@ -80,10 +84,10 @@ class CsvFiles(LineFiles):
             sizes = (min(1 << power, _CHUNK_ROWS) for power in itertools.count())
             yield from (found for found in self._split(_Lines(iter([head])), sizes) if any(found.values()))
 
-    def _columns(self, file: IO[bytes], sizes: Iterator[int]) -> Iterator[Columns]:
+    def _columns(self, file: IO[bytes], sizes: Iterator[int]) -> Iterator[_CellsByName]:
         return self._split(_Lines(chunk for chunk, _ in self.chunks(file, 0)), sizes)
 
-    def _split(self, lines: "_Lines", sizes: Iterator[int]) -> Iterator[Columns]:
+    def _split(self, lines: "_Lines", sizes: Iterator[int]) -> Iterator[_CellsByName]:
         """Each column's cells as they are written, for `sizes` rows at a time."""
         options = self.config.pd_read_csv_kwargs | {"encoding": None, "memory_map": False, "chunksize": _CHUNK_ROWS}
         options |= {"sep": self._separator(lines.start), "na_filter": False, "converters": None}
@@ -123,7 +127,7 @@ class CsvFiles(LineFiles):
             raise DataError(f"Its header {lines[0][:80]!r} could be split at any of {fitting}. Pass `delimiter`.")
         return "," if not fitting or ("," in found and widths[","][0] > widths[","][-1]) else fitting[0]
 
-    def _checked(self, frame: Any, sep: str) -> Columns:
+    def _checked(self, frame: Any, sep: str) -> _CellsByName:
         """The columns under the real header, without the empty one that a separator at each line's end gives."""
         columns = {str(name): values.to_numpy(na_value="").tolist() for name, values in frame.items()}
         names, config = list(columns), self.config
@@ -144,7 +148,7 @@ class CsvFiles(LineFiles):
             unnamed.append("Unnamed: 0")
         return {name: cells for name, cells in columns.items() if name not in unnamed}
 
-    def _table(self, columns: Columns) -> pa.Table:
+    def _table(self, columns: _CellsByName) -> pa.Table:
         readers = {name: Cells(self.config, name) for name in columns}
         if not (count := len(next(iter((columns := self._wanted_rows(columns, readers)).values()), ()))):
             return pa.table({})
@@ -166,14 +170,17 @@ class CsvFiles(LineFiles):
     def _read(self, reader: Cells, name: str, cells: list[str]) -> pa.Array:
         kind = self.schema.field(name).type if name in self.schema.names else pa.string()
         if not self.declared and kind in (pa.string(), pa.bool_(), pa.int64(), pa.float64()):
-            return reader.read(cells, kind)
+            values = reader.read(cells, kind)
+            if kind != pa.string() and values.type != kind:
+                _refuse_text(name, values.to_pylist(), "booleans" if kind == pa.bool_() else "numbers")
+            return values
         has_word_label = not reader.missing.isdisjoint(getattr(self.features[name], "names", ()))
         if has_word_label or pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_decimal(kind):
             return reader.read(cells, pa.string())
         # Where numbers are declared, "007" is one and "NA" is none. The cast does the rest.
         return reader.read(["" if cell in reader.missing else cell for cell in cells], reader.type_of(set(cells)))
 
-    def _wanted_rows(self, columns: Columns, readers: dict[str, Cells]) -> Columns:
+    def _wanted_rows(self, columns: _CellsByName, readers: dict[str, Cells]) -> _CellsByName:
         """Without a spreadsheet's blank rows. Format 1 also took a row of words such as NA for blank."""
         empty: set[int] = set()
         if len(columns) > 1 and self.config.usecols is None:
@@ -190,6 +197,16 @@ class CsvFiles(LineFiles):
         return {
             name: [cell for row, cell in enumerate(cells) if row not in unwanted] for name, cells in columns.items()
         }
+
+
+def _refuse_text(name: str, values: list[Any], taken_for: str) -> None:
+    """If the column is text, the cells before this one were converted by mistake: "1.50" gave 1.5, and "NA" None."""
+    if text := next((value for value in values if isinstance(value, str)), None):
+        raise DataError(
+            f"Its column {name!r} holds the text {text!r:.80}, but was taken for {taken_for}, as it has only those at "
+            "the starts of the files. Declare its type in `features`, or name that text in `na_values` if it stands "
+            "for no value, or keep only the columns that you need (`columns` in a config, or select_columns)."
+        )
 
 
 class _Lines(io.RawIOBase):

@@ -95,22 +95,24 @@ class LineFiles(Files):
                 'Save it as UTF-8, or pass its `encoding`, or encoding_errors="replace".'
             ) from None
 
-    def sample(self, infer: Callable[[IO[bytes], int], Iterator[T]], first_bytes: int = 0) -> Iterator[T]:
-        """What `infer` finds in a few files from all over the list, given the bytes that it may read from each."""
-        indices = [index for index, size in enumerate(self.storage.sizes) if size != 0]
-        indices = indices[:: -(-len(indices) // _SAMPLED_FILES) or 1]
-        for index in indices:
-            budget = _SAMPLE_BYTES
-            if not self.storage.is_local(index):  # Every rank fetches these bytes.
-                budget = min(budget, sum(filter(None, self.storage.sizes)) // 256)
-            budget = max(budget // len(indices), 1024)
-            if index == indices[0] and self.storage.is_local(index):
-                budget = max(budget, first_bytes)
+    def sample(self, infer: Callable[[IO[bytes], int], Iterator[T]], budgets: dict[int, int]) -> Iterator[T]:
+        """What `infer` finds in some files, given the bytes that it may read from each."""
+        for index, budget in budgets.items():
             # A damaged file fails when it is read.
             with contextlib.suppress(DataError), self.storage.naming_errors(self.name(index)):
                 member = self.storage.members(index)[0] if self.storage.is_archive(index) else None
                 with self.storage.open(index, member, budget) as file:
                     yield from infer(file, budget)
+
+    def usual_budgets(self) -> dict[int, int]:
+        """A few files from all over the list, each with the bytes that a sample may read from it."""
+        indices = [index for index, size in enumerate(self.storage.sizes) if size != 0]
+        indices = indices[:: -(-len(indices) // _SAMPLED_FILES) or 1]
+        remote = min(_SAMPLE_BYTES, self.storage.total_bytes // 256)  # Every rank fetches these bytes.
+        return {
+            index: max((_SAMPLE_BYTES if self.storage.is_local(index) else remote) // len(indices), 1024)
+            for index in indices
+        }
 
     def text(self, file: IO[bytes], newline: str | None = None) -> IO[str]:
         """A file as text, without its byte order mark."""

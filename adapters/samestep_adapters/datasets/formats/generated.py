@@ -10,7 +10,7 @@ from samestep.errors import DataError
 from samestep.order.keys import key
 from samestep.runtime.faults import public
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.formats.guesses import is_guess
+from samestep_adapters.datasets.formats.schemas import is_guess
 from samestep_adapters.datasets.formats.tar_members import tar_members
 from samestep_adapters.datasets.parts import Part
 from samestep_adapters.datasets.parts.steps import Replayed

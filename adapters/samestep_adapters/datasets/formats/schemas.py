@@ -7,7 +7,8 @@ from datetime import datetime
 from typing import Any
 
 import pyarrow as pa
-from datasets import Features, Value
+from datasets import Features, Json, List, Value
+from datasets.features.features import require_decoding
 from datasets.table import table_cast
 from datasets.utils.json import json_encode_field
 
@@ -17,6 +18,8 @@ from samestep.rows.objects import as_numbers, is_objects, objects
 from samestep.rows.spans import is_list
 
 _CAST_ERRORS = (TypeError, ValueError, NotImplementedError, OverflowError)
+_UNTYPED_MEMBERS = ("json", "jsn", "json.gz", "mp", "msg", "msgpack", "cbor")
+_GUESSED_FROM_TEXT = ("null", "bool", "int64", "uint64", "float64", "string", "large_string", "timestamp[s]")
 REMEDY = "Make the files agree, or declare `features`, or keep only the columns that you need (`columns` in a config)."
 
 
@@ -46,6 +49,18 @@ def features_of(schema: pa.Schema) -> Any:
         except _CAST_ERRORS:
             features[field.name] = Value("null")
     return Features(features)
+
+
+def is_guess(format_name: str, column: str, feature: Any) -> bool:
+    """Whether a builder's feature says no more than what its first rows held, unlike an image or a card's label."""
+    if format_name in ("arrow", "parquet"):
+        return not require_decoding(feature, ignore_decode_attribute=True)
+    if isinstance(feature, dict):
+        return all(is_guess(format_name, column, each) for each in feature.values())
+    if type(feature) is List and feature.length == -1:
+        return is_guess(format_name, column, feature.feature)
+    is_text = format_name in ("csv", "json") or (format_name == "webdataset" and column.endswith(_UNTYPED_MEMBERS))
+    return is_text and feature in [*map(Value, _GUESSED_FROM_TEXT), Json()]
 
 
 def refuse_foreign(names: list[str], schema: pa.Schema) -> None:

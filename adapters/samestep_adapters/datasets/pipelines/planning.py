@@ -11,7 +11,6 @@ from samestep.errors import ConfigError
 from samestep.order.keys import key
 from samestep.rows import Rows
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.formats.guesses import Uncast, without_guesses
 from samestep_adapters.datasets.formats.leaves import Leaves
 from samestep_adapters.datasets.internals import Node, children, kind, walk
 from samestep_adapters.datasets.parts import Part
@@ -27,6 +26,8 @@ from samestep_adapters.datasets.parts.steps import (
     Sliced,
 )
 from samestep_adapters.datasets.pipelines import running
+from samestep_adapters.datasets.pipelines.casts import DeclaredCast
+from samestep_adapters.datasets.pipelines.guesses import Guesses
 from samestep_adapters.datasets.pipelines.simplifying import simplified
 
 _PASSIVE = ("format", "rebatch", "select", "columns")
@@ -53,6 +54,7 @@ class PartBuilder:
     def __init__(self, root: Node, dropped_by_format_1: bool | None = None) -> None:
         self._only_dropped = bool(dropped_by_format_1)
         self.shuffled = self.endless = False
+        self.guesses = Guesses(root)
         self._leaves = Leaves(sum(node.num_shards for node in walk(root) if kind(node) == "leaf"), dropped_by_format_1)
         # A shuffle's order depends on whether it gets tables or rows, so nothing may change where one is kept.
         self._keeps_shuffle = any(_holds(node, "shuffle") for node in _topmost_in_order(root))
@@ -105,7 +107,7 @@ class PartBuilder:
         while kind(node := chain[-1].ex_iterable) in _PASSIVE:
             chain.append(node)
             needs = _below(node, needs)
-        return list(map(without_guesses, chain)), self._plan(node, needs)
+        return list(map(self.guesses.removed_from, chain)), self._plan(node, needs)
 
     def _passive(self, node: Node, needs: _Needs) -> Part:
         if kind(node) == "rebatch" and node.ex_iterable.iter_arrow:
@@ -113,12 +115,12 @@ class PartBuilder:
         # Tables can pass from node to node at any length. Rows are formatted in the batches that lie beneath.
         alone = needs.tables and node.ex_iterable.iter_arrow
         chain, child = (
-            ([without_guesses(node)], self._plan(node.ex_iterable, _below(node, needs)))
+            ([self.guesses.removed_from(node)], self._plan(node.ex_iterable, _below(node, needs)))
             if alone
             else self._chain(node, needs)
         )
         run = functools.partial(running.run, chain, needs.tables)
-        if alone and isinstance(chain[0], Uncast):
+        if alone and isinstance(chain[0], DeclaredCast):
             return Changed(child, chain[0].fitted)
         if alone and kind(node) == "format":
             schema = node.features.arrow_schema if node.features else None

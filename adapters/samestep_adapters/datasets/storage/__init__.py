@@ -66,6 +66,10 @@ class Storage:
         """Bytes as stored. None for a file that is gone, which fails when it is read."""
         return [version.size for version in self._versions]
 
+    @property
+    def total_bytes(self) -> int:
+        return sum(filter(None, self.sizes))
+
     @cached_property
     def _versions(self) -> list[Version]:
         stored = [self._stored(index) for index in range(len(self.paths))]

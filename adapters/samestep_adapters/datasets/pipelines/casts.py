@@ -1,0 +1,65 @@
+"""Stand-ins for the features and the cast of `datasets`, which apply only the types that the user declared."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+from datasets import Features
+from datasets.features.features import require_decoding
+
+from samestep.rows.tables import as_list
+from samestep_adapters.datasets import internals
+from samestep_adapters.datasets.formats.schemas import cast, for_format
+from samestep_adapters.datasets.internals import Node
+
+
+class Declared(Features):  # type: ignore[misc]
+    """The features of some columns. The other columns pass unchanged."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Declared, (dict(self),)
+
+    def encode_example(self, example: Any) -> Any:
+        return example | super().encode_example(self._own(example))
+
+    def decode_example(self, example: Any, token_per_repo_id: Any = None) -> Any:
+        return example | super().decode_example(self._own(example), token_per_repo_id)
+
+    def decode_batch(self, batch: Any, token_per_repo_id: Any = None) -> Any:
+        return batch | super().decode_batch(self._own(batch), token_per_repo_id)
+
+    def decode_column(self, column: Any, column_name: str, token_per_repo_id: Any = None) -> Any:
+        return super().decode_column(column, column_name, token_per_repo_id) if column_name in self else column
+
+    def _own(self, row: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in row.items() if name in self}
+
+
+class DeclaredCast(internals.OwnCast):
+    """A format node that casts the declared columns, adds the known ones that are missing, and does no more."""
+
+    def __init__(self, node: Node, kept: Declared) -> None:
+        super().__init__(node.ex_iterable, node.formatting, kept, node.token_per_repo_id, node.force_convert_to_python)
+        self.names, self._is_typed = list(node.features or ()), node.is_typed
+        self._schema, self._decodes = kept.arrow_schema, require_decoding(kept)
+        self._format = node.formatting.format_type if node.formatting else None
+
+    is_typed = property(lambda self: self._is_typed)
+
+    def __iter__(self) -> Iterator[tuple[Any, Any]]:
+        if self.ex_iterable.iter_arrow and not (self._format or self._decodes):
+            return ((key, row) for key, table in self.ex_iterable.iter_arrow() for row in as_list(self.fitted(table)))
+        missing = {} if self.ex_iterable.is_typed else dict.fromkeys(self.names)
+        return ((key, missing | row) for key, row in super().__iter__())
+
+    def fitted(self, table: pa.Table) -> pa.Table:
+        for name in self.names:
+            if table.schema.get_field_index(name) < 0:
+                table = table.append_column(name, pa.nulls(len(table)))
+        if self._schema:
+            typed = cast(table, self._schema)
+            for field, column in zip(typed.schema, typed.columns, strict=True):
+                table = table.set_column(table.schema.get_field_index(field.name), field, column)
+        if table.column_names[: len(self.names)] != self.names:
+            table = table.select([*self.names, *(name for name in table.column_names if name not in self.names)])
+        return for_format(table, is_table=self.formatting.is_table) if self._format else table
