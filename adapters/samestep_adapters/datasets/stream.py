@@ -76,8 +76,8 @@ class DatasetStream(Stream):
         return {"pipeline": steps, "units": self.units}
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
-        # One piece here may take several from beneath, which a resume reads again in part. So every part seeds the
-        # generators by its own place, from one draw for the unit.
+        # A resume reads some rows again in the parts beneath, and their random draws must repeat. So the unit gets one
+        # seed, from which each part derives its own for each place.
         seed, inner = mark or (0 if self.pure else random.getrandbits(52), None)
         for rows, after in self._part.read(unit, inner, size, seed):
             yield Piece(rows, [seed, after])
@@ -116,7 +116,7 @@ def open_stream(load: Callable[[], Any]) -> DatasetStream:
 
 
 def _suspects(part: Part) -> Iterator[Part]:
-    """The topmost filters, generators and local files. What lies above them need not run to compare ranks."""
+    """The topmost parts that may give each rank other rows: filters, generators and local files."""
     if part.may_split_by_rank and part.units:
         yield part
     else:

@@ -47,5 +47,5 @@ class KeepsPositions:
 
 
 def _has_tokens(batch: Any) -> bool:
-    """A batch that is not in transformers' form is the script's own matter."""
+    """Only a batch in transformers' form is checked; any other may mark its borders in a way of its own."""
     return isinstance(batch, Mapping) and "input_ids" in batch

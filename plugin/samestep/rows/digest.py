@@ -10,14 +10,14 @@ import xxhash
 
 from samestep.rows import Rows
 from samestep.rows.objects import is_objects, plain
-from samestep.rows.spans import is_list, is_number, list_parts, spans_of
+from samestep.rows.spans import is_list, is_number, list_parts
 from samestep.rows.tables import columns_of, whole
 
 _MAX_DEPTH = 8
 
 
 def digest(rows: Rows) -> str:
-    """Eight hex digits. Numbers count with 32 bits, so that a wider type or a tensor format changes nothing."""
+    """Eight hex digits. Numbers are cut to 32 bits, so that a wider type or a tensor format changes nothing."""
     hasher = xxhash.xxh3_64(str(len(rows)).encode())
     if isinstance(rows, list):
         _add_values(hasher, rows, 0)
@@ -35,16 +35,12 @@ def _add_numbers(hasher: xxhash.xxh3_64, values: Any) -> None:
 
 
 def _add_column(hasher: xxhash.xxh3_64, column: pa.ChunkedArray) -> None:
-    if is_objects(column):
-        if (array := plain(values := column.to_pylist())) is None:
-            hasher.update(ascii(values).encode())
-        else:
-            _add_array(hasher, whole(array))
-    elif (spans := spans_of(column)) is None:
+    if not is_objects(column):
         _add_array(hasher, whole(column))
-    else:  # The same, without copying the chunks together.
-        for numbers in (spans.lengths, *spans.arrays):
-            _add_numbers(hasher, numbers)
+    elif (array := plain(values := column.to_pylist())) is not None:
+        _add_array(hasher, whole(array))
+    else:
+        hasher.update(ascii(values).encode())
 
 
 def _add_array(hasher: xxhash.xxh3_64, array: pa.Array) -> None:

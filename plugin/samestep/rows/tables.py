@@ -15,7 +15,7 @@ from samestep.rows.objects import OBJECTS, is_objects, objects
 from samestep.rows.spans import is_list, list_array, spans_of
 
 _MAX_BYTES = 2**31 - 1
-"""What one array of Arrow's ordinary types can hold."""
+"""The most that an array with 32-bit offsets can hold."""
 _LARGE_TYPES = {
     pa.string(): pa.large_string(),
     pa.string_view(): pa.large_string(),
@@ -127,7 +127,7 @@ def _joined_column(tables: list[pa.Table], name: str) -> pa.ChunkedArray:
     """In a common Arrow type where there is one, and otherwise as objects."""
     parts = [table.select([name] if name in table.column_names else []) for table in tables]
     fields = [field for part in parts for field in part.schema]
-    # Arrow would give each struct the keys of the others. Fields with metadata are those whose type may vary.
+    # Joining structs would add the missing keys to each. That is wrong for `untyped` fields, which have metadata.
     structs = {str(field.type) for field in fields if "struct<" in str(field.type)}
     if not (any(map(is_objects, fields)) or (len(structs) > 1 and any(field.metadata for field in fields))):
         with suppress(TypeError, pa.ArrowException):

@@ -17,7 +17,7 @@ from samestep.rows.objects import exact
 from samestep.sources import Piece
 from samestep_adapters.datasets.formats.csv_cells import Cells
 from samestep_adapters.datasets.formats.files import LineFiles
-from samestep_adapters.datasets.formats.schemas import REMEDY, cast, refuse_foreign
+from samestep_adapters.datasets.formats.schemas import REMEDY, cast, require_known_column
 from samestep_adapters.datasets.parts.pieces import counted
 
 _CellsByName = dict[str, list[Any]]
@@ -152,7 +152,7 @@ class CsvFiles(LineFiles):
         readers = {name: Cells(self.config, name) for name in columns}
         if not (count := len(next(iter((columns := self._wanted_rows(columns, readers)).values()), ()))):
             return pa.table({})
-        refuse_foreign(list(columns), self.schema)
+        require_known_column(list(columns), self.schema)
         names, takes_all = self.schema.names, not (self.columns or self.declared)
         others = [name for name in columns if name not in names and takes_all]
         if others and any(name not in columns for name in names):

@@ -32,7 +32,7 @@ class Files(Part):
     def __init__(self, storage: Storage, builder: Any, features: Any, columns: list[str] | None) -> None:
         self.storage, self.config, self.columns = storage, builder.config, columns
         self.units = len(storage.sizes)
-        # Ranks may have folders of their own with equal names and sizes. Remote rows would cost too much to compare.
+        # Each rank's disk may hold other rows under the same names and sizes, so the ranks compare their first rows.
         self.may_split_by_rank = storage.is_local(0)
         self.declared = builder.config.features is not None
         self.features = features or features_of(self.infer_schema())
@@ -121,7 +121,7 @@ class LineFiles(Files):
         return io.TextIOWrapper(file, encoding, self.config.encoding_errors, newline)
 
     def chunks(self, file: IO[bytes], offset: int, size: int = CHUNK_BYTES) -> Iterator[tuple[bytes, int]]:
-        """Whole lines in UTF-8, not yet checked, from `offset` in that form; each with the offset that follows."""
+        """Chunks of whole lines from `offset` on, each with the offset after it. Both count the bytes of UTF-8."""
         if self._is_utf8() and self.config.encoding_errors in (None, "strict"):
             if not offset:
                 self._refuse_wide_text(file)
@@ -135,10 +135,8 @@ class LineFiles(Files):
         for chunk in lines:
             start, position = position, position + len(chunk)
             if position > offset:
-                yield (
-                    (chunk[max(offset - start, 0) :] if start or offset else chunk.removeprefix(codecs.BOM_UTF8)),
-                    position,
-                )
+                unread = chunk[max(offset - start, 0) :] if start or offset else chunk.removeprefix(codecs.BOM_UTF8)
+                yield unread, position
 
     def is_one_document(self, start: bytes) -> bool:
         """Whether a file that starts so is parsed whole, and so may be one line of any length."""

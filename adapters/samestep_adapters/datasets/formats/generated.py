@@ -74,7 +74,7 @@ def _refuse_casts(value: Any, feature: Any, path: str) -> None:
 
 
 def _hint(shard: Any) -> str | int:
-    """What tells a shard from others, and stays the same when files move."""
+    """A name for a shard that does not change when the files move."""
     if isinstance(shard, str | os.PathLike):
         return public(str(shard)).rpartition("/")[2]
     if isinstance(shard, datasets.Dataset):

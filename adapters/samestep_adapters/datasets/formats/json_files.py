@@ -52,7 +52,7 @@ class JsonFiles(LineFiles):
 
     @cached_property
     def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
-        """Format 1 cast each column to one type. Only reading all rows shows that this changed none of them."""
+        """Format 1 cast each column to one type. Small local files are read to see whether that changed a value."""
         if self.declared:
             return False
         if not self.storage.is_local(0) or self.storage.total_bytes > _MOST_BYTES_TO_COMPARE:

@@ -48,7 +48,7 @@ class Leaves:
         return reader
 
     def _found_features(self, builder: Any, path: str, columns: list[str] | None) -> Any:
-        """From all files of the split, of which a shuffle or `shard()` may have left this leaf a single one."""
+        """The features of the whole split, because a shuffle or `shard()` may have left the leaf only one file."""
         splits, stored = builder.config.data_files, path.rpartition("::")[2]
         split = next((name for name, files in splits.items() if len(splits) == 1 or stored in files), "")
         if (place := (id(builder), f"{split} {columns}")) not in self._features:

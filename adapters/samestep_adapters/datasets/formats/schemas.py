@@ -24,7 +24,7 @@ REMEDY = "Make the files agree, or declare `features`, or keep only the columns 
 
 
 def merged(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """A schema that fits all of these. Where none does the earlier type stays, and the later file keeps its own."""
+    """A schema that fits all of these. Where a column has no common type, it gets the first one."""
     fields: dict[str, pa.Field] = {}
     for field in (field for schema in schemas for field in schema):
         both = [pa.schema([fields.get(field.name, field)]), pa.schema([field])]
@@ -63,7 +63,7 @@ def is_guess(format_name: str, column: str, feature: Any) -> bool:
     return is_text and feature in [*map(Value, _GUESSED_FROM_TEXT), Json()]
 
 
-def refuse_foreign(names: list[str], schema: pa.Schema) -> None:
+def require_known_column(names: list[str], schema: pa.Schema) -> None:
     if not set(names) & set(schema.names):
         raise DataError(f"It has the columns {names}, and none of the data set's columns {schema.names}. {REMEDY}")
 
@@ -72,7 +72,7 @@ def conform(table: pa.Table, schema: pa.Schema, *, keep_others: bool) -> pa.Tabl
     """`table` in this schema, with nulls for a missing column. A column that the cast would change keeps its type."""
     if table.schema == schema:
         return table.replace_schema_metadata(schema.metadata)
-    refuse_foreign(table.column_names, schema)
+    require_known_column(table.column_names, schema)
     fields, columns = [], []
     for field in schema:
         column = table[field.name] if field.name in table.column_names else pa.nulls(len(table))
@@ -92,7 +92,7 @@ def cast(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """The columns of a declared schema, cast as `datasets` casts them, with nulls for a missing one."""
     if table.schema == schema:
         return pa.Table.from_arrays(table.columns, schema=schema)
-    refuse_foreign(table.column_names, schema)
+    require_known_column(table.column_names, schema)
     columns = []
     for field in schema:
         column = table[field.name] if field.name in table.column_names else pa.nulls(len(table))
@@ -107,7 +107,7 @@ def cast(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def for_format(table: pa.Table, *, is_table: bool) -> pa.Table:
-    """Tensors have one type for all numbers. A data frame or Arrow table has one for any column, or else JSON text."""
+    """Prepares columns of objects for `with_format`, which needs one type for each. JSON text is the last resort."""
     for place, field in enumerate(table.schema):
         if is_objects(field):
             column = as_numbers(table.column(place))

@@ -1,5 +1,6 @@
-"""The parts that a pipeline is rebuilt from. Each can go on from a mark without redoing the work before it.
+"""The parts that a pipeline is rebuilt from: readers of files, and steps over them.
 
+A part gives its rows in pieces. Each piece has a mark, from which reading can go on without redoing the work before it.
 Marks are saved in states, so their shapes are fixed. They hold nothing of `datasets`' own state, which loses rows.
 """
 
@@ -23,13 +24,13 @@ class Part(ABC):
 
     @abstractmethod
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
-        """The pieces after `mark`. Whoever runs user code first seeds the generators from `seed` and the place."""
+        """The pieces after `mark`. Before a part runs user code, it seeds the generators from `seed` and its place."""
 
     def name(self, unit: int) -> str:
         return self.children[0].name(unit)
 
     def locate(self, unit: int, row: int) -> tuple[str, int]:
-        """A name and a row number there. Only a part that keeps its rows in place can say more than the unit."""
+        """Where a row is stored: a file and the row's number in it, or else the unit and the number in that."""
         return self.name(unit), row
 
     def files(self) -> Sequence[tuple[str, str]]:

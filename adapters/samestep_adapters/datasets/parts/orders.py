@@ -1,4 +1,4 @@
-"""Parts whose order decides which rows there are. They give `datasets`' rows, without its threads and its state."""
+"""Parts whose order decides which rows there are. They give the rows that `datasets` does, and can resume."""
 
 import copy
 import itertools

@@ -20,7 +20,7 @@ def compact(runs: Sequence[Rows]) -> Rows:
 
 
 def counted(runs: Iterable[Rows], mark: int | None) -> Iterator[Piece]:
-    """Pieces of what can only be read from its start. The mark is a count of rows."""
+    """Pieces for a source that cannot seek. The mark counts rows, and a resume reads and drops that many."""
     count = 0
     with catching_up(mark or 0, " rows") as report:
         for rows in runs:
@@ -32,7 +32,7 @@ def counted(runs: Iterable[Rows], mark: int | None) -> Iterator[Piece]:
 
 @contextmanager
 def never_skipped(step: str) -> Iterator[None]:
-    """Keeps `skip_bad_units` from ending a unit whose rest holds good rows from other places."""
+    """Turns damage into an error that `skip_bad_units` does not skip, for a unit that is made of several files."""
     try:
         yield
     except Exception as error:
@@ -45,7 +45,7 @@ def never_skipped(step: str) -> Iterator[None]:
 
 
 class RowReader:
-    """Takes any number of rows from a reader's pieces. Its mark is the reader's, and the rows taken since."""
+    """Takes any number of rows from pieces. Its mark is that of the last whole piece, and the rows taken since."""
 
     def __init__(self, read: Callable[[Any], Iterator[Piece]], mark: Any) -> None:
         self._before: Any = mark[0] if mark else None

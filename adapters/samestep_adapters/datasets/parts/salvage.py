@@ -36,9 +36,9 @@ def changed_until_damage(change: Callable[[Rows], Rows], rows: Rows) -> Rows:
 
 
 def salvaged(read: Callable[[Any], Iterator[Piece]], mark: Any) -> Iterator[Piece]:
-    """A reader's pieces, then the rows that it was cut short after, then the damage.
+    """The pieces of `read`. If that raises `CutShort`, the good rows come as a last piece before the error.
 
-    The mark of those last rows is the mark before them and their number. No other mark is a dict.
+    That piece's mark is a dict, unlike any other: the mark before those rows, and their number.
     """
     before, skip = (mark["before"], mark["rows"]) if isinstance(mark, dict) else (mark, 0)
     try:

@@ -31,6 +31,7 @@ from samestep_adapters.datasets.pipelines.guesses import Guesses
 from samestep_adapters.datasets.pipelines.simplifying import simplified
 
 _PASSIVE = ("format", "rebatch", "select", "columns")
+"""The nodes that run no user code and keep every row."""
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,15 @@ class PartBuilder:
         self.root = root if self._keeps_shuffle else simplified(root)
 
     def plan(self, root: Node) -> Part:
-        """The parts for `self.root`, perhaps under a last format. Only that makes plain iteration ask for tables."""
+        """The parts for `self.root`, or for a format node over it."""
+        # A shuffle must get what it gets in plain iteration, which asks for tables only through a last format node.
         tables = bool(root.iter_arrow) and (kind(root) == "format" or not self._keeps_shuffle)
         return self._plan(root, _Needs(tables))
 
     def _plan(self, node: Node, needs: _Needs) -> Part:
         part = self._part(node, needs)
-        # A step that depends on the order would pick other rows from the dropped ones, such as held-out rows.
+        # The CSV rows that format 1 lost are read on their own. A step such as skip() would then pick other rows, and
+        # might train on held-out ones, so it gives none.
         if self._only_dropped and (_needs_order(node) or (kind(node) == "leaf" and part.label != "csv")):
             return Emptied(part)
         return part
@@ -112,7 +115,7 @@ class PartBuilder:
     def _passive(self, node: Node, needs: _Needs) -> Part:
         if kind(node) == "rebatch" and node.ex_iterable.iter_arrow:
             return self._plan(node.ex_iterable, needs)
-        # Tables can pass from node to node at any length. Rows are formatted in the batches that lie beneath.
+        # A node that gets tables can run alone. One that gives rows must run with the nodes that batch them.
         alone = needs.tables and node.ex_iterable.iter_arrow
         chain, child = (
             ([self.guesses.removed_from(node)], self._plan(node.ex_iterable, _below(node, needs)))
@@ -141,7 +144,7 @@ class PartBuilder:
             if needs.tables:
                 table_rows = next(each.batch_size for each in walk(node) if kind(each) == "rebatch")
                 if kind(node.ex_iterable) == "rebatch":
-                    child = Interleaved([child], EACH_ROW_ONCE, table_rows)  # Its pieces are datasets' tables.
+                    child = Interleaved([child], EACH_ROW_ONCE, table_rows)  # Cuts the tables as `datasets` does.
             return Buffered(child, node.buffer_size, node.generator, table_rows)
         self.shuffled = True
         if _is_seeded(node.generator, needs, "shuffle") and any(_topmost_in_order(node.ex_iterable)):

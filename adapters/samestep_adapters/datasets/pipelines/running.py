@@ -28,7 +28,7 @@ def collect(node: Node, as_tables: bool) -> Rows:
 
 
 def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0) -> Rows:
-    """`rows` after a chain of nodes, given from the top down. Only the top one may call a function."""
+    """`rows` after a chain of nodes, given from the top down. Only the top one may run user code."""
     node = _over(chain, rows)
     known = {name for each in chain[1:2] for name in getattr(each, "names", ())} - {FILTER_MASK}
     if kind(node) == "map" and node.remove_columns and known and known <= set(node.remove_columns):
