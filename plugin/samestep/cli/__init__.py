@@ -1,4 +1,4 @@
-"""The `samestep` command. A subcommand is a module whose `report` gives JSON, and whose `lines` word that."""
+"""The `samestep` command. Each subcommand is a module: `report` gives JSON, and `lines` turns that into text."""
 
 import json
 import logging

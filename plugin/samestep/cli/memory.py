@@ -48,7 +48,7 @@ def _open(stream: Stream, unit: int, size: int) -> tuple[int, int, int]:
         pieces = stream.read(unit, None, size=size, pass_index=0)
         rows = next((piece.rows for piece in pieces if len(piece.rows)), [])
         counts = len(pickle.dumps(rows)) if isinstance(rows, list) else rows.nbytes, len(rows)
-        # What closing frees, not what opening took: that may include imports and caches.
+        # Measure what closing frees, because opening may also import modules and fill caches.
         opened = _allocated()
         del pieces, rows
         return max(opened - _allocated(), 0), *counts

@@ -120,7 +120,7 @@ def _content(document: dict[str, Any], full: bool) -> str:
 
 
 def _grounds(report: dict[str, Any], options: Namespace) -> Iterator[str]:
-    """What the answer rests on."""
+    """The assumptions under which the answer holds."""
     steps, checkpoint = report["steps"], report["checkpoint"]
     if steps[0]["samples"]:
         yield f"Steps count from 1, rows from 0. This is the order under {report['framework']}, seed {report['seed']}."

@@ -1,7 +1,7 @@
-"""Puts back the batches that a script only looks at.
+"""Puts back the batches that a script takes without training on them: to peek at the data, or to evaluate.
 
-DeepSpeed's own loader starts again at every `for`, so scripts peek at it and evaluate on it. If that moved the loader,
-the data would depend on whether a restart came before the look or after it.
+DeepSpeed's own loader starts again at every `for`, so scripts do both. If that moved the loader, the data would depend
+on whether a restart came before such a look or after it.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from samestep.loader.base import BaseLoader
 
 
 class _Look(NamedTuple):
-    """Where an iterator began to hand out batches that no `engine.step()` has followed."""
+    """An iterator, with the loader's state and the count of batches before its first untrained batch."""
 
     reader: object
     state: dict[str, Any]
@@ -21,11 +21,12 @@ class _Look(NamedTuple):
 
 
 class Looks:
-    """A loader's `around`. Its public attributes count from the last optimizer step."""
+    """A loader's `around`, which notices looks. Its public attributes count from the last optimizer step."""
 
     batches: int
     """Handed out and not put back."""
     put_back: bool
+    """True if any batch was put back."""
     lost_epoch: bool
     """True if a loop ran to its end, and neither trained nor evaluated."""
 
@@ -47,17 +48,17 @@ class Looks:
         if self._evaluation:
             self._undo(loader, self._evaluation)
         else:
-            # The loop keeps its effect, so a script that only lists batches goes from epoch to epoch.
+            # A whole loop is not put back, so that a script that only lists batches gets from one epoch to the next.
             self.lost_epoch |= self._peek is not None and self.batches > self._peek.batches
             self.keep()
 
     @property
     def listing(self) -> bool:
-        """Whether more batches are out than one in hand, and not for an evaluation."""
+        """Whether the script has taken several batches, and not for an evaluation."""
         return self.batches > 1 and not self._evaluation
 
     def stepped(self, loader: BaseLoader) -> None:
-        """The engine has trained: on the batch that was in hand before an evaluation, or else on that loop's own."""
+        """Call it after `engine.step()`. If a training batch was taken before the open evaluation, undo the latter."""
         if self._evaluation and self._evaluation.batches > self._settled:
             self._undo(loader, self._evaluation)
         self.keep()
@@ -77,15 +78,15 @@ class Looks:
         if self._evaluation:
             self._undo(loader, self._evaluation)
         if not torch.is_grad_enabled():
-            # An earlier look stays open: it may be the batch that the training loop has in hand.
+            # An earlier batch is not put back, because the training loop may be about to train on it.
             self._evaluation = _Look(reader, loader.state_dict(), self.batches)
         elif not self._peek or self._peek.reader is not reader:
-            # Only once in a row, or a script that calls next(iter(loader)) until it likes a batch would never end.
+            # Put back only the first peek. A script may call next(iter(loader)) until it finds a batch that it likes.
             if self._peek and not self._peeked:
                 self._undo(loader, self._peek)
                 self._peeked = True
             self._peek = _Look(reader, loader.state_dict(), self.batches)
 
     def _undo(self, loader: BaseLoader, look: _Look) -> None:
-        type(loader).load_state_dict(loader, look.state)  # Past the hook's wrapper, for which a load is a restart.
+        type(loader).load_state_dict(loader, look.state)  # The hook's wrapper would take this for a restart.
         self.batches, self.put_back, self._evaluation = look.batches, True, None

@@ -1,4 +1,4 @@
-"""Who reads what under each of DeepSpeed's kinds of parallelism."""
+"""Which ranks read batches, and how many, under each of DeepSpeed's kinds of parallelism."""
 
 import math
 from dataclasses import dataclass

@@ -76,9 +76,9 @@ def start(
     if mode.pipeline:
         engine.set_dataiterator(_pipeline_batches(engine, loader))
     else:
-        # The engine leaves its throughput timer to whatever its `training_dataloader` is.
+        # The engine expects its `training_dataloader` to start the throughput timer.
         engine.register_forward_pre_hook(lambda *_: engine.tput_timer.start())
-    # What scripts use of DeepSpeed's loader or of a DataLoader. This one reshuffles without being told the epoch.
+    # Scripts expect these attributes of DeepSpeed's loader. set_epoch has nothing to do: the loader counts epochs.
     sampler = SimpleNamespace(set_epoch=lambda epoch: None)
     vars(loader).update(batch_size=engine.train_micro_batch_size_per_gpu(), data_sampler=sampler, sampler=sampler)
     if config.data is None and data is not loader:

@@ -40,7 +40,7 @@ class Steps:
         wrap(engine, "set_train_batch_size", self._resize)
         wrap(engine, "set_train_micro_batch_size", self._resize)
         for name in ("load_state_dict", "seek"):
-            # Weakly, or a loader that is kept would keep a discarded engine's GPU memory.
+            # A strong reference would let the loader keep a discarded engine's GPU memory alive.
             wrap(loader, name, functools.partial(_then_call, weakref.WeakMethod(self._restart)))
 
     @property
@@ -57,7 +57,7 @@ class Steps:
             self._follow_sizes()
 
     def state_to_save(self) -> dict[str, Any] | None:
-        """`state`, unless the script goes through the data without ever calling the engine's step."""
+        """`state`, or the loader's present state if the script only lists batches and has never trained."""
         untrained = self._fresh and not self._calls and self._looks.listing
         return self.loader.state_dict() if untrained else self.state
 
@@ -118,8 +118,8 @@ class Steps:
             unit, trained = "samples", self.loader.total_batch_size * batches
         except BatchSizeNotFoundError:
             unit, taken, trained = "batches", self._looks.batches, batches
-        # A batch that a later step drops is dropped after a resume too. One that is taken before the first step would
-        # be lost at every restart, so refuse that.
+        # Batches taken before the first step would be lost at every restart, so refuse them. Those that a later step
+        # drops are dropped after a resume too.
         if taken > trained and (self._fresh or self._looks.lost_epoch):
             raise ConfigError(
                 f"The script took {taken} {unit} from the loader for step {self.engine.global_steps}, which trained "
@@ -134,7 +134,7 @@ class Steps:
         self._looks.reset()
 
     def _restart(self) -> None:
-        # A job that is about to load a checkpoint need not be able to run the schedule's first sizes.
+        # Early sizes may not suit this rank count. That is no error yet, as a checkpoint may be loaded next.
         if self.schedule and not self._scheduled(self.loader.position) % self._micro_step_size():
             self._follow_schedule(self.loader.position)
         self._mark(fresh=True)

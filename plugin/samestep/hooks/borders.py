@@ -94,7 +94,7 @@ def _before_forward(model: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any,
     if positions is None or positions.ndim != 2 or generates or kwargs.get("attention_mask") is not None:
         return args, kwargs
     check_model(model)
-    # With the cache that a model makes by default, it does not look for borders.
+    # A model looks for borders only if it has no cache, and it makes one by default.
     added = {"use_cache": False} if hasattr(model.config.get_text_config(), "use_cache") else {}
     if uses_flash(model) and len(positions) > 1 and kwargs.get("cu_seq_lens_q") is None:
         added |= flash_borders(positions)

@@ -65,7 +65,7 @@ class LoadedCheckpoint:
         resume(loader, checkpoint, start_position, if_missing=advice, if_refused=remedy)
 
     def place_valid(self, loader: BaseLoader) -> None:
-        """Move the validation loader to Megatron's count. A saved state only spares a stream the replay."""
+        """Move the validation loader to Megatron's count. A saved state saves a stream from replaying up to it."""
         if self._saved and self._saved.valid:
             with suppress(StateError):  # As in Megatron, the validation data may change between runs.
                 loader.load_state_dict(self._saved.valid)

@@ -73,8 +73,8 @@ def read(file: Path) -> MegatronRecord:
 def written_around(folder: Path, saved: MegatronRecord) -> Iterator[None]:
     """Have the state on disk before Megatron writes its checkpoint, and so before it can call that complete.
 
-    Meanwhile the file waits beside the folder, which is left to Megatron to make: it takes one that is not empty for
-    a damaged checkpoint, and of non-persistent ones it would keep the new folder and delete the last complete one.
+    The file waits beside the folder until Megatron has saved. Megatron must make the folder itself: it takes one that
+    is not empty for a damaged checkpoint, and for non-persistent ones it would delete the last complete one instead.
     """
     waiting = _waiting(folder)
     partial = waiting.with_suffix(".partial")

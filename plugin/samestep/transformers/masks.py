@@ -9,7 +9,7 @@ from samestep.sources.opening import open_data
 
 
 class WithMasks(Indexed):
-    """A table with its masks, known by the columns that the model takes: states saved without the masks still fit."""
+    """A table with its mask columns. Its identity leaves them out, so a state saved without them still fits."""
 
     def __init__(self, masked: Any, bare: Any) -> None:
         rows, known = open_data(masked), open_data(bare)
