@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from samestep import BatchLayout, Topology, prepare
+from tests.support.epochs import across_epochs
 
 
 @cache
@@ -101,10 +102,7 @@ def saved(loader):
 
 def take(loader, count):
     """The next batches, across epochs."""
-    batches = []
-    while len(batches) < count:
-        batches += islice(loader, count - len(batches))
-    return batches
+    return list(islice(across_epochs(loader), count))
 
 
 def flat(nested):

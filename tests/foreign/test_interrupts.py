@@ -14,6 +14,7 @@ from samestep import ConfigError, DataError, prepare
 from tests.foreign import ways
 from tests.foreign.helpers import TokenBudget, over, plain, take
 from tests.foreign.test_resume import Restless, seeded
+from tests.support.epochs import across_epochs
 from tests.support.faults import Holed, at_call, interrupt, picky, train
 from tests.support.ranks import run_processes, run_threads
 
@@ -30,9 +31,7 @@ LOADERS = STREAMS | {
 
 
 def endless(loader):
-    while True:
-        for batch in loader:
-            yield loader.epoch, loader.position, batch
+    return ((loader.epoch, loader.position, batch) for batch in across_epochs(loader))
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

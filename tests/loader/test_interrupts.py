@@ -12,6 +12,7 @@ import torch
 
 from samestep import DataError, Loader, Pack, SamestepError, StateError, mix
 from tests.support.data import Files, NoisyRows, document, samples_of
+from tests.support.epochs import across_epochs
 from tests.support.faults import at_call, interrupt
 
 ROWS = [document(n) for n in range(37)]
@@ -37,9 +38,7 @@ LOADERS = {
 
 
 def endless(loader):
-    while True:
-        for batch in loader:
-            yield loader.epoch, loader.position, samples_of(batch)
+    return ((loader.epoch, loader.position, samples_of(batch)) for batch in across_epochs(loader))
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

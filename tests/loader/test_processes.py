@@ -22,6 +22,7 @@ from tests.support.data import (
     parquet_stream,
     samples_of,
 )
+from tests.support.epochs import across_epochs
 from tests.support.ranks import run_processes
 
 
@@ -46,7 +47,7 @@ def train(folder, job, batches, states):
         with job.loader(data, **options) as loader:
             if states:
                 loader.load_state_dict(states[name])
-            endless = (batch for _ in range(batches) for batch in loader)
+            endless = across_epochs(loader)
             results[name] = [samples_of(batch) for batch in islice(endless, batches)], loader.state_dict()
     return results
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Sized
 from dataclasses import dataclass
 from itertools import accumulate, chain, islice
 
@@ -13,6 +14,7 @@ from datasets import load_dataset
 
 from samestep import Loader
 from samestep.sources import Piece, Stream
+from tests.support.epochs import across_epochs
 from tests.support.ranks import run_threads
 
 
@@ -114,6 +116,15 @@ def through_json(state):
     return json.loads(json.dumps(state, sort_keys=True))
 
 
+def pass_starts(data, pack=None, skip=(), skip_bad_units=False, **_):
+    """A function from a pass's number to the position where it begins. None if counting rows does not tell."""
+    if pack or skip_bad_units or not isinstance(data, Files | Sized):
+        return None
+    rows = len(data.ids() if isinstance(data, Files) else data)
+    skipped = {index for start, stop in skip for index in range(start, stop)}
+    return lambda number: number * rows - sum(index < number * rows for index in skipped)
+
+
 @dataclass
 class Job:
     """A way to run training: it must not influence the order."""
@@ -139,7 +150,7 @@ class Job:
                 if state:
                     loader.load_state_dict(through_json(state))
                     assert loader.state_dict() == state
-                endless = (batch for _ in range(10**6) for batch in loader)
+                endless = across_epochs(loader, pass_starts(data, **options))
                 return [samples_of(batch) for batch in islice(endless, batches)], loader.state_dict()
 
         per_rank, states = zip(*run_threads(self.ranks, rank), strict=True)

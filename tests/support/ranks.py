@@ -9,15 +9,18 @@ import tempfile
 import threading
 import time
 import traceback
+from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch.distributed as dist
 
-from samestep import SamestepError, Topology
-from samestep.runtime.exchange import Exchange
+from samestep import Topology
+from samestep.runtime.exchange import GlooExchange
 
 SLOW_IMPORTS = ("torch", "samestep.loader.loader", "datasets", "deepspeed", "accelerate", "transformers.trainer")
 
@@ -71,62 +74,88 @@ def _rank_main(rank, size, port, environment, folder, function, args):
 def run_threads(size, function):
     """Each rank's result of `function(topology)`.
 
-    Only one rank runs at a time, and they take turns at collectives, because they share the random generators.
+    The ranks use the real exchange, with queues in place of gloo's sockets. Only one rank runs at a time, until it
+    has to wait for a message, because they share the random generators.
     """
-    board = _Board(size)
+    network = _Network(size)
 
     def rank_main(rank):
-        try:
-            with board.turn:
-                return function(_ThreadTopology(rank, size, board=board))
-        except BaseException:
-            board.barrier.abort()
-            raise
+        with network.turn:
+            try:
+                return function(_ThreadTopology(rank, size, network=network))
+            finally:
+                network.ended.add(rank)
+                for mail in network.mail:
+                    mail.notify()
 
     with ThreadPoolExecutor(size) as pool:
         futures = [pool.submit(rank_main, rank) for rank in range(size)]
     errors = [future.exception() for future in futures if future.exception()]
     if errors:
-        raise min(errors, key=lambda error: isinstance(error, threading.BrokenBarrierError))
+        raise min(errors, key=lambda error: isinstance(error, _PeerEnded))
     return [future.result() for future in futures]
 
 
-class _Board:
-    def __init__(self, size):
-        self.turn, self.barrier, self.posts = threading.Lock(), threading.Barrier(size, timeout=120), [None] * size
+class _PeerEnded(BaseException):
+    """The sender has returned or failed. This is no `Exception`, so that the loader does not handle it."""
 
-    def share(self, rank, value):
-        self.posts[rank] = pickle.dumps(value)
-        self.turn.release()
-        try:
-            self.barrier.wait()
-            posts = list(self.posts)
-            self.barrier.wait()
-        finally:
-            self.turn.acquire()
-        return [pickle.loads(post) for post in posts]
+
+class _Network:
+    def __init__(self, size):
+        self.turn, self.queues, self.ended = threading.Lock(), defaultdict(deque), set()
+        self.mail = [threading.Condition(self.turn) for _ in range(size)]
+
+
+@dataclass
+class _Group:
+    """The calls of a gloo process group that the exchange makes."""
+
+    network: _Network
+    rank: int
+    channel: str
+
+    def send(self, tensors, peer, tag):
+        self.network.queues[self.channel, self.rank, peer, tag].append(tensors[0].clone())
+        self.network.mail[peer].notify()
+        return SimpleNamespace(wait=lambda: None)
+
+    def recv(self, tensors, peer, tag):
+        network, queue = self.network, self.network.queues[self.channel, peer, self.rank, tag]
+
+        def wait():
+            answered = network.mail[self.rank].wait_for(lambda: queue or peer in network.ended, 120)
+            assert answered, "the ranks wait for each other"
+            if not queue:
+                raise _PeerEnded(f"rank {self.rank} waits for rank {peer}, which has ended")
+            tensors[0].copy_(queue.popleft().view_as(tensors[0]))
+
+        return SimpleNamespace(wait=wait)
+
+    def alltoall_base(self, incoming, outgoing, *_):
+        for peer, each in enumerate(outgoing):
+            self.send([each], peer, "all to all")
+        for peer, each in enumerate(incoming):
+            self.recv([each], peer, "all to all").wait()
+        return SimpleNamespace(wait=lambda: None)
 
 
 @dataclass(frozen=True)
 class _ThreadTopology(Topology):
-    board: _Board = None
+    network: _Network = None
 
     def connect(self, timeout, channel=""):
-        return _ThreadExchange(self.rank, self.size, self.board)
+        if self.size == 1:
+            return super().connect(timeout, channel)
+        return _ThreadExchange(_Group(self.network, self.rank, channel), self.size)
 
 
-@dataclass
-class _ThreadExchange(Exchange):
-    rank: int = 0
-    size: int = 1
-    board: _Board = None
+class _ThreadExchange(GlooExchange):
+    def __init__(self, group, size):
+        super().__init__(tuple(range(size)), group.rank, 120, group.channel)
+        self.group = group
 
-    def all_gather(self, value):
-        values = self.board.share(self.rank, value)
-        for each in values:
-            if isinstance(each, SamestepError):
-                raise each
-        return values
+    def _connected(self):
+        return nullcontext(self.group)
 
-    def all_to_all(self, values):
-        return [sent[self.rank] for sent in self.board.share(self.rank, values)]
+    def still_working(self):
+        """Silent, because the clock must not decide when another rank gets its turn."""
