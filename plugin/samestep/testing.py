@@ -96,12 +96,13 @@ def _check_split(make: Callable[[int, int], Any], size: int, ranks: Sequence[lis
 
 
 def _check_portable(make: Callable[[int, int], Any], size: int, other: int) -> None:
-    """From each state that is accepted on `other` ranks, the next samples are those of the unbroken run."""
+    """States must resume on `other` ranks, and the next samples must be those of the unbroken run."""
     loaders = [_loader(make, rank, size) for rank in range(size)]
     states, steps = [loaders[0].state_dict()], []
     for batches in zip(*loaders, strict=False):
         steps.append([index for batch in batches for index in batch])
         states.append(loaders[0].state_dict())
+    compared = False
     # `other` micro-steps of the first run hold as many samples as `size` of the second, at equal batch sizes.
     for done, state in enumerate(states[: max(len(steps) - other, 0)]):
         resumed = [_loader(make, rank, other) for rank in range(other)]
@@ -109,7 +110,7 @@ def _check_portable(make: Callable[[int, int], Any], size: int, other: int) -> N
             for loader in resumed:
                 loader.load_state_dict(state)
         except StateError:
-            continue
+            continue  # A sampler may be able to start only at some places.
         expected = [index for step in steps[done : done + other] for index in step]
         count, rest = divmod(len(expected), resumed[0].total_batch_size)
         got = [index for loader in resumed for batch in islice(loader, count) for index in batch]
@@ -117,6 +118,13 @@ def _check_portable(make: Callable[[int, int], Any], size: int, other: int) -> N
             bool(rest) or sorted(got) == sorted(expected),
             f"the order is said to be portable, but {other} ranks go on with {got} where {size} had {expected}",
         )
+        compared |= done > 0 and not rest
+    _expect(
+        compared,
+        f"the order is said to be portable, but no state from within an epoch on {size} ranks resumes on {other}. "
+        "Check that `settings` does not depend on the rank count, and that the sampler has several times "
+        "`granularity` indices",
+    )
 
 
 def _length(loader: BaseLoader) -> int | None:

@@ -30,6 +30,11 @@ class Buckets:
         return ([i, i + 1] for i in range(self.rank * share, (self.rank + 1) * share, 2))
 
 
+class Stripes(Buckets):
+    def __iter__(self):
+        return ([i, i + 1] for i in range(2 * self.rank, 24, 2 * self.world))
+
+
 def package_files(name, source):
     return {
         f"{name}.py": source,
@@ -75,6 +80,13 @@ def test_the_contract_check_finds_an_order_that_is_not_portable(site):
     unpack(site, "boastful", portable=True)
     with pytest.raises(AssertionError, match="said to be portable"):
         check_sampler(Buckets)
+
+
+@pytest.mark.parametrize("obstacle", ["granularity=1000", "settings={'ranks': sampler.world}"])
+def test_the_contract_check_fails_a_portable_order_whose_states_are_all_refused(site, obstacle):
+    unpack(site, "boastful", claim="Stripes", portable=f"True, {obstacle}")
+    with pytest.raises(AssertionError, match="no state from within an epoch on 1 ranks resumes on 2"):
+        check_sampler(Stripes, (1, 2))
 
 
 @pytest.mark.parametrize(
