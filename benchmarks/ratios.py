@@ -3,10 +3,13 @@
 import operator
 from typing import NamedTuple
 
+from benchmarks.setting import MICRO_BATCH
+
 _TESTS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt, "=": operator.eq}
 _UNITS = {  # For each figure, what it is multiplied by for show, and its unit.
     "rate": (1e-6, " M tokens/s"),
     "sample_us": (1, " µs"),
+    "batch_us": (1, " µs"),
     "step_us": (1, " µs"),
     "seconds": (1, " s"),
     "cpu_seconds": (1, " s"),
@@ -26,6 +29,7 @@ def best(runs):
     if "tokens" in figures:
         figures["rate"] = figures["tokens"] / figures["cpu_seconds"]
         figures["sample_us"] = figures["cpu_seconds"] / figures["samples"] * 1e6
+        figures["batch_us"] = figures["sample_us"] * MICRO_BATCH
     return figures
 
 

@@ -111,9 +111,8 @@ TARGETS = [
         inverse=True,
     ),
     _own("Shuffled start at 100M samples, memory", "megatron_data.samestep_start", "peak_mib", ("<", 50)),
-    _compare(
-        "`prepare`, CPU per sample", "foreign.prepare", "foreign.dataloader", "DataLoader", "sample_us", ("≤", 1.05)
-    ),
+    _compare("`prepare`, CPU per sample", "foreign.prepare", "foreign.dataloader", "DataLoader", "sample_us"),
+    _own("`prepare`, CPU per batch, with the DataLoader's own", "foreign.prepare", "batch_us", ("≤", 150)),
     _compare("Distinct files per step", "shuffle.samestep", "shuffle.datasets", "datasets", "files", ("≥", 1)),
     _compare(
         "Distinct files per step", "shuffle.samestep", "shuffle.datasets_tuned", "datasets, tuned", "files", ("≥", 1)

@@ -1,6 +1,9 @@
 """The benchmark page's arithmetic and text, on made-up figures. Nothing is timed here."""
 
+import ast
 import tomllib
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 
@@ -20,7 +23,7 @@ def render(runs, explanations=None):
 
 def test_a_case_counts_with_its_cheapest_run():
     figures = best(passes(3, 2, 4))
-    assert (figures["rate"], figures["sample_us"]) == (60e6, 2000)
+    assert (figures["rate"], figures["sample_us"], figures["batch_us"]) == (60e6, 2000, 16000)
 
 
 @pytest.mark.parametrize(
@@ -69,3 +72,14 @@ def test_rows_have_names_of_their_own_and_each_explanation_belongs_to_one():
     assert len(set(names)) == len(names)
     for beginning in tomllib.loads((page.HERE / "explanations.toml").read_text(encoding="utf-8")):
         assert any(name.startswith(beginning) for name in names), beginning
+
+
+def test_all_that_the_benchmarks_import_from_samestep_exists():
+    """The cases need the peers' packages, so the suite cannot import them."""
+    trees = [ast.parse(path.read_text(encoding="utf-8")) for path in page.HERE.rglob("*.py")]
+    imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    for node in imports:
+        if node.module.startswith("samestep"):
+            assert all(hasattr(import_module(node.module), each.name) for each in node.names), ast.unparse(node)
+        elif node.module.startswith("tests"):
+            assert find_spec(node.module), ast.unparse(node)
