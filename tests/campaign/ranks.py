@@ -61,7 +61,7 @@ def _loader(folder, size, topology):
 def _measure(report, folder):
     rank, size, world, cost = dist.get_rank(), dist.get_world_size(), Topology.of(), Counter()
     store = dist.distributed_c10d._get_default_store()
-    with _loader(folder, size, _MeteredTopology(rank, size, world.members, cost)) as loader:
+    with _loader(folder, size, _MeteredTopology(rank, size, world.members, cost=cost)) as loader:
         dist.barrier()
         keys = store.num_keys()
         batches, per_round = iter(loader), BLOCK_ROWS // MICRO_BATCH_SIZE
@@ -82,10 +82,13 @@ def _measure(report, folder):
 class _MeteredTopology(Topology):
     cost: Counter = field(default_factory=Counter)
 
-    def connect(self, timeout):
+    def connect(self, timeout, channel=""):
+        if channel:  # The ranks' talk about failed batches runs on a thread, where the barriers would cross.
+            return super().connect(timeout, channel)
         before = _sockets()
         with _metered(self.cost, "connect", []):
             exchange = super().connect(timeout)
+            exchange.all_gather(None)  # The sockets open at the first call.
         return _MeteredExchange(exchange, self.rank, self.size, self.cost, _sockets() - before)
 
 

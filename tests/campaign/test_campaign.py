@@ -18,6 +18,13 @@ def test_runs_killed_at_random_deliver_the_unbroken_runs_samples(pytestconfig):
         assert line in result.stdout
 
 
+def test_the_cost_of_the_exchange_is_measured(pytestconfig):
+    command = [sys.executable, "-m", "tests.campaign", "ranks", "2"]
+    result = subprocess.run(command, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "all_to_all: KiB sent" in result.stdout
+
+
 def test_the_campaign_notices_a_repeated_or_a_missing_batch(tmp_path):
     data, order = write_corpus(tmp_path), Order("parquet", {}, skip=[(3, 5)])
     samples = order.unbroken(data, 12)
