@@ -1,5 +1,7 @@
 """Goes through a loader's epochs as a training script does, and fails if one of them ends early."""
 
+from samestep import Loader
+
 
 def across_epochs(loader, samples_before_pass=None):
     """The loader's batches, without end.
@@ -12,7 +14,7 @@ def across_epochs(loader, samples_before_pass=None):
             count += 1
             if count == 1 and "batches_in_epoch" in before:
                 length = _length(loader)
-            if before["kind"] == "Loader" and count == loader.grad_accum_steps + 1:
+            if isinstance(loader, Loader) and count == loader.grad_accum_steps + 1:
                 assert loader.fractional_epoch >= loader.epoch, "the epoch before ended ahead of its pass"
             yield batch
         assert not loader.repeat, "a loader that repeats has ended"
