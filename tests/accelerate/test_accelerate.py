@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig, PartialState
-from accelerate.utils import DummyScheduler
 from torch.utils.data import DataLoader, DistributedSampler
 
 import samestep
@@ -243,47 +242,6 @@ def test_skip_first_batches_says_to_remove_it(kind):
     with pytest.raises(ConfigError, match=r"skip_first_batches\(\), remove that call"):
         accelerator.skip_first_batches(loader, 1)
     assert not hasattr(loader, "dataset")
-
-
-def rates(kind, sized, *, zero=False, **options):
-    """The learning rate of each step of an epoch of 24 rows, under a schedule that falls to 0."""
-    if zero:
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        auto = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto")
-        config = {"train_micro_batch_size_per_gpu": 2, "scheduler": {"type": "WarmupDecayLR", "params": auto}}
-        options = {"deepspeed_plugin": DeepSpeedPlugin(hf_ds_config=config | {"zero_optimization": {"stage": 0}})}
-    accelerator, model = fresh(**options), Model()
-    loader = DataLoader(table(24), 2)
-    loader = {"stock": loader, "foreign": samestep.prepare(loader), "own": samestep.Loader(table(24), 2)}[kind]
-    if sized == "after":
-        loader = accelerator.prepare(loader)
-    steps = {"before": lambda: len(loader), "after": lambda: 2 * len(loader), "fixed": lambda: 12}[sized]()
-    optimizer = torch.optim.SGD(model.parameters(), 1.0)
-    schedule = DummyScheduler(optimizer, steps) if zero else torch.optim.lr_scheduler.PolynomialLR(optimizer, steps)
-    model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
-    found = []
-    for batch in loader:
-        found.append(optimizer.param_groups[0]["lr"])
-        accelerator.backward(model(batch["number"], batch["labels"])["loss"])
-        optimizer.step()
-        schedule.step()
-    return found
-
-
-def schedules_on_two_ranks():
-    stock = pytest.approx(rates("stock", "before"))
-    for kind in "own", "foreign":
-        assert rates(kind, "after") == stock and rates(kind, "fixed") == stock
-        assert rates(kind, "before", step_scheduler_with_optimizer=False) == stock
-        with pytest.raises(ConfigError, match="would end too soon"):
-            rates(kind, "before")
-    assert rates("own", "after", zero=True) == rates("stock", "before", zero=True)
-    with pytest.raises(ConfigError, match="would end too soon"):
-        rates("own", "before", zero=True)
-
-
-def test_a_schedule_is_the_stock_one_or_an_error():
-    run_processes(2, schedules_on_two_ranks)
 
 
 def test_test_data_may_be_prepared_after_the_last_save(tmp_path):

@@ -49,7 +49,7 @@ class _Tie:
 
     def __init__(self, accelerator: Any, loader: BaseLoader) -> None:
         self.accelerator, self._own_steps = accelerator, loader.grad_accum_steps
-        self._guard = ScheduleGuard(accelerator) if loader.length_was_asked else None
+        self._guard = ScheduleGuard(accelerator, len(loader)) if loader.length_was_asked and not loader.repeat else None
         if requires_borders(loader):
             check_parallelism(accelerator)
         follow_mesh(accelerator, loader)
