@@ -111,6 +111,15 @@ def test_trainer_trains_and_evaluates_on_the_answers_alone(tmp_path, collator):
     assert_only_answers_count(trained_on(tmp_path, table, collator, train_sampling_strategy="group_by_length"))
 
 
+@pytest.mark.parametrize("form", [None, "torch"])
+def test_a_mask_that_the_tables_format_hides_counts_as_it_does_in_trl(tmp_path, form):
+    table = datasets.Dataset.from_list(chats(length=6, labels=True)).with_format(form, ["input_ids", "labels"])
+    for options in {}, {"remove_unused_columns": False}, {"section": {"pack": {"seq_length": 8}}}:
+        batches = trained_on(tmp_path, table, **options)
+        assert_only_answers_count(batches)
+        assert "completion_mask" not in batches[0]
+
+
 @pytest.mark.parametrize("kind", ["packed", "table"])
 def test_a_state_saved_while_masks_were_ignored_goes_on_with_them(tmp_path, kind):
     """golden_masks.json has states of format 1, and the tokens that followed them. Never change it."""
@@ -122,6 +131,18 @@ def test_a_state_saved_while_masks_were_ignored_goes_on_with_them(tmp_path, kind
     batches = list(loader)
     assert [batch["input_ids"].tolist() for batch in batches] == tokens
     assert_only_answers_count(batches)
+
+
+def test_a_packed_state_saved_while_the_format_hid_the_mask_goes_on_with_it(tmp_path):
+    """golden_hidden_mask.json is a state of format 1, after one sample. Never change it."""
+    ids = [list(range(n, n + 4)) for n in range(12)]
+    table = datasets.Dataset.from_dict({"input_ids": ids, "labels": ids, "completion_mask": [[0, 0, 1, 1]] * 12})
+    table, args = table.with_format("torch", ["input_ids", "labels"]), arguments(tmp_path)
+    loader = Trainer(model_of("llama"), args, None, table, samestep={"pack": {"seq_length": 6}}).get_train_dataloader()
+    loader.load_state_dict(json.loads(Path(__file__).with_name("golden_hidden_mask.json").read_text()))
+    batch = next(iter(loader))
+    assert batch["input_ids"][0].tolist() == [2, 3, 3, 4, 5, 6]
+    assert batch["labels"][0].tolist() == [-100, 3, -100, -100, 5, 6]
 
 
 def under_deepspeed():

@@ -21,6 +21,8 @@ class Source(ABC):
     """True if reading runs no user code, draws no random number and is safe in threads. It is then not seeded."""
     recognises_itself: bool = False
     """True if `identity` and `matches` may run in the training process even where workers do the reading."""
+    values_changed_since_format_1: bool = False
+    """True if the release that saved states of format 1 read other values. Its digests are then not compared."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
@@ -75,8 +77,6 @@ class Stream(Source):
     """True if the user had made the stream repeat for ever, and the repeating was left to samestep."""
     marks_fit_any_size: bool = False
     """True if `read` can go on from a mark with another `size`. The good rows just before damage are then kept too."""
-    values_changed_since_format_1: bool = False
-    """True if the release that saved states of format 1 read other values. Its digests are then not compared."""
 
     @abstractmethod
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:

@@ -133,6 +133,7 @@ class IndexedAsStream(Stream):
         self._source, self._seed = source, seed
         self.pure, self.marks_fit_any_size = source.pure, True
         self.recognises_itself = source.recognises_itself
+        self.values_changed_since_format_1 = source.values_changed_since_format_1
         self.units = min(-(-len(source) // 256), 1024)
 
     def shuffled_by(self, seed: int) -> Stream:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import transformers
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 from transformers.trainer_pt_utils import BatchRebalanceSampler
-from transformers.trainer_utils import has_length
+from transformers.trainer_utils import RemoveColumnsCollator, has_length
 
 from samestep.accelerate.mesh import follow_mesh, topology_of
 from samestep.config.build import build_loader
@@ -29,7 +29,7 @@ from samestep.rows.labels import MASKS, collate_checked
 from samestep.transformers.evaluation import Evaluation, for_evaluation
 from samestep.transformers.framework import FRAMEWORK
 from samestep.transformers.integers import integer_columns, only_columns
-from samestep.transformers.masks import WithMasks
+from samestep.transformers.masks import WithMasks, shown_columns, with_masks
 from samestep.transformers.packed import PackedCollator, check_trainer
 from samestep.transformers.progress import Progress
 from samestep.transformers.saved import KEY
@@ -80,13 +80,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 return super()._get_dataloader(dataset, description, batch_size, sampler_fn, False, dataloader_key)
             config, dataset = for_evaluation(config, dataset)
         data, collator = dataset, self._get_collator_with_removed_columns(self.data_collator, description=description)
-        if _is_table(dataset) and not (config.tokenizer or config.pack):
-            data = bare = self._remove_unused_columns(dataset, description=description)
-            if masks := [name for name in MASKS if name in dataset.column_names and name not in bare.column_names]:
-                dataset = dataset.select_columns([*bare.column_names, *masks])
-                data = WithMasks(dataset, bare)
+        if _is_table(dataset) and not config.tokenizer:
+            bare = dataset if config.pack else self._remove_unused_columns(dataset, description=description)
+            if (masked := with_masks(dataset, bare)) is None:
+                data, dataset, collator = bare, bare, self.data_collator
             else:
-                dataset, collator = bare, self.data_collator
+                data, dataset = WithMasks(masked, bare), masked
+                if shown_columns(bare) != bare.column_names:
+                    collator = RemoveColumnsCollator(self.data_collator, shown_columns(bare))
 
         workers = {
             "num_workers": args.dataloader_num_workers,
