@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch.utils.data import default_collate
 
-from samestep.megatron.batches import Array, BatchForm
+from samestep.hooks.gpt_batches import Array, BatchForm
 from samestep.order.arrays import Ints
 from samestep.sources import DataAdapter, Indexed
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import samestep
 from samestep import ConfigError, StateError
 from samestep.accelerate import prepare
-from samestep.accelerate.mesh import topology_of
+from samestep.hooks.accelerator.mesh import topology_of
 from tests.support.ranks import run_processes
 from tests.transformers.jobs import ROWS, Model, forget_accelerate, steps_of, stream, table
 

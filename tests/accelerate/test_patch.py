@@ -7,7 +7,7 @@ import pytest
 from accelerate import Accelerator
 
 import samestep
-from samestep.accelerate.internals import PREPARING
+from samestep.hooks.accelerator.internals import PREPARING
 from tests.accelerate.test_accelerate import fresh
 
 SCRIPTS = {

@@ -15,7 +15,8 @@ from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
 from torch.utils.data import default_collate
 
 import samestep
-from samestep.megatron.batches import BatchForm, TokenRows
+from samestep.hooks.gpt_batches import BatchForm
+from samestep.megatron.batches import TokenRows
 from samestep.sources.opening import open_data
 from samestep_adapters.megatron_datasets import GPTSamples
 from tests.megatron.data import EOD, parquet_stream

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import samestep
-from samestep.megatron.batches import BatchForm, TokenRows
+from samestep.hooks.gpt_batches import BatchForm
+from samestep.megatron.batches import TokenRows
 
 EOD = 9
 

@@ -6,10 +6,10 @@ from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from samestep.accelerate import internals
 from samestep.accelerate.framework import state_file
 from samestep.accelerate.schedules import steps_done
 from samestep.errors import StateError
+from samestep.hooks.accelerator import internals
 from samestep.hooks.resume import Checkpoint, read_state_file, resume
 from samestep.loader.base import BaseLoader
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from samestep.accelerate.internals import PREPARING
+from samestep.hooks.accelerator.internals import PREPARING
 
 
 def install(module: Any) -> None:

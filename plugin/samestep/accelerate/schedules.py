@@ -13,8 +13,8 @@ from accelerate.utils import DeepSpeedSchedulerWrapper
 from torch.optim.lr_scheduler import CyclicLR
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from samestep.accelerate import internals
 from samestep.errors import ConfigError
+from samestep.hooks.accelerator import internals
 
 
 class ScheduleGuard:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from samestep.accelerate import internals
 from samestep.accelerate.checkpoints import LoaderStates, TiedLoader
-from samestep.accelerate.gathering import announce, mend_gathering
-from samestep.accelerate.mesh import follow_mesh
 from samestep.accelerate.schedules import ScheduleGuard
 from samestep.checks import whole_number
 from samestep.errors import ConfigError
+from samestep.hooks.accelerator import internals
+from samestep.hooks.accelerator.gathering import announce, mend_gathering
+from samestep.hooks.accelerator.mesh import follow_mesh
 from samestep.hooks.borders import check_parallelism, keep_borders, requires_borders
 from samestep.loader.base import BaseLoader
 

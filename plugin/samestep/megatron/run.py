@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from samestep.errors import TopologyError
-from samestep.megatron.batches import NO_PAD, BatchForm
+from samestep.hooks.gpt_batches import NO_PAD, BatchForm
 from samestep.runtime.topology import Topology
 
 # From 0.21 on, the run config is the authority and the arguments may be out of date.

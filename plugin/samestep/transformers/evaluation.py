@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from samestep.accelerate.gathering import announce, mend_gathering
 from samestep.config.model import Config
 from samestep.errors import ConfigError
+from samestep.hooks.accelerator.gathering import announce, mend_gathering
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
 from samestep.order.keys import key

@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler, Sequent
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 from transformers.trainer_utils import RemoveColumnsCollator, has_length
 
-from samestep.accelerate.mesh import follow_mesh, topology_of
 from samestep.config.build import build_loader
 from samestep.config.model import SECTION, Config, parse_config, read_config
 from samestep.errors import ConfigError
+from samestep.hooks.accelerator.mesh import follow_mesh, topology_of
 from samestep.hooks.borders import keep_borders, pretrained_models, requires_borders
 from samestep.hooks.framework import Launch
 from samestep.hooks.section import has_section

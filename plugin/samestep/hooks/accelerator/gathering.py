@@ -8,8 +8,8 @@ from typing import Any
 
 from accelerate.utils import recursively_apply
 
-from samestep.accelerate import internals
 from samestep.errors import ConfigError
+from samestep.hooks.accelerator import internals
 from samestep.loader.base import BaseLoader
 from samestep.rows.nested import join
 

@@ -1,4 +1,4 @@
-"""All of Accelerate's private names that the hook uses."""
+"""All of Accelerate's private names that the hooks use."""
 
 from typing import Any
 

@@ -1,0 +1,1 @@
+"""Working with an `Accelerator`, which the Accelerate hook and the Trainer hook both do."""
