@@ -68,7 +68,7 @@ def _check_rank(make: Callable[[int, int], Any], rank: int, size: int) -> list[l
     for done, state in enumerate(states):
         resumed = _loader(make, rank, size)
         resumed.load_state_dict(state)
-        resumed.repeat = True
+        resumed.change_settings(repeat=True)
         rest = list(islice(resumed, len(batches) - done))
         _expect(rest == batches[done:], f"after {done} batches {where}, a resume gives {rest}, not {batches[done:]}")
     return epochs[0]

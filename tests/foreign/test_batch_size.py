@@ -145,9 +145,9 @@ class OwnIteration(DataLoader):
             {},
             "batch_sampler=",
         ),
-        (plain(4, 2), {"batch_size": 0}, "batch_size must be"),
-        (plain(4, 2), {"seed": -1}, "seed must be"),
-        (plain(4, 2), {"split_batches": "no"}, "split_batches must be True or False"),
+        (plain(4, 2), {"batch_size": 0}, "'batch_size' must be"),
+        (plain(4, 2), {"seed": -1}, "'seed' must be"),
+        (plain(4, 2), {"split_batches": "no"}, "'split_batches' must be true or false"),
         (plain(4, 2), {"lanes": 2}, "only on a stream"),
     ],
 )

@@ -219,7 +219,7 @@ def test_too_little_data_is_an_error_unless_it_is_repeated():
     loader = prepare(plain(4, 2, drop_last=True), grad_accum_steps=3)
     with pytest.raises(DataError, match="2 batches for each rank, fewer than one step of 3"):
         list(loader)
-    loader.repeat = True
+    loader.change_settings(repeat=True)
     assert [batch[0] for batch, _ in zip(loader, range(5), strict=False)] == [0, 2, 0, 2, 0]
 
 

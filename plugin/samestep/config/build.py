@@ -13,7 +13,6 @@ from samestep.foreign.adapters import loader_adapter
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
 from samestep.order.mixing import mix
-from samestep.order.packing import Pack
 from samestep.runtime.topology import Topology
 from samestep.transforms.tokenizing import tokenize
 
@@ -51,8 +50,6 @@ def build_loader(
     if micro_batch_size is None:
         raise ConfigError("A data set needs a micro-batch size, and the framework has none. Set it there.")
     options = {name: value for name, value in options.items() if name not in ("data", "tokenizer")}
-    if config.pack:
-        options["pack"] = Pack(**config.pack.model_dump())
     arguments = _arguments(Loader, options, defaults, "a data set")
     return Loader(_data(config, data), micro_batch_size, collate_fn=collate_fn, **arguments, **shared)  # type: ignore[arg-type]
 

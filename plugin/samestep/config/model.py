@@ -2,46 +2,23 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
-from samestep.checks import check_size, suggest
+from samestep.checks import check_size
 from samestep.errors import ConfigError
-from samestep.loader.base import DEFAULT_TIMEOUT
+from samestep.runtime.settings import LoaderOptions, PrepareOptions
+from samestep.runtime.validation import Model, Natural, Positive
 
 SECTION = "samestep"
 MAX_CONFIG_BYTES = 16 << 20
 
-Count = Annotated[int, Field(ge=0, lt=2**62)]
-Positive = Annotated[int, Field(ge=1, lt=2**62)]
 Position = Annotated[int, Field(ge=0, lt=2**62, strict=False)]  # JSON keys are strings.
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
-_KINDS = {
-    "bool": "true or false, without quotes",
-    "dict": "an object in { }",
-    "finite": "a finite number",
-    "float": "a number, without quotes",
-    "int": "a whole number, such as 8",
-    "invalid": "a name in quotes",
-    "model": "an object in { }",
-    "string": "text in quotes",
-}
-_BOUNDS = {
-    "greater_than": "more than {gt:g}",
-    "greater_than_equal": "at least {ge}",
-    "less_than": "less than {lt:g}",
-    "literal_error": "{expected}",
-    "too_short": "an object with at least one entry",
-}
 
-
-class _Model(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True, hide_input_in_errors=True)
-
-
-class SourceConfig(_Model):
+class SourceConfig(Model):
     """One entry of `data`: the arguments of `datasets.load_dataset`, and how the source is used."""
 
     model_config = ConfigDict(extra="allow")
@@ -55,40 +32,25 @@ class SourceConfig(_Model):
         return [("weight", self.weight)]
 
 
-class PackConfig(_Model):
-    """The arguments of `Pack`."""
-
-    seq_length: Positive
-    column: str = "input_ids"
-    method: Literal["concat", "best_fit"] = "concat"
-    require_borders: bool = True
-
-
-class Config(_Model):
+class Config(LoaderOptions, PrepareOptions):
     """The options of `Loader` and `prepare`. Only those that are set are passed on; batch sizes are the framework's."""
 
     data: Annotated[dict[str, SourceConfig], Field(min_length=1)] | None = None
     tokenizer: str | None = None
-    pack: PackConfig | None = None
-    seed: Count = 0
-    shuffle: bool = True
-    repeat: bool = False
-    drop_last: bool = True
-    num_workers: Count = 0
-    pin_memory: bool = False
-    lanes: Positive = 64
-    shuffle_buffer: Positive = 8192
-    skip: list[Annotated[list[Count], Field(min_length=2, max_length=2)]] = []
-    skip_bad_units: bool = False
-    read_retries: Count = 5
-    timeout: Annotated[float, Field(gt=0, lt=1e9)] = DEFAULT_TIMEOUT
-    split_batches: bool = False
-    batch_size: Positive | None = None
-    already_sharded: bool | None = None
-    start_position: Count | None = None
+    start_position: Natural | None = None
     """Where the data starts when a checkpoint holds no data state."""
     batch_size_schedule: dict[Position, Positive] | None = None
     """DeepSpeed: from each position on, the global batch size."""
+
+    @classmethod
+    def describe(cls, problem: Any) -> str:
+        path = [str(part) for part in problem["loc"]]
+        if path[0] == "data" and path[2:3] == ["weight"]:
+            return (
+                f"{'.'.join(path[:3])!r} must be a number that is not negative, such as 0.3 without quotes, or a "
+                'schedule of positions and such numbers, such as {"0": 0.3, "1000000": 0.7}.'
+            )
+        return super().describe(problem)
 
 
 def parse_config(section: Any) -> Config:
@@ -98,11 +60,7 @@ def parse_config(section: Any) -> Config:
     check_size(section, "config", MAX_CONFIG_BYTES, ConfigError)
     if not isinstance(section, dict):
         raise ConfigError(f'The "{SECTION}" section must be an object such as {{}}, not a {type(section).__name__}.')
-    try:
-        config = Config.model_validate(section)
-    except ValidationError as error:
-        problems = dict.fromkeys(map(_describe, error.errors()[:10]))
-        raise ConfigError(f'The "{SECTION}" section is not valid. {" ".join(problems)}') from None
+    config = Config.of(section, f'The "{SECTION}" section is not valid.')
     _check_weights(config.data or {})
     return config
 
@@ -149,24 +107,3 @@ def _check_weights(sources: dict[str, SourceConfig]) -> None:
             f'The source {missing[0]!r} has no "weight", while the weights of the others look like shares: they add up '
             f"to {sum(highest):g}. It would get the weight 1, and not the rest. Give every source a weight."
         )
-
-
-def _describe(problem: Any) -> str:
-    """One of pydantic's findings in the config's own terms. Values are left out, as they may be credentials."""
-    path, kind, limits = [str(part) for part in problem["loc"]], problem["type"], problem.get("ctx", {})
-    if path[0] == "data" and path[2:3] == ["weight"]:
-        return (
-            f"{'.'.join(path[:3])!r} must be a number that is not negative, such as 0.3 without quotes, or a schedule "
-            'of positions and such numbers, such as {"0": 0.3, "1000000": 0.7}.'
-        )
-    place = ".".join(part for part in path if part != "[key]")
-    if kind == "extra_forbidden":
-        return f"Unknown key {place!r}. {suggest(path[-1], (PackConfig if path[1:] else Config).model_fields)}"
-    if kind == "missing":
-        return f"{place!r} is missing. Add it."
-    subject = f"The key in {place!r}" if path[-1] == "[key]" else repr(place)
-    if path[0] == "skip" and kind in ("list_type", "too_short", "too_long"):
-        return "'skip' must be a list of [start, stop] pairs, such as [[100, 200]]."
-    if kind in _BOUNDS:
-        return f"{subject} must be {_BOUNDS[kind].format(**limits)}."
-    return f"{subject} must be {_KINDS.get(kind.partition('_')[0], 'another value')}."

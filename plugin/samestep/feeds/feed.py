@@ -1,10 +1,11 @@
-"""A feed turns positions into batches. `Loader` keeps the counters and asks its feed for one step at a time."""
+"""A feed turns positions into batches. `Loader` keeps the clock, and asks its feed for one step at a time."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from samestep.order.dealing import Dealer, LastStep
+from samestep.order.steps import LastStep, MicroStep, Sizes
+from samestep.runtime.settings import Settings
 from samestep.sources import Stream
 from samestep.state.loader import SourceState
 
@@ -38,12 +39,33 @@ class SourcePlan(NamedTuple):
     readers: list[int]
 
 
+class Step(NamedTuple):
+    """The step that a rank is about to take."""
+
+    start: int
+    done: int
+    """Its micro-steps that were handed out before."""
+    last: LastStep | None
+    """The epoch's last step, if that is known."""
+    sizes: Sizes
+    rank: int
+
+    @property
+    def ending(self) -> tuple[LastStep, int] | None:
+        """What decides the epoch's end and its padding. Batches that were planned for another ending do not hold."""
+        return self.last and (self.last, self.sizes.step)
+
+    def end_of(self, steps: int) -> int:
+        """The position after this many steps from the start, or after the epoch if that ends first."""
+        end = self.start + steps * self.sizes.step
+        return min(end, self.last.end) if self.last else end
+
+
 class Feed(ABC):
     samples_per_pass: int | None = None
 
-    @property
     @abstractmethod
-    def borrows_generators(self) -> bool:
+    def borrows_generators(self, own_collate_fn: bool) -> bool:
         """Whether user code runs in this process, under seeded global generators."""
 
     def plan(self, size: int) -> list[SourcePlan]:
@@ -62,8 +84,8 @@ class Feed(ABC):
         """For each source, its "samples" and "passes" before a position, and other figures."""
 
     @abstractmethod
-    def begin_step(self, dealer: Dealer, start: int, first: int, stop: int, last: LastStep | None) -> Iterator[Any]:
-        """This rank's batches from position `first` on, at least to the end of the step from `start` to `stop`.
+    def begin_step(self, step: Step, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
+        """This rank's batches, at least to the end of the step, as `settings` deals and finishes them.
 
         The caller takes exactly the batches of the step. All that needs the other ranks is done before this returns.
         """

@@ -1,5 +1,6 @@
 """The feed of indexed data: the order is arithmetic, so each rank fetches its own rows."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
@@ -9,16 +10,17 @@ import numpy as np
 import pyarrow as pa
 
 from samestep.errors import DataError, SamestepError
-from samestep.feeds.feed import ONLY_SOURCE, Feed, Origin, Sample
+from samestep.feeds.feed import ONLY_SOURCE, Feed, Origin, Sample, Step
+from samestep.feeds.finishing import finish
 from samestep.order.arrays import Ints
-from samestep.order.dealing import Dealer, LastStep
 from samestep.order.keys import indexed_order, key
+from samestep.order.steps import MicroStep
 from samestep.rows import Rows
-from samestep.rows.collate import AfterCollate, collate
+from samestep.rows.collate import collate
 from samestep.rows.nested import pin
 from samestep.runtime.faults import read_error, retrying
 from samestep.runtime.progress import Stalled, Watchdog, tick
-from samestep.runtime.seeding import borrowed_generators, seed_generators, seeded_call
+from samestep.runtime.seeding import borrowed_generators, seed_generators
 from samestep.runtime.settings import Settings
 from samestep.runtime.workers import in_workers
 from samestep.sources import Indexed
@@ -26,7 +28,8 @@ from samestep.sources.fingerprint import Recogniser
 from samestep.state.envelope import require_same
 from samestep.state.loader import SourceState
 
-_FIRST_CHUNK_SAMPLES, _CHUNK_SAMPLES = 256, 8192
+_PLANNED_SAMPLES = 8192
+"""About how many samples are planned at once, over all ranks."""
 
 
 class IndexedFeed(Feed):
@@ -37,14 +40,13 @@ class IndexedFeed(Feed):
         self.samples_per_pass = len(source)
         self._recogniser = Recogniser(source, ONLY_SOURCE, settings)
         self._running: Generator[Any, None, None] | None = None
-        self._last: LastStep | None = None
+        self._ending: object = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_running": None}
 
-    @property
-    def borrows_generators(self) -> bool:
-        return not self._settings.num_workers and (self._settings.has_own_collate_fn or not self._source.pure)
+    def borrows_generators(self, own_collate_fn: bool) -> bool:
+        return not self._settings.num_workers and (own_collate_fn or not self._source.pure)
 
     def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int]:
         return self.samples_per_pass, self._settings.skips.position((pass_index + 1) * self.samples_per_pass)
@@ -53,10 +55,10 @@ class IndexedFeed(Feed):
         index = self._settings.skips.reached(position)
         return {ONLY_SOURCE: {"samples": index, "passes": index / self.samples_per_pass}}
 
-    def begin_step(self, dealer: Dealer, start: int, first: int, stop: int, last: LastStep | None) -> Iterator[Any]:
-        if self._running is None or last != self._last:
+    def begin_step(self, step: Step, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
+        if self._running is None or step.ending != self._ending:
             self.stop()
-            self._running, self._last = self._batches(self._tasks(dealer, first, last)), last
+            self._running, self._ending = self._batches(step, settings), step.ending
         return self._running
 
     def stop(self) -> None:
@@ -85,50 +87,56 @@ class IndexedFeed(Feed):
     def _rows_at(self, indices: Ints) -> Ints:
         return indexed_order(indices, self.samples_per_pass, self._settings.seed if self._settings.shuffle else None)
 
-    def _tasks(self, dealer: Dealer, first: int, last: LastStep | None) -> Iterator[tuple[Ints, Ints]]:
-        """Each batch's indices in the order, and its rows in the data set."""
-        samples = _FIRST_CHUNK_SAMPLES
-        while last is None or first < last.stop:
-            stop = first + max(1, samples // dealer.micro_batch_size) * dealer.total
-            stop = min(stop, last.stop) if last else stop
-            indices = self._settings.skips.indices(dealer.positions(first, stop, last, np.array([dealer.rank]))[:, 0])
-            yield from zip(indices, self._rows_at(indices.ravel()).reshape(indices.shape), strict=True)
-            first, samples = stop, _CHUNK_SAMPLES
+    def _batches(self, step: Step, settings: Settings) -> Generator[tuple[MicroStep, Any], None, None]:
+        micro_steps: deque[MicroStep] = deque()  # Those that the workers are ahead by.
+        with closing(_fetched(_Fetcher(self._source, settings), self._tasks(step, settings, micro_steps))) as batches:
+            for batch in batches:
+                yield micro_steps.popleft(), batch
 
-    def _batches(self, tasks: Iterator[tuple[Ints, Ints]]) -> Generator[Any, None, None]:
-        settings, fetcher = self._settings, _Fetcher(self._source, self._settings)
-        if settings.num_workers:
-            yield from in_workers(
-                fetcher.batch, tasks, settings.num_workers, pin_memory=settings.pin_memory, timeout=settings.timeout
-            )
-            return
-        with closing(Watchdog(settings.timeout)) as watchdog:
-            for task in tasks:
-                try:
-                    batch = watchdog.call(partial(fetcher.batch, task))
-                except Stalled:
-                    raise DataError(
-                        f"The loader has read nothing for {settings.timeout:g} s, in the rows "
-                        f"{task[1].tolist()!s:.200}. Check the storage and the transforms, or raise `timeout`."
-                    ) from None
-                yield pin(batch) if settings.pin_memory else batch
+    def _tasks(self, step: Step, settings: Settings, micro_steps: deque[MicroStep]) -> Iterator[tuple[Ints, Ints]]:
+        """Each batch's indices in the order and its rows in the data set, up to the end of the epoch."""
+        while step.start < (end := step.end_of(max(_PLANNED_SAMPLES // step.sizes.step, 1))):
+            plan = settings.deal(step.start, end, step.sizes).after(step.done)
+            indices = settings.skips.indices(plan.of_ranks(slice(step.rank, step.rank + 1)))
+            rows = self._rows_at(indices)
+            micro_steps += plan.micro_steps()
+            yield from ((indices[batch], rows[batch]) for batch in plan.batches(step.rank))
+            step = step._replace(start=end, done=0)
+
+
+def _fetched(fetcher: "_Fetcher", tasks: Iterator[tuple[Ints, Ints]]) -> Generator[Any, None, None]:
+    settings = fetcher.settings
+    if settings.num_workers:
+        yield from in_workers(
+            fetcher.batch, tasks, settings.num_workers, pin_memory=settings.pin_memory, timeout=settings.timeout
+        )
+        return
+    with closing(Watchdog(settings.timeout)) as watchdog:
+        for task in tasks:
+            try:
+                batch = watchdog.call(partial(fetcher.batch, task))
+            except Stalled:
+                raise DataError(
+                    f"The loader has read nothing for {settings.timeout:g} s, in the rows {task[1].tolist()!s:.200}. "
+                    "Check the storage and the transforms, or raise `timeout`."
+                ) from None
+            yield pin(batch) if settings.pin_memory else batch
 
 
 class _Fetcher:
     """The part of the feed that runs in workers. It seeds the global generators wherever user code may draw."""
 
     def __init__(self, source: Indexed, settings: Settings) -> None:
-        self._source, self._settings = source, settings
+        self._source, self.settings = source, settings
 
     def batch(self, task: tuple[Ints, Ints]) -> Any:
-        (indices, rows), collate_fn = task, self._settings.collate_fn
-        if collate_fn is None or isinstance(collate_fn, AfterCollate):
-            batch = self._read(self._source.batch, rows, None) if self._source.pure else collate(self.fetch(*task))
-            batch = self._settings.labelled(batch)
-            return batch if collate_fn is None else collate_fn.finish(batch)
-        fetched = self.fetch(indices, rows)
-        seed = key(self._settings.seed, "collate", int(indices[0]))
-        return seeded_call(seed, partial(self._settings.collate, collate_fn), _as_list(self._source, fetched))
+        source, (indices, rows) = self._source, task
+        return finish(
+            self.settings,
+            int(indices[0]),
+            lambda: self._read(source.batch, rows, None) if source.pure else collate(self.fetch(indices, rows)),
+            lambda: _as_list(source, self.fetch(indices, rows)),
+        )
 
     def fetch(self, indices: Ints, rows: Ints) -> Rows:
         source = self._source
@@ -146,11 +154,11 @@ class _Fetcher:
         def attempt() -> Any:
             tick()
             if index is not None:
-                seed_generators(key(self._settings.seed, "sample", index))
+                seed_generators(key(self.settings.seed, "sample", index))
             return read(rows)
 
         try:
-            return retrying(attempt, self._settings.read_retries)
+            return retrying(attempt, self.settings.read_retries)
         except SamestepError:
             raise
         except Exception as error:

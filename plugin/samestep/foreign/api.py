@@ -6,7 +6,6 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from samestep.checks import whole_number
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import (
     LoaderParts,
@@ -22,10 +21,12 @@ from samestep.foreign.indexed import SamplerFeed
 from samestep.foreign.prepared import Prepared
 from samestep.foreign.sampling import SamplerRun
 from samestep.foreign.sharded import ShardedStreamFeed
-from samestep.foreign.streams import stream_loader
-from samestep.loader.base import DEFAULT_TIMEOUT, BaseLoader
+from samestep.foreign.streams import PreparedStream
+from samestep.loader.base import BaseLoader
 from samestep.protocols import BatchLayout
+from samestep.runtime.settings import PrepareOptions, Settings, SharedOptions
 from samestep.runtime.topology import Topology
+from samestep.runtime.validation import takes
 from samestep.sources.opening import sample_digest
 
 
@@ -45,18 +46,9 @@ def batch_layout(sampler_or_loader: Any) -> BatchLayout:
     return BatchLayout(info.batch_size, info.sharded_over)
 
 
+@takes(PrepareOptions)
 def prepare(
-    dataloader: Any,
-    *,
-    split_batches: bool = False,
-    batch_size: int | None = None,
-    already_sharded: bool | None = None,
-    grad_accum_steps: int = 1,
-    seed: int = 0,
-    repeat: bool = False,
-    topology: Topology | None = None,
-    lanes: int | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    dataloader: Any, *, grad_accum_steps: int = 1, topology: Topology | None = None, **options: Any
 ) -> BaseLoader:
     """This rank's batches of a DataLoader, in its sampler's order, with a position that can be saved.
 
@@ -72,17 +64,17 @@ def prepare(
         lanes: For a stream, the files read at once. Default: 1 if it is not shuffled, else that of `Loader`.
         timeout: Seconds to wait for the other ranks, and for a worker unless the DataLoader has a timeout of its own.
     """
-    flags = {"split_batches": split_batches, "repeat": repeat, "already_sharded": already_sharded}
-    for name, value in flags.items():
-        if not isinstance(value, bool) and not (value is None and name == "already_sharded"):
-            raise ConfigError(f"{name} must be True or False, but is {value!r}.")
-    seed = whole_number("seed", seed, 0)
-    parts = unwrap(dataloader)
-    worker_options = parts.worker_options | {"timeout": parts.worker_options.get("timeout") or timeout}
-    parts = replace(parts, split_batches=split_batches or parts.split_batches, worker_options=worker_options)
+    lanes = options.pop("lanes", None)
+    given = PrepareOptions.from_code(options | ({} if lanes is None else {"lanes": lanes}))
+    seed, already_sharded, parts = given.seed, given.already_sharded, unwrap(dataloader)
+    worker_options = parts.worker_options | {"timeout": parts.worker_options.get("timeout") or given.timeout}
+    parts = replace(parts, split_batches=given.split_batches or parts.split_batches, worker_options=worker_options)
+    shared = {name: getattr(given, name) for name in SharedOptions.model_fields if name in given.model_fields_set}
+    shared["repeat"] = given.repeat or parts.repeat
+    settings = Settings.of(shared | {"collate_fn": parts.collate_fn, "applies_masks": False})
     streams = isinstance(parts.dataset, IterableDataset)
     origin = _origin(parts)
-    info = _info(dataloader, parts, batch_size)
+    info = _info(dataloader, parts, given.batch_size)
     if parts.split_batches and info.batch_size is None:
         raise size_not_found(origin, "split_batches=True")
     if lanes is not None and (already_sharded or not streams):
@@ -90,11 +82,9 @@ def prepare(
     loader: BaseLoader
     if streams and already_sharded:
         stream_feed = partial(ShardedStreamFeed, parts=parts, info=info, seed=seed)
-        loader = Prepared(stream_feed, origin, topology, grad_accum_steps, timeout)
+        loader = Prepared(stream_feed, origin, settings, topology, grad_accum_steps)
     elif streams:
-        loader = stream_loader(
-            parts, info, lanes, grad_accum_steps=grad_accum_steps, seed=seed, topology=topology, timeout=timeout
-        )
+        loader = PreparedStream(parts, info, grad_accum_steps=grad_accum_steps, topology=topology, **shared)
     else:
         fetcher = Fetcher(parts, seed)
         run = SamplerRun(parts, info, seed, fetcher.set_epoch)
@@ -108,8 +98,8 @@ def prepare(
             seed=seed,
             data_digest=sample_digest(parts.dataset),
         )
-        loader = Prepared(feed, origin, topology, grad_accum_steps, timeout, info.consumed)
-    loader.repeat, loader.device = repeat or parts.repeat or loader.repeat, parts.device
+        loader = Prepared(feed, origin, settings, topology, grad_accum_steps, info.consumed)
+    loader.device = parts.device
     return loader
 
 
@@ -131,7 +121,7 @@ def _info(dataloader: Any, parts: LoaderParts, batch_size: int | None) -> Sample
         if layout.sharded_over > info.sharded_over:
             info = replace(info.layout_only(), sharded_over=layout.sharded_over, rank=None)
     if batch_size is not None:
-        claims["the batch_size argument"] = whole_number("batch_size", batch_size)
+        claims["the batch_size argument"] = batch_size
     sizes = {size for size in claims.values() if size}
     if len(sizes) > 1:
         said = ", ".join(f"{who} says {size}" for who, size in claims.items() if size)

@@ -1,8 +1,8 @@
 """The loader that `prepare` returns: epochs, steps and state on top of a feed."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from typing import Annotated, Any, NamedTuple, NoReturn
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, NoReturn
 from weakref import finalize, proxy
 
 from pydantic import Field
@@ -11,10 +11,12 @@ from samestep.checks import whole_number
 from samestep.errors import ConfigError, DataError, StateError
 from samestep.foreign.adapters import check_micro_batch_size, size_not_found
 from samestep.foreign.feed import Cursor, Feed, Turn
-from samestep.loader.base import BaseLoader
+from samestep.loader.base import BaseLoader, Batches
+from samestep.loader.clock import Clock
+from samestep.order.steps import MicroStep
 from samestep.protocols import BatchLayout
-from samestep.rows.nested import join
 from samestep.runtime.exchange import Exchange
+from samestep.runtime.settings import Settings
 from samestep.runtime.topology import Topology
 from samestep.state.envelope import Count, Record, differences, require_same, seal, unseal
 
@@ -36,18 +38,8 @@ class _State(Record):
     stream_workers: Annotated[int, Field(ge=1, le=1024, strict=True)] = 1
     reseeds_stream: bool = True
     data_digest: str | None = None
-
-
-class _Counters(NamedTuple):
-    position: int
-    epoch: int
-    next_epoch: int
-    ends_epoch: bool
-    in_epoch: int
-    in_step: int
-    cursor: Cursor
-    real: tuple[int | None, ...] | None
-    real_samples: int | None
+    step: Count | None = None
+    """Format 1 did not count steps."""
 
 
 class _NoCopy(ConfigError, TypeError):
@@ -65,24 +57,21 @@ class Prepared(BaseLoader):
         self,
         make_feed: Callable[[Topology, Callable[[], Exchange]], Feed],
         origin: Any,
+        settings: Settings,
         topology: Topology | None,
         grad_accum_steps: int,
-        timeout: float,
         start: int = 0,
     ) -> None:
-        super().__init__(topology, grad_accum_steps, timeout)
+        super().__init__(settings, topology, grad_accum_steps)
         self._make_feed, self._origin = make_feed, origin
-        self._feed = self._new_feed()
+        self._feed = make_feed(self.topology, self._peers.exchange)
         finalize(self, self._feed.close)
-        self._cursor = Cursor()
-        self._in_epoch = self._in_step = 0
-        self._next_epoch = 1
-        self._real: tuple[int | None, ...] | None = None
+        self._clock = Clock(place=Cursor())
         # Without workers it outlives a `for` loop: coming back into a foreign order may mean replaying it.
-        self._order: Generator[Any, None, None] | None = None
+        self._order: Batches | None = None
         if start:
             self.seek(start)
-            self._in_epoch = 0
+            self._clock = self._clock._replace(epoch_batches=0)
 
     @property
     def drop_last(self) -> bool:
@@ -91,19 +80,17 @@ class Prepared(BaseLoader):
     def batch_layout(self) -> BatchLayout:
         return BatchLayout(self._batch_size("total_batch_size"), self.topology.size)
 
-    def __len__(self) -> int:
-        if self.repeat:
-            raise TypeError("This loader has no length: it repeats for ever. Train for a number of steps instead.")
-        self.length_was_asked = True
+    def _length(self) -> int:
+        clock = self._clock
         if self.ends_epoch:
-            return self._in_epoch
-        cursor, left = self._cursor, self._in_step
+            return clock.epoch_batches
+        cursor, left = clock.place, clock.handed
         for pass_index in range(cursor.pass_index, self.epoch + 1):
             batches = self._feed.batches_left(cursor if pass_index == cursor.pass_index else Cursor(pass_index))
             if batches is None:
                 raise TypeError(f"The number of batches from {type(self._origin).__name__} is not known.")
             left += batches
-        return self._in_epoch - self._in_step + self._whole_steps(left)
+        return clock.epoch_batches - clock.handed + self._whole_steps(left)
 
     def state_dict(self) -> dict[str, Any]:
         return seal(KIND, self._state())
@@ -126,33 +113,22 @@ class Prepared(BaseLoader):
                 f"Cannot seek to position {position}, which is inside a micro-step of {width} samples. Seek to a "
                 "position that this loader reaches, or use samestep.Loader, which can start anywhere."
             )
-        self.position, self.epoch, self._cursor = position, cursor.pass_index, cursor
-        self._in_step, self._in_epoch = 0, max(before + cursor.batches - self._whole_steps(before), 0)
+        in_epoch = max(before + cursor.batches - self._whole_steps(before), 0)
+        step = -(-(before + cursor.batches) // self.grad_accum_steps)
+        self._clock = Clock(position, step, position, epoch=cursor.pass_index, epoch_batches=in_epoch, place=cursor)
         self._settle()
 
-    def configure(
-        self,
-        *,
-        micro_batch_size: int | None = None,
-        grad_accum_steps: int | None = None,
-        topology: Topology | None = None,
-    ) -> None:
-        steps = (
-            self.grad_accum_steps if grad_accum_steps is None else whole_number("grad_accum_steps", grad_accum_steps)
-        )
-        if topology is not None and topology != self.topology:
+    def _resize(self, micro_batch_size: int | None, grad_accum_steps: int, topology: Topology) -> None:
+        if topology != self.topology:
             self._move(topology, micro_batch_size)
+        self._peers.regroup(topology)
         check_micro_batch_size(micro_batch_size, self._feed.batch_size, self._origin)
-        if steps != self.grad_accum_steps:
-            self.grad_accum_steps, self._in_step = steps, 0
+        if grad_accum_steps != self.grad_accum_steps and self._clock.handed:
+            self._clock = self._clock.after_step()
+        self.grad_accum_steps = grad_accum_steps
 
     def keep_steps_whole(self) -> None:
-        """For a framework that cannot take padding: a sampler that does not say counts as `drop_last=True`."""
         self._feed.keep_steps_whole()
-
-    def gather(self, values: Any) -> Any:
-        # Foreign samplers pad each rank's batch, not the end of the micro-step.
-        return super().gather(join([values], values, self._real[self.topology.rank]) if self._real else values)
 
     def close(self) -> None:
         self._stop()
@@ -165,47 +141,33 @@ class Prepared(BaseLoader):
             "DataLoader, and pass this loader's state_dict() to its load_state_dict()."
         )
 
-    @property
     def _borrows_generators(self) -> bool:
         return self._feed.borrows_generators
 
-    def _counters(self) -> _Counters:
-        epoch = self.epoch, self._next_epoch, self.ends_epoch, self._in_epoch
-        return _Counters(self.position, *epoch, self._in_step, self._cursor, self._real, self.real_samples)
-
-    def _roll_back(self, at: _Counters) -> None:
-        self.position, self.epoch, self._next_epoch, self.ends_epoch, self._in_epoch = at[:5]
-        self._in_step, self._cursor, self._real, self.real_samples = at[5:]
-        if self.ends_epoch:
-            self._begin_epoch(self._next_epoch)
+    def _abandon(self) -> None:
         self._close_order()
         self._feed.abandon()
 
-    def _new_feed(self) -> Feed:
-        # Weak references, here and for `_order`: the workers must stop as soon as the loader is dropped.
-        loader = proxy(self)
-        return self._make_feed(self.topology, lambda: loader.exchange)
-
-    def _batches(self) -> Generator[Any, None, None]:
+    def _batches(self) -> Batches:
+        epoch = self._clock.epoch
         try:
             # An interrupt may have ended the order on some ranks only, and a new one begins with a collective.
             if self._feed.talks_within_a_pass and not all(self.exchange.all_gather(self._order is not None)):
                 self._close_order()
             while not self.ends_epoch:
                 # Taken out while it runs: after an error it is dead, and the next call starts again from the cursor.
+                # It holds the loader weakly, so that the workers stop as soon as the loader is dropped.
                 order, self._order = self._order or Prepared._passes(proxy(self)), None
                 batch = next(order)
                 self._order = order
                 yield batch
         finally:
-            if self.ends_epoch:
-                self._begin_epoch(self._next_epoch)
-            elif self._feed.loop_workers:
+            if self._feed.loop_workers and self._clock.epoch == epoch and not self.ends_epoch:
                 self._close_order()
 
-    def _passes(self) -> Generator[Any, None, None]:
+    def _passes(self) -> Batches:
         while True:
-            cursor = self._cursor
+            cursor = self._clock.place
             plan = _Plan(self._feed.turns(cursor))
             coming = plan.coming
             if not plan.extend(self.grad_accum_steps):
@@ -220,56 +182,49 @@ class Prepared(BaseLoader):
             for batch in batches:
                 if len(coming) <= self.grad_accum_steps:
                     plan.extend(self.grad_accum_steps + 1)
-                self._advance(coming)
+                clock = self._advanced(coming)
                 if not coming:
                     break
-                yield batch
+                yield batch, clock
             else:
                 raise DataError("The data set or the collate_fn raised StopIteration, which would cut the pass short.")
             del batches  # The workers stop now, as no further batch may ever be asked for.
-            yield batch
+            yield batch, clock
 
-    def _advance(self, coming: deque[Turn]) -> None:
-        _, samples, self._real, _ = coming.popleft()
-        self.real_samples = samples if self._real else None
-        self.position += samples
-        cursor = self._cursor
+    def _advanced(self, coming: deque[Turn]) -> Clock:
+        """The clock after the first of the `coming` turns, which is taken out."""
+        _, samples, real, _ = coming.popleft()
+        cursor = self._clock.place
         if coming:
-            self._cursor = Cursor(cursor.pass_index, cursor.batches + 1, cursor.samples + samples, coming[0].bookmark)
+            place = Cursor(cursor.pass_index, cursor.batches + 1, cursor.samples + samples, coming[0].bookmark)
         else:
-            self._cursor = self._after(cursor)
-        self._in_epoch += 1
-        self._in_step = (self._in_step + 1) % self.grad_accum_steps
-        if not self._in_step:
-            pass_is_spent = not coming or (self._feed.drop_last and len(coming) < self.grad_accum_steps)
-            if cursor.pass_index + pass_is_spent > self.epoch:
-                self._next_epoch, self.ends_epoch = cursor.pass_index + pass_is_spent, True
-                if self.repeat:
-                    self._begin_epoch(self._next_epoch)
+            place = self._after(cursor)
+        clock = self._clock.after_batch(MicroStep(samples, real), 1, self.grad_accum_steps)._replace(place=place)
+        pass_is_spent = not coming or (self._feed.drop_last and len(coming) < self.grad_accum_steps)
+        if clock.handed or (epoch := cursor.pass_index + pass_is_spent) <= clock.epoch:
+            return clock
+        return clock.in_epoch(epoch) if self.repeat else clock._replace(next_epoch=epoch)
 
     def _after(self, cursor: Cursor) -> Cursor:
         return Cursor(cursor.pass_index + 1, bookmark=self._feed.end_bookmark)
 
-    def _begin_epoch(self, epoch: int) -> None:
-        self.epoch, self._in_epoch, self.ends_epoch = epoch, 0, False
-
     def _leave_empty_pass(self) -> None:
-        if not self._cursor.samples:
+        cursor = self._clock.place
+        if not cursor.samples:
             raise DataError(
-                f"Pass {self._cursor.pass_index} of {type(self._origin).__name__} does not give each of the "
+                f"Pass {cursor.pass_index} of {type(self._origin).__name__} does not give each of the "
                 f"{self.topology.size} ranks a batch. Use more data or smaller batches, and a sampler or stream that "
                 "can be iterated more than once."
             )
-        self._cursor = self._after(self._cursor)
-        self._begin_epoch(self._cursor.pass_index)
+        self._clock = self._clock.in_epoch(cursor.pass_index + 1)._replace(place=self._after(cursor))
 
     def _settle(self) -> None:
         """After a jump: if the pass has no step left, the next epoch has begun."""
-        cursor = self._cursor
+        cursor = self._clock.place
         if cursor.samples and self.epoch == cursor.pass_index:
             left = self._feed.batches_left(cursor)
             if left is not None and not self._whole_steps(left):
-                self._begin_epoch(self.epoch + 1)
+                self._clock = self._clock.in_epoch(self.epoch + 1)
 
     def _walk(self, position: int) -> tuple[Cursor, int, bool]:
         """Go through the order up to a position: the cursor, the batches in earlier passes, and whether it is exact."""
@@ -290,20 +245,20 @@ class Prepared(BaseLoader):
         return batches - batches % steps if self._feed.drop_last else batches + -batches % steps
 
     def _state(self) -> _State:
-        at = self._before or self._counters()
+        clock = self._clock.after_loop()
         return _State(
             settings=self._feed.settings,
             ranks=self.topology.size,
             batch_size=self._feed.batch_size,
-            position=at.position,
-            # After an epoch's last batch the state opens the next epoch, so that no loop after a resume is empty.
-            epoch=at.next_epoch if at.ends_epoch else at.epoch,
-            batches_in_epoch=0 if at.ends_epoch else at.in_epoch,
-            batches_in_step=at.in_step,
+            position=clock.position,
+            step=clock.step,
+            epoch=clock.epoch,
+            batches_in_epoch=clock.epoch_batches,
+            batches_in_step=clock.handed,
             stream_workers=self._feed.stream_workers,
             reseeds_stream=self._feed.reseeds_stream,
             data_digest=self._feed.data_digest,
-            **at.cursor._asdict(),
+            **clock.place._asdict(),
         )
 
     def _restore(self, state: _State) -> None:
@@ -326,24 +281,31 @@ class Prepared(BaseLoader):
             require_same("data", {name: state.data_digest}, {name: self._feed.data_digest})
         self._stop()
         self._feed.stream_workers, self._feed.reseeds_stream = state.stream_workers, state.reseeds_stream
-        self.position, self.epoch, self._cursor = state.position, state.epoch, cursor
-        self._in_epoch = cursor.batches if change else state.batches_in_epoch
-        self._in_step = 0 if change else state.batches_in_step % self.grad_accum_steps
+        steps = self.grad_accum_steps
+        width = (self._feed.batch_size or 0) * self.topology.size * steps
+        self._clock = Clock(
+            state.position,
+            step=state.step if state.step is not None else width and state.position // width,
+            handed=0 if change else state.batches_in_step % steps,
+            epoch=state.epoch,
+            epoch_batches=cursor.batches - cursor.batches % steps if change else state.batches_in_epoch,
+            place=cursor,
+        )
         if change:
-            self._in_epoch -= self._in_epoch % self.grad_accum_steps
             self._settle()
 
     def _move(self, topology: Topology, micro_batch_size: int | None) -> None:
-        state, before = self._state(), (self.topology, self._exchange, self._feed)
+        state, old_topology, old_feed = self._state(), self.topology, self._feed
         self._stop()
-        self.topology, self._exchange = topology, None
+        self._peers.regroup(topology)
         try:
-            self._feed = self._new_feed()
+            self._feed = self._make_feed(topology, self._peers.exchange)
             check_micro_batch_size(micro_batch_size, self._feed.batch_size, self._origin)
             if self.position:
                 self._restore(state)
         except BaseException:
-            self.topology, self._exchange, self._feed = before
+            self._peers.regroup(old_topology)
+            self._feed = old_feed
             raise
 
     def _batch_size(self, needed_by: str) -> int:

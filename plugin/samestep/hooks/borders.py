@@ -29,7 +29,7 @@ def keep_borders(model: torch.nn.Module, loader: Any) -> None:
             _hooked.add(each)
             each.register_forward_pre_hook(_before_forward, with_kwargs=True)
         if loader.collate_fn and not isinstance(loader.collate_fn, KeepsPositions):
-            loader.collate_fn = KeepsPositions(loader.collate_fn)
+            loader.change_settings(collate_fn=KeepsPositions(loader.collate_fn))
 
 
 def pretrained_models(model: torch.nn.Module) -> list[Any]:

@@ -6,8 +6,8 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from functools import cached_property, partial
-from typing import Any, ClassVar, Self
-from weakref import WeakSet, finalize
+from typing import Any, ClassVar, Self, TypeAlias
+from weakref import WeakSet
 
 import torch
 from torch.utils.data import get_worker_info
@@ -15,14 +15,17 @@ from torch.utils.data import get_worker_info
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, SamestepError, TopologyError
 from samestep.lightning.read_ahead import follow_read_ahead
+from samestep.loader.clock import Clock
+from samestep.order.packing import Pack
 from samestep.protocols import BatchLayout
 from samestep.rows.nested import join, move
 from samestep.runtime.exchange import Exchange
-from samestep.runtime.lookout import Lookout
+from samestep.runtime.peers import Peers
+from samestep.runtime.settings import Settings
 from samestep.runtime.topology import Topology, checked_topology
 
-DEFAULT_TIMEOUT = 1800.0
-
+Batches: TypeAlias = Generator[tuple[Any, Clock], None, None]
+"""Each batch, with the clock that holds once training has it."""
 
 _iterated: "WeakSet[BaseLoader]" = WeakSet()
 
@@ -45,14 +48,8 @@ class _NoDataset(ConfigError, AttributeError):
 class BaseLoader(ABC):
     """One rank's batches, with a position that can be saved."""
 
-    position = 0
-    """Samples handed to training so far, over all ranks."""
-    epoch = 0
-    repeat = False
-    ends_epoch = False
-    """True while the latest batch is the last of its epoch."""
-    real_samples: int | None = None
-    """How many samples of the latest batch, over all ranks, are not padding. None if all are real."""
+    samples_per_pass: int | None = None
+    """None unless samestep owns the order of indexed data."""
     device: torch.device | None = None
     """Where batches are put. None leaves them on the CPU."""
     around: Callable[["BaseLoader", Iterator[Any]], Iterator[Any]] | None = None
@@ -62,28 +59,53 @@ class BaseLoader(ABC):
     any_built: ClassVar[bool] = False
     """True once this process has built a loader."""
 
-    def __init__(self, topology: Topology | None, grad_accum_steps: int, timeout: float) -> None:
-        if not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
-            raise ConfigError(f"timeout must be a positive number of seconds below 1e9, but is {timeout!r}.")
-        self.topology = Topology.of() if topology is None else checked_topology(topology)
+    def __init__(self, settings: Settings, topology: Topology | None, grad_accum_steps: int) -> None:
         self.grad_accum_steps = whole_number("grad_accum_steps", grad_accum_steps)
-        self.timeout = timeout
-        self._exchange: Exchange | None = None
-        self._running: Generator[Any, None, None] | None = None
-        self._lookout: tuple[Topology, Lookout] | None = None
-        self._waited = 0.0
+        self._settings, self._clock = settings, Clock()
+        self._peers = Peers(Topology.of() if topology is None else checked_topology(topology), settings.timeout)
+        self._running: Batches | None = None
+        self._waited, self._builder = 0.0, threading.get_ident()
         BaseLoader.any_built = True
-        self._builder = threading.get_ident()
-        self._before: Any = None
-        """While a batch is being made, the `_counters()` from before it. `state_dict()` must save these."""
 
-    @abstractmethod
-    def batch_layout(self) -> BatchLayout:
-        """The micro-batch size, split over the topology's size. Raises `BatchSizeNotFoundError` where unknown."""
+    # Where the loader stands
 
-    @abstractmethod
-    def __len__(self) -> int:
-        """This rank's batches in the current epoch. Raises `TypeError` where unknown."""
+    @property
+    def position(self) -> int:
+        """Samples handed to training so far, over all ranks."""
+        return self._clock.position
+
+    @property
+    def step(self) -> int:
+        """Whole optimizer steps handed out so far."""
+        return self._clock.step
+
+    @property
+    def epoch(self) -> int:
+        """The current epoch. With `repeat`, the number of whole passes."""
+        return max(self._clock.epoch, int(self.fractional_epoch)) if self.repeat else self._clock.epoch
+
+    @epoch.setter
+    def epoch(self, value: int) -> None:
+        raise ConfigError("A loader counts its epochs itself. To move it, use load_state_dict() or seek().")
+
+    @property
+    def fractional_epoch(self) -> float:
+        """Passes so far, with the part of the current one if that is known."""
+        return self._clock.epoch
+
+    @property
+    def ends_epoch(self) -> bool:
+        """True while the latest batch is the last of its epoch."""
+        return self._clock.next_epoch is not None
+
+    @property
+    def real_samples(self) -> int | None:
+        """How many samples of the latest batch, over all ranks, are not padding. None if all are real."""
+        return self._clock.latest.samples if self._clock.latest.real else None
+
+    def stats(self) -> dict[str, float]:
+        """Flat figures for a monitor. `wait_seconds` is the time that this process has spent waiting for batches."""
+        return {"position": self.position, "epoch": self.epoch, "wait_seconds": self._waited}
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
@@ -97,43 +119,46 @@ class BaseLoader(ABC):
     def seek(self, position: int) -> None:
         """Go on as if `position` samples had been handed to training."""
 
-    @abstractmethod
-    def configure(
-        self,
-        *,
-        micro_batch_size: int | None = None,
-        grad_accum_steps: int | None = None,
-        topology: Topology | None = None,
-    ) -> None:
-        """Change how the coming samples are dealt out. Call it between steps, on all ranks.
-
-        A change of `grad_accum_steps` alone is cheap, and running iterators follow any change.
-        """
-
-    @abstractmethod
-    def _batches(self) -> Generator[Any, None, None]:
-        """The batches from the position to the end of the epoch. Counters move before a batch is yielded."""
-
-    def _counters(self) -> Any:  # noqa: B027
-        """A cheap copy of all that a batch moves, for `_roll_back`."""
-
-    def _roll_back(self, counters: Any) -> None:  # noqa: B027
-        """Undo a batch that an error or an interrupt stopped at any instant. The running `_batches()` has ended."""
+    # Settings and sizes
 
     @property
-    def _borrows_generators(self) -> bool:
-        """Whether making a batch seeds the global random generators in this process."""
-        return True
+    def settings(self) -> Settings:
+        return self._settings
 
     @property
-    def _lookout_channel(self) -> str | None:
-        """A name by which the ranks' copies of this loader find each other. None if no rank can fail alone."""
-        return type(self).__name__
+    def repeat(self) -> bool:
+        return self._settings.repeat
 
     @property
     def drop_last(self) -> bool:
         """False if an epoch's last step is padded."""
-        return True
+        return self._settings.drop_last
+
+    @property
+    def pack(self) -> Pack | None:
+        return self._settings.pack
+
+    @property
+    def collate_fn(self) -> Callable[[list[Any]], Any] | None:
+        return self._settings.collate_fn
+
+    def change_settings(self, *, repeat: bool | None = None, collate_fn: Any = ...) -> None:
+        """For hooks: go on from here with settings that are derived from the present ones."""
+        changes = {"repeat": self.repeat if repeat is None else repeat}
+        changes |= {} if collate_fn is ... else {"collate_fn": collate_fn}
+        self._interrupt()
+        self._use(Settings.of({name: getattr(self._settings, name) for name in Settings.model_fields} | changes))
+
+    def keep_steps_whole(self) -> None:  # noqa: B027
+        """For a framework that cannot take padding: a sampler that does not say counts as `drop_last=True`."""
+
+    @property
+    def topology(self) -> Topology:
+        return self._peers.topology
+
+    @abstractmethod
+    def batch_layout(self) -> BatchLayout:
+        """The micro-batch size, split over the topology's size. Raises `BatchSizeNotFoundError` where unknown."""
 
     @property
     def total_batch_size(self) -> int:
@@ -146,6 +171,34 @@ class BaseLoader(ABC):
         """Samples per optimizer step."""
         return self.total_batch_size * self.grad_accum_steps
 
+    def configure(
+        self,
+        *,
+        micro_batch_size: int | None = None,
+        grad_accum_steps: int | None = None,
+        topology: Topology | None = None,
+    ) -> None:
+        """Change how the coming samples are dealt out. Call it between steps, on all ranks.
+
+        A change of `grad_accum_steps` alone is cheap, and running iterators follow any change.
+        """
+        self._resize(
+            None if micro_batch_size is None else whole_number("micro_batch_size", micro_batch_size),
+            self.grad_accum_steps if grad_accum_steps is None else whole_number("grad_accum_steps", grad_accum_steps),
+            self.topology if topology is None else checked_topology(topology),
+        )
+
+    def __len__(self) -> int:
+        """This rank's batches in the current epoch. Raises `TypeError` where unknown."""
+        if self.repeat:
+            raise TypeError("This loader has no length: it repeats for ever. Train for a number of steps instead.")
+        length, self.length_was_asked = self._length(), True
+        return length
+
+    def __bool__(self) -> bool:
+        # Frameworks write `if loader:`, which would otherwise ask for a length that may be unknown.
+        return True
+
     @cached_property
     def dataset(self) -> Any:
         """Only the DeepSpeed hook sets it. It is the first thing that Accelerate's DataLoader helpers ask for."""
@@ -154,12 +207,40 @@ class BaseLoader(ABC):
             "load_state() has moved the loader already. In place of prepare_data_loader(), call accelerator.prepare()."
         )
 
-    def __bool__(self) -> bool:
-        # Frameworks write `if loader:`, which would otherwise ask for a length that may be unknown.
-        return True
+    # Batches
 
     def __iter__(self) -> Iterator[Any]:
         return follow_read_ahead(self, self.around(self, self._iterate()) if self.around else self._iterate())
+
+    def gather(self, values: Any) -> Any:
+        """All ranks' values for the latest batch, in the order of the samples and without padding.
+
+        `values` has one entry per sample: a tensor, an array or a list, or a dict or tuple of those.
+        """
+        if self.exchange.size != self.topology.size:
+            raise TopologyError("gather() needs the other ranks' values, and a simulated topology has no other ranks.")
+        own = join([values], values, self._real_entries())
+        return join(self.exchange.all_gather(own), values, None) if self.topology.size > 1 else own
+
+    @property
+    def exchange(self) -> Exchange:
+        """The loader's channel to the other ranks. All ranks must first use it together."""
+        return self._peers.exchange()
+
+    def close(self) -> None:
+        """Stop this rank's workers and drop its connections. The state stays readable."""
+        self._interrupt()
+        self._peers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy goes on from the same position, with workers and connections of its own."""
+        return self.__dict__ | {"_running": None, "_clock": self._clock.after_loop()}
 
     def _iterate(self) -> Iterator[Any]:
         if get_worker_info() is not None:
@@ -169,62 +250,40 @@ class BaseLoader(ABC):
             )
         self.topology.check()
         _iterated.add(self)
-        batches = epoch_end = None
+        batches = epoch_end = channel = None
         try:
             while True:
                 started = time.perf_counter()
                 # The position belongs to the loader: after a seek, or another iterator's turn, start again from it.
                 if batches is None or batches is not self._running:
-                    if epoch_end == self.position:
+                    if epoch_end == self._clock.position:
                         return
                     self._interrupt()
+                    channel = self._channel()
                     batches = self._running = self._batches()
                 self._check_thread()
                 try:
-                    self._before = self._counters()
-                    batch = self._next(batches)
-                    epoch_end = self.position if self.ends_epoch else None
-                    self._waited += time.perf_counter() - started
+                    batch, clock = self._peers.together(partial(self._next, batches), self._clock.position, channel)
                 except StopIteration:
                     return
                 except BaseException:
                     self._interrupt()
-                    if self._before is not None:
-                        self._roll_back(self._before)
+                    self._abandon()
                     raise
-                finally:
-                    self._before = None
+                epoch_end = None if clock.next_epoch is None else clock.position
+                self._waited += time.perf_counter() - started
+                self._clock = clock  # Last of all, so that a batch counts only if training gets it.
                 yield batch
         finally:
             if batches is not None and batches is self._running:
                 self._interrupt()
 
-    def _next(self, batches: Iterator[Any]) -> Any:
-        if self._lookout and self._lookout[0] != self.topology:
-            self._close_lookout()
-        if not self._lookout and len(self.topology.members) > 1 and (channel := self._lookout_channel):
-            self._lookout = self.topology, Lookout(self.topology.connect(self.timeout, channel))
-            finalize(self, self._lookout[1].close)
-        if not self._lookout:
-            return self._fetch(batches)
-        try:
-            return self._lookout[1].watch(self.position, partial(self._fetch, batches))
-        except SamestepError:
-            self._hang_up()
-            raise
-
-    def _fetch(self, batches: Iterator[Any]) -> Any:
-        try:
-            batch = next(batches)
-            return batch if self.device is None else move(batch, self.device)
-        except StopIteration:
-            raise
-        except Exception:
-            self._hang_up()  # The other ranks may be waiting for this one in a collective.
-            raise
+    def _next(self, batches: Batches) -> tuple[Any, Clock]:
+        batch, clock = next(batches)
+        return batch if self.device is None else move(batch, self.device), clock
 
     def _check_thread(self) -> None:
-        if threading.get_ident() not in (self._builder, threading.main_thread().ident) and self._borrows_generators:
+        if threading.get_ident() not in (self._builder, threading.main_thread().ident) and self._borrows_generators():
             raise SamestepError(
                 "The loader is iterated in a background thread. It seeds the global random generators for your "
                 "transforms and collate_fn, which would change training's random draws on the other thread. Iterate "
@@ -232,54 +291,40 @@ class BaseLoader(ABC):
                 "trains, build the loader on it too."
             )
 
-    def gather(self, values: Any) -> Any:
-        """All ranks' values for the latest batch, in the order of the samples and without padding.
-
-        `values` has one entry per sample: a tensor, an array or a list, or a dict or tuple of those.
-        """
-        if self.exchange.size != self.topology.size:
-            raise TopologyError("gather() needs the other ranks' values, and a simulated topology has no other ranks.")
-        parts = self.exchange.all_gather(values) if self.topology.size > 1 else [values]
-        return join(parts, values, self.real_samples)
-
-    def stats(self) -> dict[str, float]:
-        """Flat figures for a monitor. `wait_seconds` is the time that this process has spent waiting for batches."""
-        return {"position": self.position, "epoch": self.epoch, "wait_seconds": self._waited}
-
-    @property
-    def exchange(self) -> Exchange:
-        """The loader's channel to the other ranks. All ranks must first use it together."""
-        if self._exchange is None:
-            self._exchange = self.topology.connect(self.timeout)
-        return self._exchange
-
-    def close(self) -> None:
-        """Stop this rank's workers and drop its connections. The state stays readable."""
-        self._interrupt()
-        self._close_lookout()
-        self._exchange = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy goes on from the same position, with workers and connections of its own."""
-        return self.__dict__ | {"_exchange": None, "_running": None, "_lookout": None}
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _hang_up(self) -> None:
-        if self._exchange is not None:
-            self._exchange.close()
-
-    def _close_lookout(self) -> None:
-        lookout, self._lookout = self._lookout, None
-        if lookout:
-            lookout[1].close()
-
     def _interrupt(self) -> None:
         """End the running `_batches()`. A live iterator starts a new one at its next batch."""
-        running, self._running = self._running, None
+        running, self._running, self._clock = self._running, None, self._clock.after_loop()
         if running is not None:
             running.close()
+
+    # What each kind of loader supplies
+
+    @abstractmethod
+    def _batches(self) -> Batches:
+        """The batches from the clock to the end of the epoch."""
+
+    @abstractmethod
+    def _abandon(self) -> None:
+        """Forget all that an error or an interrupt may have left half done. The clock has not moved."""
+
+    @abstractmethod
+    def _length(self) -> int: ...
+
+    @abstractmethod
+    def _resize(self, micro_batch_size: int | None, grad_accum_steps: int, topology: Topology) -> None: ...
+
+    @abstractmethod
+    def _borrows_generators(self) -> bool:
+        """Whether making a batch seeds the global random generators in this process."""
+
+    def _channel(self) -> str | None:
+        """A name by which the ranks' copies of this loader find each other. None if no rank can fail alone."""
+        return type(self).__name__
+
+    def _real_entries(self) -> int | None:
+        """How many of this rank's values `gather` keeps. None keeps all."""
+        real = self._clock.latest.real
+        return real[self.topology.rank] if real else None
+
+    def _use(self, settings: Settings) -> None:
+        self._settings = settings

@@ -157,7 +157,7 @@ def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_ba
             "Build it with drop_last=True, or return its data set, of which no row is then left out."
         )
     if loader is data:
-        loader.repeat = True  # Megatron knows no epochs.
+        loader.change_settings(repeat=True)  # Megatron knows no epochs.
     return loader, indexed and not shuffled
 
 

@@ -28,7 +28,11 @@ class Pack:
     require_borders: bool = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "seq_length", whole_number("seq_length", self.seq_length))
+        object.__setattr__(self, "seq_length", whole_number("pack.seq_length", self.seq_length))
+        if not isinstance(self.column, str):
+            raise ConfigError(f"pack.column must be a column's name, but is {self.column!r}.")
+        if not isinstance(self.require_borders, bool):
+            raise ConfigError(f"pack.require_borders must be true or false, but is {self.require_borders!r}.")
         if self.method not in _METHODS:
             raise ConfigError(f"Unknown packing method {self.method!r}. {suggest(str(self.method), _METHODS)}")
 

@@ -1,66 +1,79 @@
-"""A loader's options, checked."""
+"""The options of `Loader`, `prepare` and the config. Each is declared once, with its default and its bounds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import fields
+from functools import cached_property
+from typing import Annotated, Any
 
-from samestep.checks import whole_number
+from pydantic import BeforeValidator, Field
+
+from samestep.checks import suggest
 from samestep.errors import ConfigError
 from samestep.order.packing import Pack
 from samestep.order.skips import Skips
-from samestep.rows.collate import AfterCollate
-from samestep.rows.labels import collate_checked, with_labels
+from samestep.order.steps import Deal, deal_in_order
+from samestep.runtime.validation import Model, Natural, Positive
 
 
-@dataclass
-class Settings:
-    """The options of `Loader` that its feed needs."""
+def _as_pack(value: Any) -> Pack | None:
+    """A config gives the arguments of `Pack` as an object."""
+    if value is None or isinstance(value, Pack):
+        return value
+    if not (isinstance(value, dict) and value):
+        raise ConfigError("'pack' must be an object such as {\"seq_length\": 2048}, or in code a samestep.Pack(2048).")
+    known = [field.name for field in fields(Pack)]
+    for name in value:
+        if name not in known:
+            raise ConfigError(f"Unknown key {f'pack.{name}'!r}. {suggest(str(name), known)}")
+    if "seq_length" not in value:
+        raise ConfigError("'pack.seq_length' is missing. Add it.")
+    return Pack(**value)
 
-    seed: int
-    shuffle: bool
-    repeat: bool
-    drop_last: bool
-    collate_fn: Callable[[list[Any]], Any] | None
-    num_workers: int
-    pin_memory: bool
-    lanes: int
-    shuffle_buffer: int
-    pack: Pack | None
-    skips: Skips
-    skip_bad_units: bool
-    read_retries: int
-    timeout: float
+
+class SharedOptions(Model):
+    seed: Natural = 0
+    repeat: bool = False
+    lanes: Positive = 64
+    timeout: Annotated[float, Field(gt=0, lt=1e9)] = 1800.0
+
+
+class LoaderOptions(SharedOptions):
+    shuffle: bool = True
+    drop_last: bool = True
+    num_workers: Natural = 0
+    pin_memory: bool = False
+    shuffle_buffer: Positive = 8192
+    pack: Annotated[Pack | None, BeforeValidator(_as_pack)] = None
+    skip: list[Annotated[list[Natural], Field(min_length=2, max_length=2)]] = []
+    skip_bad_units: bool = False
+    read_retries: Natural = 5
+
+
+class PrepareOptions(SharedOptions):
+    split_batches: bool = False
+    batch_size: Positive | None = None
+    already_sharded: bool | None = None
+
+
+class Settings(LoaderOptions):
+    """A loader's options, and what only code can set."""
+
+    collate_fn: Callable[[list[Any]], Any] | None = None
     applies_masks: bool = True
     """False where the batches must be those of a DataLoader."""
+    deal: Deal = deal_in_order
 
-    def __post_init__(self) -> None:
-        for name, least in {"seed": 0, "num_workers": 0, "read_retries": 0, "lanes": 1, "shuffle_buffer": 1}.items():
-            setattr(self, name, whole_number(name, getattr(self, name), least))
-        for name in ("shuffle", "repeat", "drop_last", "pin_memory", "skip_bad_units"):
-            if not isinstance(getattr(self, name), bool):
-                raise ConfigError(f"{name} must be True or False, but is {getattr(self, name)!r}.")
-        if not (self.pack is None or isinstance(self.pack, Pack)):
-            raise ConfigError(f"pack must be a samestep.Pack(seq_length), but is {self.pack!r}.")
-        if not (self.collate_fn is None or callable(self.collate_fn)):
-            raise ConfigError(f"collate_fn must be a function of a list of rows, but is {self.collate_fn!r}.")
+    def model_post_init(self, _: Any) -> None:
+        Skips(self.skip)  # It refuses a range that ends before it starts.
 
-    @property
-    def has_own_collate_fn(self) -> bool:
-        """Whether the user's code makes the batches."""
-        return not (self.collate_fn is None or isinstance(self.collate_fn, AfterCollate))
+    @cached_property
+    def skips(self) -> Skips:
+        return Skips(self.skip)
 
     @property
     def closes_passes(self) -> bool:
         """Whether a pass's last packed sample is padded, instead of being filled up from the next pass."""
         return self.pack is not None and self.pack.method == "concat" and not (self.drop_last or self.repeat)
-
-    def labelled(self, batch: Any) -> Any:
-        """The default batch with its loss masks applied. Packing has done that already."""
-        return with_labels(batch) if self.applies_masks and not self.pack else batch
-
-    def collate(self, collate_fn: Callable[[list[Any]], Any], rows: list[Any]) -> Any:
-        """The batch of a `collate_fn`, held to the rows' loss masks and document borders."""
-        return collate_checked(collate_fn, rows, self.pack) if self.applies_masks else collate_fn(rows)
 
     def order(self, streamed: bool) -> dict[str, Any]:
         """The settings that decide the order."""

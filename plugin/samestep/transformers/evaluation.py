@@ -70,7 +70,8 @@ class Evaluation:
                 seed_generators(key("evaluation", position))
                 return collate_checked(own[0], rows, loader.pack) if own[0] else with_labels(collate(rows))
 
-        loader.collate_fn, loader.around = list, None
+        loader.change_settings(collate_fn=list)
+        loader.around = None
         try:
             loader.seek(0)
             with announce(self._accelerator, loader) as latest:
@@ -88,4 +89,5 @@ class Evaluation:
                     start = loader.position
         finally:
             loader.close()
-            loader.collate_fn, loader.around = own
+            loader.change_settings(collate_fn=own[0])
+            loader.around = own[1]

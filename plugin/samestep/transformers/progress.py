@@ -51,7 +51,8 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         self.first_step, self._first_epochs, self._batches = 0, 0.0, 0
         batches_per_pass = 0.0
         if isinstance(loader, Loader):
-            loader.repeat, self.rows = True, loader.samples_per_pass or (None if loader.pack else rows)
+            loader.change_settings(repeat=True)
+            self.rows = loader.samples_per_pass or (None if loader.pack else rows)
             batches_per_pass = (self.rows or 0) / loader.total_batch_size
         else:
             loader.configure(grad_accum_steps=1)

@@ -113,11 +113,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         loader = self._build(config, data, batch_size, workers | endless, in_order=in_order)
         if isinstance(loader, Loader) and loader.collate_fn is None:
             if loader.pack:
-                loader.collate_fn = self._packed_collator(loader)
+                loader.change_settings(collate_fn=self._packed_collator(loader))
             elif not (config.data or config.tokenizer) and (names := self._integer_columns(dataset)):
-                loader.collate_fn = AfterCollate(partial(only_columns, names))
+                loader.change_settings(collate_fn=AfterCollate(partial(only_columns, names)))
             else:
-                loader.collate_fn = collator
+                loader.change_settings(collate_fn=collator)
         return loader if is_training else Evaluation(self.accelerator, loader, dataset)
 
     def _build(

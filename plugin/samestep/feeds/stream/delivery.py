@@ -29,16 +29,19 @@ class TokenParcel(NamedTuple):
     columns: dict[str, Spans]
 
 
-def deliver(exchange: Exchange, all_rounds: list[Rounds], sources: Ints, samples: Ints, packed: bool) -> list[Any]:
-    """This rank's parcels, when slot s of rank r takes sample `samples[r, s]` of source `sources[r, s]`."""
+def deliver(
+    exchange: Exchange, all_rounds: list[Rounds], sources: Ints, samples: Ints, totals: Ints, packed: bool
+) -> list[Any]:
+    """This rank's parcels. `sources` and `samples` name what each rank takes, and `totals` how many samples that is."""
     outgoing: list[list[RowParcel | TokenParcel]] = [[] for _ in range(exchange.size)]
-    for source in np.flatnonzero(np.bincount(sources.ravel())).tolist():
-        size = all_rounds[source].sample_cells
-        ranks, slots = np.nonzero(sources == source)
+    all_ranks, all_slots = np.arange(len(totals)).repeat(totals), ranges(np.zeros_like(totals), totals)
+    for source in np.flatnonzero(np.bincount(sources)).tolist():
+        size, of_source = all_rounds[source].sample_cells, sources == source
+        ranks, slots = all_ranks[of_source], all_slots[of_source]
         for content in (each.content for each in all_rounds[source].planned):
             if content is None or not len(content.rows):
                 continue
-            for rank, chosen, segments in _held_segments(content, size, samples[ranks, slots], ranks):
+            for rank, chosen, segments in _held_segments(content, size, samples[of_source], ranks):
                 rows, picks = content.rows, content.held[segments]
                 if packed:
                     _, offsets, lengths, cells = (values[segments] for values in content.segments)

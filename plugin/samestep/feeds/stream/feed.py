@@ -7,20 +7,19 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from samestep.errors import SamestepError, StateError, TopologyError
-from samestep.feeds.feed import Feed, Sample, SourcePlan
+from samestep.errors import SamestepError, StateError
+from samestep.feeds.feed import Feed, Sample, SourcePlan, Step
+from samestep.feeds.finishing import finish
 from samestep.feeds.stream.lanes import Reading
 from samestep.feeds.stream.planner import Planner
 from samestep.feeds.stream.rounds import Rounds
 from samestep.feeds.stream.shelves import Shelf
-from samestep.order.arrays import Ints
-from samestep.order.dealing import Dealer, LastStep
 from samestep.order.keys import key
 from samestep.order.mixing import Mix
-from samestep.rows.collate import AfterCollate
+from samestep.order.steps import MicroStep, StepPlan
 from samestep.rows.nested import pin
+from samestep.runtime.agreement import require_agreement
 from samestep.runtime.exchange import Exchange, LocalExchange
-from samestep.runtime.seeding import seeded_call
 from samestep.runtime.settings import Settings
 from samestep.sources.fingerprint import Recogniser
 from samestep.sources.opening import open_stream
@@ -29,6 +28,11 @@ from samestep.state.loader import SourceState, Weights
 
 _REPLAY_STRIDE = 8192
 _LISTED_WEIGHTS = 8
+_SAME_LOADER = "Build the loader alike on all ranks, and load the same state on each."
+_SAME_DATA = (
+    "samestep splits the data itself, so give every rank all of it, and not a share picked by rank. For a stream that "
+    "has to split itself, use samestep.prepare(DataLoader(...), already_sharded=True)."
+)
 
 
 class StreamFeed(Feed):
@@ -39,6 +43,7 @@ class StreamFeed(Feed):
         self._planner = Planner(self._readings, self._phases, settings, connect)
         self._planned_to = self._delivered_to = 0
         self._batches: Generator[Any, None, None] | None = None
+        self._ending: object = None
         self._before_planning: list[SourceState] | None = None
         """What `save` gives while the planner is changing."""
 
@@ -46,10 +51,8 @@ class StreamFeed(Feed):
         planner = self._planner_at(self._settings.skips.position(self._planner.anchor))
         return self.__dict__ | {"_planner": planner, "_batches": None, "_planned_to": 0, "_delivered_to": 0}
 
-    @property
-    def borrows_generators(self) -> bool:
-        reads_here = not self._settings.num_workers and not all(each.stream.pure for each in self._readings)
-        return reads_here or self._settings.has_own_collate_fn
+    def borrows_generators(self, own_collate_fn: bool) -> bool:
+        return own_collate_fn or not (self._settings.num_workers or all(each.stream.pure for each in self._readings))
 
     def plan(self, size: int) -> list[SourcePlan]:
         return [
@@ -62,19 +65,20 @@ class StreamFeed(Feed):
     def start(self, agreement: dict[str, Any], position: int) -> None:
         self.stop()
         exchange = self._connect()
-        mine: dict[str, Any] | SamestepError
+        planned = self._planned_to, [(each.next.cells, each.next.number) for each in self._planner.rounds]
+        mine: Any
         try:
-            mine = agreement | {"weights": key(str(self._phases))}
-            for reading, recogniser in zip(self._readings, self._recognisers, strict=True):
-                found = recogniser.fingerprint
-                mine[f"data {reading.name!r}"] = found.identity, f"{found.files} files", key(found.file_digests)
-                mine[f"first rows of {reading.name!r}"] = recogniser.first_rows if exchange.size > 1 else None
+            mine = agreement | {"weights": key(str(self._phases))}, *self._describe(exchange.size > 1), planned
         except SamestepError as error:
             mine = error
-        _require_agreement(exchange.all_gather(mine))
+        loaders, data, first_rows, plans = map(list, zip(*exchange.all_gather(mine), strict=True))
+        require_agreement(loaders, _SAME_LOADER)
+        require_agreement(data, _SAME_DATA)
+        # A rank that cannot read a source's first rows says nothing about them: its lane will report the error.
+        known = [name for name in first_rows[0] if all(each[name] is not None for each in first_rows)]
+        require_agreement([{name: each[name] for name in known} for each in first_rows], _SAME_DATA)
         # Ranks that were interrupted at different instants have planned different rounds.
-        planned = self._planned_to, [(each.next.cells, each.next.number) for each in self._planner.rounds]
-        if any(theirs != planned for theirs in exchange.all_gather(planned)) or self._before_planning:
+        if any(theirs != planned for theirs in plans) or self._before_planning:
             self.abandon(position)
 
     def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int] | None:
@@ -90,18 +94,17 @@ class StreamFeed(Feed):
         counts = self._planner.turns.counts(self._settings.skips.reached(position))
         return {r.reading.name: r.progress(count) for r, count in zip(self._planner.rounds, counts, strict=True)}
 
-    def begin_step(self, dealer: Dealer, start: int, first: int, stop: int, last: LastStep | None) -> Iterator[Any]:
-        if self._batches is None or stop > self._delivered_to:
-            padded = last is not None and last.end < stop
-            self._plan(start, last.end if last and padded else stop)
-            reach = min(self._planned_to, last.end) if last else self._planned_to
-            end = stop if padded else start + (reach - start) // (stop - start) * (stop - start)
-            exchange = self._connect()
-            ranks = np.arange(dealer.size) if exchange.size > 1 else np.array([dealer.rank])
-            indices = self._settings.skips.indices(dealer.positions(first, end, last, ranks))
-            shelf = self._planner.shelf(indices.transpose(1, 0, 2).reshape(len(ranks), -1))
-            self._batches = self._cut(shelf, indices[:, exchange.rank, 0], dealer.micro_batch_size)
-            self._delivered_to = end
+    def begin_step(self, step: Step, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
+        if self._batches is None or step.end_of(1) > self._delivered_to or step.ending != self._ending:
+            self._plan(step.start, step.end_of(1))
+            # All whole steps that the rounds now cover are sent at once.
+            end = step.end_of(max((self._planned_to - step.start) // step.sizes.step, 1))
+            plan = settings.deal(step.start, end, step.sizes).after(step.done)
+            own = slice(step.rank, step.rank + 1)
+            ranks = slice(None) if self._connect().size > 1 else own  # A simulated rank has nobody to send to.
+            indices, totals = settings.skips.indices(plan.of_ranks(ranks)), plan.counts[:, ranks].sum(axis=0)
+            shelf = self._planner.shelf(indices, totals, any_columns=settings.collate_fn is not None)
+            self._batches, self._delivered_to, self._ending = _cut(shelf, plan, step.rank, settings), end, step.ending
         return self._batches
 
     def stop(self) -> None:
@@ -163,7 +166,7 @@ class StreamFeed(Feed):
             _replay(planner, start, show_progress=True)
             planner.plan(start, [(start, stop)])
             indices = np.arange(start, stop)
-            rows = planner.shelf(indices[None]).rows(0, stop - start)
+            rows = planner.shelf(indices, np.array([len(indices)]), any_columns=True).rows(0, stop - start)
         finally:
             planner.stop()
         found = list(map(Rounds.origins, planner.rounds, planner.turns.counts(start), planner.turns.counts(stop)))
@@ -184,17 +187,14 @@ class StreamFeed(Feed):
         if batches is not None:
             batches.close()
 
-    def _cut(self, shelf: Shelf, first_indices: Ints, size: int) -> Generator[Any, None, None]:
-        settings = self._settings
-        for number, index in enumerate(first_indices.tolist()):
-            if settings.collate_fn is None or isinstance(settings.collate_fn, AfterCollate):
-                batch = settings.labelled(shelf.batch(number * size, (number + 1) * size))
-                batch = batch if settings.collate_fn is None else settings.collate_fn.finish(batch)
-            else:
-                rows = shelf.rows(number * size, (number + 1) * size)
-                collate = partial(settings.collate, settings.collate_fn)
-                batch = seeded_call(key(settings.seed, "collate", index), collate, rows)
-            yield pin(batch) if settings.pin_memory else batch
+    def _describe(self, with_first_rows: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What each source is and how it begins, for the ranks to compare."""
+        data, first_rows = {}, {}
+        for reading, recogniser in zip(self._readings, self._recognisers, strict=True):
+            found = recogniser.fingerprint
+            data[f"data {reading.name!r}"] = found.identity, f"{found.files} files", key(found.file_digests)
+            first_rows[f"first rows of {reading.name!r}"] = recogniser.first_rows if with_first_rows else None
+        return data, first_rows
 
     def _weights(self, source: int, index: int) -> Weights:
         history = [(phase.start, phase.shares[source]) for phase in self._phases if phase.start < index]
@@ -229,6 +229,14 @@ class StreamFeed(Feed):
     def _use(self, planner: Planner) -> None:
         self.stop()
         self._planner, self._planned_to, self._before_planning = planner, 0, None
+
+
+def _cut(shelf: Shelf, plan: StepPlan, rank: int, settings: Settings) -> Generator[tuple[MicroStep, Any], None, None]:
+    indices = settings.skips.indices(plan.of_ranks(slice(rank, rank + 1)))
+    for micro_step, each in zip(plan.micro_steps(), plan.batches(rank), strict=True):
+        makers = (partial(make, each.start, each.stop) for make in (shelf.batch, shelf.rows))
+        batch = finish(settings, int(indices[each.start]), *makers)
+        yield micro_step, pin(batch) if settings.pin_memory else batch
 
 
 def _reading(name: str, data: Any, settings: Settings, source_count: int) -> Reading:
@@ -266,20 +274,3 @@ def _replay(planner: Planner, index: int, show_progress: bool) -> None:
             target = min(planner.anchor + _REPLAY_STRIDE, index)
             bar.update(target - planner.anchor)
             planner.plan(target, [(target, target + 1)])
-
-
-def _require_agreement(everyone: list[dict[str, Any]]) -> None:
-    for rank, theirs in enumerate(everyone):
-        for name in everyone[0] | theirs:
-            first, other = everyone[0].get(name), theirs.get(name)
-            if first == other or (name.startswith("first rows") and None in (first, other)):
-                continue
-            remedy = (
-                "samestep splits the data itself, so give every rank all of it, and not a share picked by rank. For "
-                "a stream that has to split itself, use samestep.prepare(DataLoader(...), already_sharded=True)."
-                if name.startswith(("data", "first rows"))
-                else "Build the loader alike on all ranks, and load the same state on each."
-            )
-            raise TopologyError(
-                f"The ranks differ in {name}: rank 0 has {first!r:.300} and rank {rank} has {other!r:.300}. {remedy}"
-            )

@@ -64,14 +64,18 @@ class Planner:
         """The first index that is not planned, given that those before `stop` are."""
         return self.turns.covered([max(each.complete - self._spare, 0) for each in self.rounds], stop + _MIX_HORIZON)
 
-    def shelf(self, indices: Ints) -> Shelf:
-        """This rank's samples, when row r of `indices` holds those of rank r of the exchange."""
-        self._check_columns()
-        pack = self._settings.pack
-        parcels = deliver(self._connect(), self.rounds, *self.turns.at(indices), packed=pack is not None)
+    def shelf(self, indices: Ints, totals: Ints, any_columns: bool) -> Shelf:
+        """This rank's samples, when the exchange's first rank gets the first `totals[0]` of `indices`, and so on.
+
+        With `any_columns`, the sources of a mix need not have the same columns unless they are packed.
+        """
+        pack, exchange = self._settings.pack, self._connect()
+        if pack or not any_columns:
+            self._check_columns()
+        parcels = deliver(exchange, self.rounds, *self.turns.at(indices), totals, packed=pack is not None)
         if pack:
             masks = [name for name in MASKS if any(name in (each.columns or ()) for each in self.rounds)]
-            return PackedShelf(parcels, pack, indices.shape[1], masks)
+            return PackedShelf(parcels, pack, int(totals[exchange.rank]), masks)
         return RowShelf(parcels, [reading.stream for reading in self._readings])
 
     def reader(self, source: int, lane: int, size: int) -> int:
@@ -136,8 +140,6 @@ class Planner:
     def _check_columns(self) -> None:
         """In a mix, what a batch holds must not depend on which sources happen to be in it."""
         pack = self._settings.pack
-        if self._settings.collate_fn and not pack:
-            return
         known = [(f"the source {each.reading.name!r}", each.columns) for each in self.rounds if each.columns]
         known = [(place, kinds | dict.fromkeys(("labels", *MASKS)) if pack else kinds) for place, kinds in known]
         for place, kinds in known[1:]:

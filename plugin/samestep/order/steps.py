@@ -1,0 +1,93 @@
+"""Step plans: which samples go to which micro-batch of which rank, and which of them are padding."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from samestep.order.arrays import Ints, offsets_of, ranges
+
+
+class Sizes(NamedTuple):
+    ranks: int
+    micro_batch_size: int
+    grad_accum_steps: int
+
+    @property
+    def micro_step(self) -> int:
+        """The samples in one batch of every rank."""
+        return self.ranks * self.micro_batch_size
+
+    @property
+    def step(self) -> int:
+        return self.micro_step * self.grad_accum_steps
+
+
+class MicroStep(NamedTuple):
+    """What one batch on every rank adds up to."""
+
+    samples: int
+    """Over all ranks, without padding."""
+    real: tuple[int | None, ...] | None = None
+    """If there is padding: how many leading samples of each rank's batch are real, or None for all of them."""
+
+
+class StepPlan(NamedTuple):
+    """The micro-batches of some consecutive steps. They need not be equally large."""
+
+    positions: Ints
+    """The samples of each micro-batch: first those of micro-step 0, rank by rank, then those of micro-step 1."""
+    counts: Ints
+    """The samples in each micro-batch, as [micro-step, rank]."""
+    real: Ints
+    """How many of those are real. The padding follows them."""
+
+    def after(self, micro_steps: int) -> "StepPlan":
+        """The plan without its first micro-steps."""
+        skipped = int(self.counts[:micro_steps].sum())
+        return StepPlan(self.positions[skipped:], self.counts[micro_steps:], self.real[micro_steps:])
+
+    def of_ranks(self, ranks: slice) -> Ints:
+        """The positions that these ranks get: all of the first rank's, then all of the next one's."""
+        starts = offsets_of(self.counts.ravel())[:-1].reshape(self.counts.shape)
+        return self.positions[ranges(starts[:, ranks].T.ravel(), self.counts[:, ranks].T.ravel())]
+
+    def batches(self, rank: int) -> list[slice]:
+        """Where each of a rank's micro-batches lies among its positions."""
+        offsets = offsets_of(self.counts[:, rank]).tolist()
+        return list(map(slice, offsets, offsets[1:]))
+
+    def micro_steps(self) -> list[MicroStep]:
+        steps = list(map(MicroStep, self.real.sum(axis=1).tolist()))
+        for padded in np.flatnonzero((self.real < self.counts).any(axis=1)).tolist():
+            steps[padded] = steps[padded]._replace(real=tuple(self.real[padded].tolist()))
+        return steps
+
+
+Deal = Callable[[int, int, Sizes], StepPlan]
+"""Plans the steps that hold the positions from a start to an end. Each step keeps its samples and its micro-steps."""
+
+
+def deal_in_order(start: int, end: int, sizes: Sizes) -> StepPlan:
+    """The ranks take whole micro-batches in turn. A short last step is padded with repeats of its own samples."""
+    steps = -(-(end - start) // sizes.step)
+    positions = np.arange(start, start + steps * sizes.step)
+    shape = (steps * sizes.grad_accum_steps, sizes.ranks)
+    real = np.clip(end - positions[:: sizes.micro_batch_size], 0, sizes.micro_batch_size).reshape(shape)
+    last_start = start + (steps - 1) * sizes.step
+    positions[-sizes.step :] = last_start + np.arange(sizes.step) % (end - last_start)
+    return StepPlan(positions, np.full(shape, sizes.micro_batch_size), real)
+
+
+class LastStep(NamedTuple):
+    """An epoch's last step, which holds the positions from `start` to `end`."""
+
+    start: int
+    end: int
+
+    @classmethod
+    def of(cls, step_start: int, step_size: int, pass_end: int, drop_last: bool) -> Self:
+        """The last step when steps go on from `step_start`. It lies before that if no step is left."""
+        steps = (pass_end - step_start + (0 if drop_last else step_size - 1)) // step_size
+        stop = step_start + steps * step_size
+        return cls(stop - step_size, min(stop, pass_end))

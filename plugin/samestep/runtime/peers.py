@@ -1,0 +1,65 @@
+"""A loader's connections to the other ranks of its data-parallel group."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+from weakref import finalize
+
+from samestep.runtime.exchange import Exchange
+from samestep.runtime.lookout import Lookout
+from samestep.runtime.topology import Topology
+
+T = TypeVar("T")
+
+
+class Peers:
+    """A loader shares this with its feed. Connections are made at their first use."""
+
+    def __init__(self, topology: Topology, timeout: float) -> None:
+        self.topology, self._timeout = topology, timeout
+        self._exchange: Exchange | None = None
+        self._lookout: Lookout | None = None
+
+    def exchange(self) -> Exchange:
+        if self._exchange is None:
+            self._exchange = self.topology.connect(self._timeout)
+        return self._exchange
+
+    def together(self, make: Callable[[], T], position: int, channel: str | None) -> T:
+        """`make()`, which makes the batch at a position. If it fails on one rank, all ranks raise.
+
+        The ranks' loaders find each other by `channel`. It is None if `make` cannot fail on one rank alone.
+        """
+
+        def attempt() -> T:
+            return self._or_hang_up(make)
+
+        if channel is None or len(self.topology.members) < 2:
+            return attempt()
+        if self._lookout is None:
+            self._lookout = Lookout(self.topology.connect(self._timeout, channel))
+            finalize(self, self._lookout.close)
+        lookout = self._lookout
+        return self._or_hang_up(lambda: lookout.watch(position, attempt))
+
+    def regroup(self, topology: Topology) -> None:
+        if topology != self.topology:
+            self.close()
+        self.topology = topology
+
+    def close(self) -> None:
+        lookout, self._lookout, self._exchange = self._lookout, None, None
+        if lookout:
+            lookout.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_exchange": None, "_lookout": None}
+
+    def _or_hang_up(self, function: Callable[[], T]) -> T:
+        try:
+            return function()
+        except StopIteration:
+            raise
+        except Exception:
+            if self._exchange is not None:
+                self._exchange.close()  # The other ranks may be waiting for this one in a collective.
+            raise
