@@ -1,5 +1,7 @@
 """`prepare` and `Loader` against the bare DataLoader, over the ways in which people write their data."""
 
+import collections
+import dataclasses
 import itertools
 import multiprocessing
 import random
@@ -257,3 +259,62 @@ def test_a_stream_that_somebody_else_has_iterated_meanwhile_loses_no_row():
     first = take(loader, 2)
     assert len(list(stream)) == 20
     assert flat([first, *loader]) == list(range(20))
+
+
+@pytest.mark.parametrize("already_sharded", [None, True])
+@pytest.mark.parametrize("base", [ways.Stream, ways.WithState])
+def test_a_stream_that_seeds_the_global_generator_keeps_its_own_draws(base, already_sharded):
+    class Sampled(base):
+        def __iter__(self):
+            random.seed(42)
+            return (row for row in super().__iter__() if random.random() < 0.5)
+
+    def dataloader():
+        return DataLoader(Sampled(range(2500)), 300, collate_fn=list)
+
+    got = epochs_with_resumes(lambda t: prepare(dataloader(), topology=t, already_sharded=already_sharded), 1, 0)
+    assert got == bare_epochs(dataloader())
+
+
+@dataclasses.dataclass
+class Record:
+    row: int = 0
+
+
+class Holder:
+    row = 0
+
+
+@pytest.mark.parametrize(
+    ("empty", "refill", "look"),
+    [
+        (collections.OrderedDict, lambda batch, row: batch.update(x=row), lambda batch: batch["x"]),
+        (collections.UserDict, lambda batch, row: batch.update(x=row), lambda batch: batch["x"]),
+        (collections.deque, collections.deque.append, list),
+        (set, set.add, sorted),
+        (bytearray, bytearray.append, list),
+        (lambda: ["name", []], lambda batch, row: batch[1].append(row), lambda batch: list(batch[1])),
+        *((kind, lambda batch, row: setattr(batch, "row", row), lambda batch: batch.row) for kind in (Record, Holder)),
+    ],
+)
+def test_a_stream_may_refill_any_container(empty, refill, look):
+    class Refilling(ways.Stream):
+        def __iter__(self):
+            batch = empty()
+            for row in self.rows:
+                refill(batch, row)
+                yield batch
+
+    dataloader = DataLoader(Refilling(range(6)), None, collate_fn=look)
+    assert list(prepare(dataloader)) == list(dataloader)
+
+
+@pytest.mark.parametrize("already_sharded", [None, True])
+@pytest.mark.parametrize("files", [([0, 0, 0, 1, 2], [0, 0, 0, 3]), ([0, 1], [0, 1], [0, 1, 2]), ([], [], [1, 2, 3])])
+def test_workers_whose_files_begin_alike_lose_no_row(files, already_sharded):
+    def pick_file(worker):
+        get_worker_info().dataset.rows = files[worker]
+
+    dataloader = DataLoader(ways.Stream(()), collate_fn=list, num_workers=len(files), worker_init_fn=pick_file)
+    got = epochs_with_resumes(lambda t: prepare(dataloader, topology=t, already_sharded=already_sharded), 1, 1)
+    assert [sorted(rows) for rows in rows_of(got)] == [sorted(flat(list(dataloader)))] * EPOCHS

@@ -4,13 +4,14 @@ import copy
 import pickle
 import random
 import threading
+from contextlib import suppress
 from itertools import islice
 
 import pytest
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from samestep import ConfigError, DataError, prepare
+from samestep import ConfigError, DataError, SamestepError, prepare
 from tests.foreign import ways
 from tests.foreign.helpers import TokenBudget, over, plain, take
 from tests.foreign.test_resume import Restless, seeded
@@ -154,3 +155,36 @@ def test_data_that_stalls_is_an_error_at_the_timeout_and_loses_no_row(streams):
     with pytest.raises(DataError, match=r"nothing for 0.5 s"):
         got += loader
     assert [*got, *loader] == [[0, 1], [2, 3], [4, 5], [6, 7]]
+
+
+@pytest.mark.parametrize("already_sharded", [None, True])
+@pytest.mark.parametrize("kind", ways.WHOLE_STREAMS)
+def test_an_interrupt_inside_a_stream_is_survived_or_refused_and_never_changes_the_order(kind, already_sharded):
+    class Interrupted(ways.Stream):
+        def __init__(self, countdown):
+            self.inner, self.countdown = kind(range(10)), countdown.pop
+
+        def __iter__(self):
+            for row in self.inner:
+                if self.countdown():
+                    raise KeyboardInterrupt
+                yield row
+
+    def make(stop_at=None):
+        dataloader = DataLoader(Interrupted([row == stop_at for row in range(999)][::-1]), 2, collate_fn=list)
+        return prepare(dataloader, already_sharded=already_sharded)
+
+    unbroken = make()
+    take(unbroken, 6)
+    state, expected = unbroken.state_dict(), take(unbroken, 9)
+    for stop_at in range(30):
+        loader, got, is_loaded = make(stop_at), [], False
+        try:
+            while len(got) < len(expected):
+                with suppress(KeyboardInterrupt):
+                    is_loaded = is_loaded or not loader.load_state_dict(state)
+                    got.extend(loader)
+            assert got == expected, stop_at
+        except SamestepError as error:
+            assert "other rows" in str(error)
+            assert kind not in (ways.Stream, ways.Rewinding, ways.Seeking, ways.WithSetEpoch)

@@ -12,7 +12,7 @@ from samestep.order.keys import key
 from samestep.rows.digest import digest
 from samestep.rows.nested import pin
 from samestep.runtime.progress import Stalled, Watchdog, stall_error
-from samestep.runtime.seeding import borrowed_generators, seed_generators, seeded_call
+from samestep.runtime.seeding import seed_generators, seeded_call
 from samestep.runtime.workers import WorkerPool
 
 Task: TypeAlias = tuple[Any, int, int]
@@ -82,8 +82,7 @@ class _BatchReader:
 
     def set_epoch(self, pass_index: int) -> None:
         if self._epoch != pass_index and hasattr(self._dataset, "set_epoch"):
-            with borrowed_generators(key(self._seed, "data", pass_index)):
-                self._dataset.set_epoch(pass_index)
+            seeded_call(key(self._seed, "data", pass_index), self._dataset.set_epoch, pass_index)
         self._epoch = pass_index
 
     def rows(self, indices: Any) -> Any:

@@ -34,7 +34,7 @@ class PassRequest(NamedTuple):
     place: BatchPlace
     after: bool
     reseeds: bool
-    """Whether the generators are seeded anew for each batch."""
+    """Whether the generators are seeded anew for each batch, as in format 1."""
 
 
 class OwnStream:
@@ -45,22 +45,22 @@ class OwnStream:
         self._max_state_bytes = MAX_STATE_BYTES // 8 // topology.size // max(parts.num_workers, 1)
         self._stateful = hasattr(self._dataset, "state_dict") and hasattr(self._dataset, "load_state_dict")
         self._first_state: Any = None
+        self._persistent = bool(parts.worker_options.get("persistent_workers"))
         self._keeps_history = (
-            (not parts.num_workers or bool(parts.worker_options.get("persistent_workers")))
+            (not parts.num_workers or self._persistent)
             # A pass that ends with the shortest rank cannot be repeated alone.
             and not (info.drop_last and topology.size > 1)
             # Such a stream begins every pass from its first state.
             and not (self._stateful and hasattr(self._dataset, "set_epoch"))
         )
-        self._history = History()
+        self._history = History[LocalPass](self._dataset, rewinds=self._stateful)
         self._reseeds = self._is_set_up = False
         self._worker: StreamWorker | None = None
 
     def read(self, worker: StreamWorker | None, request: PassRequest) -> Iterator[list[WorkerTurn]]:
         """One batch per message. Empty messages show progress."""
         pass_index, place, after, reseeds = request
-        # A stream's own state does not hold the generators, so a jump needs seeds that depend on the place alone.
-        self._worker, self._reseeds = worker, reseeds or self._stateful
+        self._worker, self._reseeds = worker, reseeds
         found, rows = BatchPlace(), list[Any]()
         if place.state and self._stateful:
             batches = self._batches(self._history.open(pass_index, partial(self._jump, place)), place)
@@ -92,7 +92,7 @@ class OwnStream:
         size = self._rows_per_batch
         for number in count(max(start.number, 0)):
             # Before its first row a stream may have no state, or not have taken up the one that was loaded.
-            state = self._own_state() if current.taken else start.state
+            state = self._own_state(current) if current.taken else start.state
             rows = current.take(size)
             if len(rows) < size:
                 current.take(1)  # Raises the error, if one has cut the batch short.
@@ -111,23 +111,18 @@ class OwnStream:
 
     def _replay(self, pass_index: int, batches: int) -> Generator[list[WorkerTurn], None, LocalPass]:
         """Read a pass up to a batch, and return it. Yields empty messages meanwhile."""
-        if self._stateful and not (self._is_between_passes and self._history.due <= pass_index):
+        latest = self._history.latest
+        if self._stateful and not (latest and latest.has_ended and latest.index < pass_index):
             self.close()
-            self._history = History()  # `_begin` then rewinds the stream to its first state.
+            self._history.latest, self._history.due = None, 0  # The stream starts again from its first state.
         if self._keeps_history:
             yield from ([] for _ in self._history.catch_up(pass_index, self._begin))
         current = self._history.open(pass_index, self._begin)
         yield from ([] for _ in current.skip_to(batches * self._rows_per_batch))
         return current
 
-    @property
-    def _is_between_passes(self) -> bool:
-        return bool(self._history.latest and self._history.latest.has_ended)
-
     def _begin(self, pass_index: int) -> LocalPass:
-        carries_state = self._stateful and self._keeps_history and self._is_between_passes
-        self._history.latest = None  # After an interrupt from here on, the stream is not between passes.
-        if carries_state:
+        if self._stateful and self._keeps_history and pass_index:
             current = self._new_pass(pass_index, 0, self._carry_state_over)
             if current.peek(1):
                 return current
@@ -136,20 +131,21 @@ class OwnStream:
 
     def _jump(self, place: BatchPlace, pass_index: int) -> LocalPass:
         current = self._new_pass(pass_index, place.number, self._rewind)
-        with current.generators.in_use():
-            self._dataset.load_state_dict(json.loads(place.state))
+        current.generators.call(self._dataset.load_state_dict, json.loads(place.state))
         return current
 
     def _new_pass(self, pass_index: int, first_batch: int, set_up: Callable[[], None]) -> LocalPass:
         role, reseeds, size = self._role, self._reseeds, self._rows_per_batch
 
-        def seed_for(purpose: str) -> int:
+        def seed_for(purpose: str, index: int = pass_index) -> int:
             # Equal on all ranks: a stream may shuffle its files before it takes its share of them.
-            return key(self._seed, "stream", pass_index, f"{purpose} {role.number}" if role.own_seed else purpose)
+            return key(self._seed, "stream", index, f"{purpose} {role.number}" if role.own_seed else purpose)
 
         def seed_before(row: int) -> int | None:
             return seed_for(f"read {first_batch + row // size}") if reseeds and not row % size else None
 
+        if self._worker and self._persistent and pass_index:
+            seeded_call(seed_for("open", 0), self._worker.set_up)  # In an unbroken run, pass 0 would have done it.
         return LocalPass(self._dataset, pass_index, seed_for("open"), seed_before, set_up)
 
     def _rewind(self) -> None:
@@ -167,9 +163,10 @@ class OwnStream:
         """Some streams begin each `iter()` at the state that was loaded last, which may be that of a resume."""
         self._dataset.load_state_dict(self._dataset.state_dict())
 
-    def _own_state(self) -> str:
+    def _own_state(self, current: LocalPass) -> str:
         """The stream's state, if it has one that comes back unchanged from JSON of a sensible size."""
-        if not self._stateful:
+        # A jump could not bring the global generators to where the stream's draws have taken them.
+        if not self._stateful or (current.draws and not self._reseeds):
             return ""
         state = self._dataset.state_dict()
         try:

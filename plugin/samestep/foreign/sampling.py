@@ -11,7 +11,7 @@ from torch.utils.data import Sampler
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, resume
 from samestep.order.keys import key
 from samestep.runtime.seeding import PrivateGenerators, seed_generators
-from samestep.sources.passes import copied
+from samestep.sources.copies import copied
 
 _FIRST_CHUNK, _LARGEST_CHUNK = 16, 1024
 
@@ -39,8 +39,7 @@ class SamplerRun:
             self.begin(pass_index)
         states = self._generators.states
         try:
-            with self._generators.in_use():
-                return self._counted.get(pass_index, len(self._parts.sampler))
+            return self._counted.get(pass_index, self._generators.call(len, self._parts.sampler))
         except (TypeError, NotImplementedError):
             return None
         finally:
@@ -57,26 +56,18 @@ class SamplerRun:
                 for _ in self.chunks(earlier):
                     pass
         self._set_data_epoch(pass_index)
-        with self._generators.in_use():
-            seed_generators(key(self._seed, "sampler", pass_index))
-            for each in reversed(self._family):
-                if hasattr(each, "set_epoch"):
-                    each.set_epoch(pass_index)
+        self._generators.call(self._set_epoch, pass_index)
         self._begun = self._due = pass_index
 
     def chunks(self, pass_index: int, yields: int = 0, samples: int | None = None) -> Iterator[list[Any]]:
         """A pass after its first `yields`, several yields at a time. With `samples`, the adapter may jump there."""
         self.begin(pass_index)
         self._due, self._counted = None, {}
-        with self._generators.in_use():
-            self._draw_like_a_dataloader(pass_index)
-            rest = None if samples is None else resume(self._parts.sampler, pass_index, samples)
-            rest = islice(self._parts.sampler, yields, None) if rest is None else rest
+        # Some samplers clear and refill the list or array that they have yielded.
+        rest = map(copied, self._generators.call(self._open, pass_index, yields, samples))
         size = _FIRST_CHUNK
         while True:
-            with self._generators.in_use():
-                # Some samplers clear and refill the list or array that they have yielded.
-                chunk = list(map(copied, islice(rest, size)))
+            chunk: list[Any] = self._generators.call(list, islice(rest, size))
             yields += len(chunk)
             if len(chunk) < size:
                 break
@@ -89,10 +80,18 @@ class SamplerRun:
         """The sampler may have been stopped at any instant, so the next pass is reached from the first."""
         self._due = self._begun = None
 
-    def _draw_like_a_dataloader(self, pass_index: int) -> None:
+    def _set_epoch(self, pass_index: int) -> None:
+        seed_generators(key(self._seed, "sampler", pass_index))
+        for each in reversed(self._family):
+            if hasattr(each, "set_epoch"):
+                each.set_epoch(pass_index)
+
+    def _open(self, pass_index: int, yields: int, samples: int | None) -> Iterator[Any]:
         # A DataLoader takes its workers' seed from its generator, and so moves a sampler that has the same one.
         if self._shares_generator and not (pass_index and self._parts.worker_options.get("persistent_workers")):
             torch.empty((), dtype=torch.int64).random_(generator=self._parts.generator)
+        rest = None if samples is None else resume(self._parts.sampler, pass_index, samples)
+        return islice(self._parts.sampler, yields, None) if rest is None else rest
 
     def _rewind(self) -> None:
         for each, attributes in zip(self._family, self._first_attributes, strict=True):

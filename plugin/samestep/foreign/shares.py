@@ -83,13 +83,16 @@ class _Share:
         return self._waiting.popleft() if self.peek() else None
 
 
+_Start: TypeAlias = Callable[..., _Share]
+
+
 class StreamWorkers:
     """The workers of one DataLoader. Unless they are persistent, each pass has new ones."""
 
     def __init__(self, parts: LoaderParts, read: ReadShare, **options: Any) -> None:
         self._parts, self._read = parts, read
         self._options = {"num_workers": 1, "persistent_workers": True, "worker_init_fn": None, **options}
-        self.has_init_fn = self._init_fn_may_split = parts.worker_options.get("worker_init_fn") is not None
+        self.has_init_fn = parts.worker_options.get("worker_init_fn") is not None
         self.asked: set[str] = set()
         """What the stream has asked about its worker in any pass."""
         self.roles: list[Role] = []
@@ -106,11 +109,11 @@ class StreamWorkers:
         give the `roles` if several workers took turns.
         """
 
-        def start(role: Role) -> _Share:
+        def start(role: Role, at_place_of: Role | None = None) -> _Share:
             if role not in self._running:
                 worker = StreamWorker(self._parts, self._read, role)
                 self._running[role] = worker_pool(self._parts, worker.answer, **self._options)
-            tasks = zip(count(), repeat(seed), repeat(request(role)))
+            tasks = zip(count(), repeat(seed), repeat(request(at_place_of or role)))
             return _Share(self._running[role].map(tasks), self.asked)
 
         if self._unfinished:
@@ -138,40 +141,47 @@ class StreamWorkers:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_running": {}, "_unfinished": None}
 
-    def _first_alone(
-        self, first: _Share, start: Callable[[Role], _Share], begun: bool
-    ) -> Generator[WorkerTurn, None, list[_Share]]:
+    def _first_alone(self, first: _Share, start: _Start, begun: bool) -> Generator[WorkerTurn, None, list[_Share]]:
         """The first worker's turns, until the stream shows that it splits itself by worker. Returns who goes on.
 
-        A stream that does not split itself would come once from each worker, so only the first reads it.
+        A stream that does not split itself would come once from each worker, so only the first one's rows count.
         """
         workers = self.roles[0].workers
-        while True:
-            if turn := first.take():
-                yield turn
-            may_split = first.has_asked or (self._init_fn_may_split and not begun)
-            if workers > 1 and may_split and (others := self._others(workers, None if begun else turn, first, start)):
-                return [*others, first]
+        others = [Role(number, workers) for number in range(1, workers)]
+        turn = first.take()
+        # Only their rows show whether worker_init_fn has split the stream, so the other workers read along.
+        place = self.roles[0] if begun else None
+        readers_along = [start(role, place) for role in others if self.has_init_fn and not first.has_asked]
+        while not (others and first.has_asked) and all(_are_equal(turn, each.peek()) for each in readers_along):
             if not turn:
                 # Format 1 had one worker. A stream that goes by the id alone gave it one share, so the rest follows.
-                is_partial = workers < 2 and self.asked == {"id"}
-                return self._others(self._parts.num_workers, None, first, start) if is_partial else []
-            begun = True
+                is_partial = not others and self.asked == {"id"}
+                count = self._parts.num_workers if is_partial else 0
+                return [self._join(Role(number, count), start) for number in range(1, count)]
+            yield turn
+            for each in readers_along:
+                each.take()
+            turn, begun = first.take(), True
+        if readers_along and not begun:
+            shares, self.roles = readers_along, self.roles + others
+        else:
+            for role in others if readers_along else ():
+                self._running.pop(role).close()  # The rows that they had in common are their own after all.
+            shares = [self._join(role, start, None if begun else turn) for role in others]
+        if turn:
+            yield turn
+        return [*shares, first]
 
-    def _others(
-        self, workers: int, opening: WorkerTurn | None, first: _Share, start: Callable[[Role], _Share]
-    ) -> list[_Share]:
-        """The shares of all workers but the first, whose `opening` turn shows whether they only repeat it."""
-        others: list[_Share] = []
-        for number in range(1, workers):
-            seeded = Role(number, workers, own_seed=True)
-            share = start(role := seeded if seeded in self._running else Role(number, workers))
-            if opening and not role.own_seed and (head := share.peek()) and head.digest == opening.digest:
-                self._running.pop(role).close()
-                if not (first.has_asked or others):
-                    self._init_fn_may_split = False
-                    break
-                share = start(role := seeded)
-            self.roles.append(role)
-            others.append(share)
-        return others
+    def _join(self, role: Role, start: _Start, opening: WorkerTurn | None = None) -> _Share:
+        """Let a worker take turns. If it begins with the first worker's `opening`, it gets a seed of its own."""
+        seeded = role._replace(own_seed=True)
+        share = start(role := seeded if seeded in self._running else role)
+        if opening and role != seeded and _are_equal(opening, share.peek()):
+            self._running.pop(role).close()
+            share = start(role := seeded)
+        self.roles.append(role)
+        return share
+
+
+def _are_equal(one: WorkerTurn | None, other: WorkerTurn | None) -> bool:
+    return (one and one.digest) == (other and other.digest)

@@ -1,11 +1,10 @@
 """The source for a DataLoader's hand-written stream, which runs in that DataLoader's workers."""
 
-import copy
 import pickle
 from collections.abc import Generator, Iterator
 from functools import partial
 from itertools import count, islice
-from typing import Any
+from typing import Any, Self
 
 from samestep.errors import StateError
 from samestep.foreign.adapters import LoaderParts
@@ -37,30 +36,33 @@ class WorkerStream(IterableStream):
         return identity
 
     def matches(self, identity: dict[str, Any]) -> bool:
-        layout = identity.get(_WORKERS, 0), identity.get(_TURN, self._layout[1])
-        if not all(type(number) is int for number in layout) or not (0 <= layout[0] <= MAX_WORKERS and layout[1] > 0):
-            raise StateError(f"The state is damaged: it has {layout[0]!r:.40} workers. Use another checkpoint.")
-        if layout == self._layout or not identity:
-            return super().matches(identity)
-        other = copy.copy(self)
-        other._layout = layout
-        other._forget()
-        other._workers.asked |= self._workers.asked
-        if found := other.matches(identity):
-            self.__dict__, other.__dict__ = other.__dict__, self.__dict__
-            # Format 1 read only the first worker's share. The other shares follow it, perhaps within the saved round.
-            self.values_changed_since_format_1 = not layout[0] and self._workers.asked == {"id"}
-        other.stop_workers()
+        found = super().matches(identity)
+        # Format 1 read only the first worker's share. The other shares follow it, perhaps within the saved round.
+        self.values_changed_since_format_1 = not self._layout[0] and self._workers.asked == {"id"}
         return found
 
+    def close(self) -> None:
+        super().close()
+        self._workers.close()
+
     def stop_workers(self) -> None:
+        """A pass that runs in this process stays open, since its stream may be readable only once."""
         if self._in_workers:
-            self._drop_paused()
-            self._workers.close()
+            self.close()
 
     @property
     def _in_workers(self) -> bool:
         return bool(self._layout[0] or self._parts.num_workers)
+
+    def _read_as(self, identity: dict[str, Any]) -> Self:
+        layout = identity.get(_WORKERS, 0), identity.get(_TURN, self._layout[1])
+        if not all(type(number) is int for number in layout) or not (0 <= layout[0] <= MAX_WORKERS and layout[1] > 0):
+            raise StateError(f"The state is damaged: it has {layout[0]!r:.40} workers. Use another checkpoint.")
+        other = super()._read_as(identity)
+        if layout != self._layout:
+            other = other._with(_layout=layout)
+            other._workers.asked |= self._workers.asked
+        return other
 
     def _forget(self) -> None:
         super()._forget()
@@ -71,11 +73,12 @@ class WorkerStream(IterableStream):
         # Forked workers share the offsets of open files with this process, and move them as they read ahead.
         return snapshot(self._data) if self._in_workers else super()._look()
 
-    def _new_pass(self, pass_index: int) -> OpenPass:
-        if not self._in_workers:
-            return super()._new_pass(pass_index)
-        turns = self._workers.turns(self._layout[0], self._seeds.at(pass_index), lambda _: pass_index)
-        return _PassInWorkers(pass_index, turns)
+    def _open(self, pass_index: int) -> OpenPass:
+        # Workers catch up on earlier passes themselves.
+        return self._history.open(pass_index, self._begin_in_workers) if self._in_workers else super()._open(pass_index)
+
+    def _begin_in_workers(self, index: int) -> OpenPass:
+        return _PassInWorkers(index, self._workers.turns(self._layout[0], self._seeds.at(index), lambda _: index))
 
 
 class _PassInWorkers(OpenPass):
@@ -84,6 +87,7 @@ class _PassInWorkers(OpenPass):
         self._turns, self._rows = turns, iter(list[Any]())
 
     def close(self) -> None:
+        super().close()
         self._turns.close()
 
     def _read(self, rows: list[Any], count: int) -> None:
@@ -100,7 +104,10 @@ class _ShareReader:
 
     def __init__(self, parts: LoaderParts, seeds: Seeds, size: int) -> None:
         self._data, self._seeds, self._size = parts.dataset, seeds, size
-        self._persistent, self._history = bool(parts.worker_options.get("persistent_workers")), History()
+        self._persistent, self._history = (
+            bool(parts.worker_options.get("persistent_workers")),
+            History[LocalPass](parts.dataset),
+        )
 
     def read(self, worker: StreamWorker, pass_index: int) -> Iterator[list[WorkerTurn]]:
         size, begin = self._size, partial(self._begin, worker)
@@ -113,17 +120,12 @@ class _ShareReader:
             turns = min(2 ** min(max(number - _MESSAGES_AHEAD, 0), 10), most_turns)
             if not (rows := current.take(turns * size)):
                 return
-            opening = "" if number else digest(rows)
             # As bytes, because torch would spend a file descriptor on every tensor.
-            values = (dumps((rows[start : start + size], current.draws)) for start in range(0, len(rows), size))
-            yield [WorkerTurn(value, opening, worker.role) for value in values]
+            parts = (rows[start : start + size] for start in range(0, len(rows), size))
+            yield [WorkerTurn(dumps((part, current.draws)), digest(part), worker.role) for part in parts]
 
     def _begin(self, worker: StreamWorker, index: int) -> LocalPass:
         role, seeds = worker.role, self._seeds
         offset = role.number * (2**32 + 1) if role.own_seed else 0  # NumPy is seeded with the upper half alone.
-
-        def seed_before(row: int) -> int | None:
-            # Workers count their rows differently, so new seeds by row would make them shuffle differently.
-            return None if role.workers > 1 and worker.info.asked else seeds.before(index, row)
-
+        seed_before = partial(seeds.before, index)
         return LocalPass(self._data, index, (seeds.at(index) + offset) % 2**64, seed_before, worker.set_up)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-A = TypeVar("A")
 R = TypeVar("R")
 
 
@@ -22,48 +21,48 @@ def seed_generators(seed: int) -> None:
 
 
 @contextmanager
-def borrowed_generators(seed: int | None = None) -> Iterator[None]:
-    """Seed the three generators, if there is a `seed`, and put them back as they were on leaving."""
+def borrowed_generators() -> Iterator[None]:
+    """Put the three generators back as they were on leaving."""
     outside = PrivateGenerators()
     try:
-        if seed is not None:
-            seed_generators(seed)
         yield
     finally:
-        outside.restore(outside.states)
+        _write(outside._accessors, outside.states)
 
 
-def seeded_call(seed: int, function: Callable[[A], R], argument: A) -> R:
-    """`function(argument)` under freshly seeded generators, which are put back afterwards."""
-    with borrowed_generators(seed):
-        return function(argument)
+def borrowing_call(function: Callable[..., R], *arguments: Any) -> R:
+    """`function(*arguments)`, after which the three generators are put back as they were."""
+    return _restoring(_GLOBAL, partial(function, *arguments))
+
+
+def seeded_call(seed: int, function: Callable[..., R], *arguments: Any) -> R:
+    """`function(*arguments)` under freshly seeded generators, which are put back afterwards."""
+
+    def call() -> R:
+        seed_generators(seed)
+        return function(*arguments)
+
+    return borrowing_call(call)
 
 
 class PrivateGenerators:
     """States of the global generators, and of those among `others`, for user code that runs a bit at a time."""
 
     def __init__(self, others: Iterable[Any] = ()) -> None:
-        self._accessors = list(filter(None, map(_accessor, (random, np.random, torch.default_generator, *others))))
-        self.states = self._read()
+        self._accessors = [*_GLOBAL, *filter(None, map(_accessor, others))]
+        self.states = _read(self._accessors)
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Inside the block the generators go on from `states`. Outside they do not notice it."""
-        outside = self._read()
-        try:
-            self.restore(self.states)
-            yield
-        finally:
-            self.states = self._read()
-            self.restore(outside)
+    def call(self, function: Callable[..., R], *arguments: Any) -> R:
+        """`function(*arguments)`, with the generators going on from `states`. Other code does not notice it."""
 
-    def restore(self, states: list[Any]) -> None:
-        """Put the generators themselves into these states."""
-        for accessor, state in zip(self._accessors, states, strict=True):
-            accessor.write(state)
+        def call() -> R:
+            _write(self._accessors, self.states)
+            try:
+                return function(*arguments)
+            finally:
+                self.states = _read(self._accessors)
 
-    def _read(self) -> list[Any]:
-        return [accessor.read() for accessor in self._accessors]
+        return _restoring(self._accessors, call)
 
 
 def comparable_state(value: Any) -> bytes | None:
@@ -93,3 +92,28 @@ def _accessor(value: Any) -> _Accessor | None:
     if isinstance(value, torch.Generator):
         return _Accessor(value.get_state, value.set_state)
     return None
+
+
+_GLOBAL = list(filter(None, map(_accessor, (random, np.random, torch.default_generator))))
+
+
+def _restoring(accessors: list[_Accessor], function: Callable[[], R]) -> R:
+    """This is no context manager, because Ctrl-C can stop an `__exit__` before its first line."""
+    states = _read(accessors)
+    try:
+        try:
+            return function()
+        finally:
+            _write(accessors, states)
+    except BaseException:
+        _write(accessors, states)  # The exception may be an interrupt that cut the first restore short.
+        raise
+
+
+def _read(accessors: list[_Accessor]) -> list[Any]:
+    return [accessor.read() for accessor in accessors]
+
+
+def _write(accessors: list[_Accessor], states: list[Any]) -> None:
+    for accessor, state in zip(accessors, states, strict=True):
+        accessor.write(state)

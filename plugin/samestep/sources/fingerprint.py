@@ -10,7 +10,7 @@ import xxhash
 
 from samestep.errors import StateError
 from samestep.rows.digest import digest
-from samestep.runtime.seeding import borrowed_generators
+from samestep.runtime.seeding import seeded_call
 from samestep.runtime.settings import Settings
 from samestep.runtime.workers import in_one_worker
 from samestep.sources import Source, Stream
@@ -79,8 +79,8 @@ class Recogniser:
 
 
 def _first_rows_digest(source: Any) -> str | None:
-    with borrowed_generators(0), suppress(Exception):
-        return digest(source.first_rows())
+    with suppress(Exception):
+        return digest(seeded_call(0, source.first_rows))
     return None
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
@@ -18,23 +18,25 @@ from samestep.sources.passes import History, LocalPass, OpenPass
 from samestep.sources.snapshots import file_offsets, snapshot
 
 _MAX_PIECE_ROWS = 1024
-_DIGEST, _RANDOM_DIGEST = "digest of the first rows", "digest of the first rows, which are drawn at random"
+_DIGEST, _SEEDED = "digest of the first rows", "random generators"
 
 
 @dataclass(frozen=True)
 class Seeds:
-    """The global generators are seeded anew every `rows` rows. Saved orders depend on this."""
+    """The seeds of the global generators. Saved orders depend on them."""
 
     seed: int = 0
     name: str = ""
     rows: int = _MAX_PIECE_ROWS
+    as_in_format_1: bool = False
+    """If set, there is a new seed every `rows` rows, and not only one for each pass."""
 
     def at(self, pass_index: int, row: int = 0) -> int:
         return key(self.seed, self.name, "piece", pass_index, 0, row // self.rows)
 
     def before(self, pass_index: int, row: int) -> int | None:
         """The new seed for a row inside a pass, if it gets one."""
-        return self.at(pass_index, row) if row and not row % self.rows else None
+        return self.at(pass_index, row) if self.as_in_format_1 and row and not row % self.rows else None
 
 
 class _FirstRows(NamedTuple):
@@ -65,20 +67,16 @@ class IterableStream(Stream):
         self._forget()
 
     def read_by(self, name: str, round_rows: int, settings: Settings) -> Self:
-        stream = copy.copy(self)
-        stream._seeds, stream._settings = Seeds(settings.seed, name, min(round_rows, _MAX_PIECE_ROWS)), settings
-        stream._forget()
-        return stream
+        return self._with(_seeds=Seeds(settings.seed, name, min(round_rows, _MAX_PIECE_ROWS)), _settings=settings)
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
         taken = mark or 0
         if self._paused and self._paused[1] != self._look():
-            self._drop_paused()  # Other code has iterated or changed the object.
+            self.close()  # Other code has iterated or changed the object.
         while rows := (current := self._open_at(pass_index, taken)).take(size):
             taken = current.taken
             self._paused = current, self._look()
             yield Piece(rows, taken)
-        current.close()
         self._require_whole_stream()
 
     def unit_name(self, unit: int) -> str:
@@ -89,33 +87,49 @@ class IterableStream(Stream):
             return {}  # A signal handler saves a state while the first rows are being read.
         try:
             self._identifying = True
-            return {_RANDOM_DIGEST if self._first.draws else _DIGEST: self._first.digest}
+            return {_DIGEST: self._first.digest} | ({} if self._seeds.as_in_format_1 else {_SEEDED: "seeded per pass"})
         finally:
             self._identifying = False
 
     def matches(self, identity: dict[str, Any]) -> bool:
+        """An identity also says how its stream was read. If it matches, this stream is read that way from here on."""
         if not identity:
             return True
-        if self._first.draws:
-            # Format 1 drew these rows under another seed. The digests of its open round still tell other data.
-            return _DIGEST in identity or identity.get(_RANDOM_DIGEST) == self._first.digest
-        return identity.get(_DIGEST) == self._first.digest
+        other = self._read_as(identity)
+        # Format 1 drew the first rows under another seed. The digests of its open round still tell other data.
+        found = identity.get(_DIGEST) == other._first.digest or (other._seeds.as_in_format_1 and other._first.draws)
+        if other is not self:
+            if found:
+                self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+            other.close()
+        return found
+
+    def close(self) -> None:
+        """Drop the pass that is under way."""
+        self._paused = None
+        self._history.close()
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_paused": None}
 
+    def _read_as(self, identity: dict[str, Any]) -> Self:
+        """This stream, or a copy of it if the identity's was read in another way."""
+        seeds = replace(self._seeds, as_in_format_1=_SEEDED not in identity)
+        return self if seeds == self._seeds else self._with(_seeds=seeds)
+
+    def _with(self, **attributes: Any) -> Self:
+        """A copy that has read nothing yet."""
+        other = copy.copy(self)
+        vars(other).update(attributes)
+        other._forget()
+        return other
+
     def _forget(self) -> None:
         vars(self).pop("_first", None)
-        self._paused, self._history = None, History()
-        self._first_digests: dict[int, str] = {}
+        self._paused, self._history = None, History[Any](self._data)
 
     def _look(self) -> Any:
         return snapshot(self._data), file_offsets(self._data)
-
-    def _drop_paused(self) -> None:
-        paused, self._paused = self._paused, None
-        if paused:
-            paused[0].close()
 
     def _open_at(self, pass_index: int, taken: int) -> OpenPass:
         """The pass after `taken` rows. It is not left as the paused one, so that an error or an interrupt drops it."""
@@ -128,24 +142,12 @@ class IterableStream(Stream):
         return current
 
     def _open(self, pass_index: int) -> OpenPass:
-        current = self._new_pass(pass_index)
-        self._first_digests = {index: each for index, each in self._first_digests.items() if index in (0, pass_index)}
-        if self._first_digests.setdefault(pass_index, current.first_digest) != current.first_digest:
-            raise DataError(
-                f"Pass {pass_index} of {self.unit_name(0)} had to be read again, and began with other rows, so rows "
-                "would be lost or repeated. Make __iter__ start from the beginning, with an order that depends only "
-                "on set_epoch(). A stream that can be read only once needs samestep.prepare(DataLoader(stream)), or "
-                "num_workers=0."
-            )
-        return current
-
-    def _new_pass(self, pass_index: int) -> OpenPass:
         settings = self._settings
         # A loader's workers get a new copy of the stream in each epoch, and replaying for them is rarely of use.
         if pass_index and (not (settings and settings.num_workers) or settings.repeat or self._first.differ_next_time):
             for _ in self._history.catch_up(pass_index, self._begin):
                 tick()
-        return self._history.open(pass_index, self._begin)
+        return self._history.open(pass_index, self._begin)  # type: ignore[no-any-return]
 
     def _begin(self, index: int) -> LocalPass:
         return LocalPass(self._data, index, self._seeds.at(index), partial(self._seeds.before, index))
@@ -165,7 +167,7 @@ class IterableStream(Stream):
         except Exception as error:
             raise read_error(f"the first rows of {self.unit_name(0)}", error, "Repair the stream.") from None
         if not first.asked:
-            self._first_digests[0] = first.digest
+            self._history.first_digests[0] = first.digest
         return first
 
     def _first_in_worker(self, open_first: Callable[[], OpenPass]) -> _FirstRows:

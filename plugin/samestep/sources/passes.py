@@ -3,31 +3,31 @@
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
 from itertools import count, islice
-from typing import Any
-
-import numpy as np
-import torch
+from typing import Any, Generic, TypeVar
 
 from samestep.errors import DataError
 from samestep.rows.digest import digest
 from samestep.runtime.seeding import PrivateGenerators, comparable, seed_generators
+from samestep.sources.copies import copied
 from samestep.sources.snapshots import snapshot
 
 _FIRST_ROWS, _ROWS_PER_TICK = 4, 256
-_CONTAINERS = (dict, list, tuple, np.ndarray, torch.Tensor)
+_REMEMBERED_PASSES = 1024
 
 
 class OpenPass(ABC):
     """The rows of one pass, from front to back."""
 
     draws = False
-    """Whether the first rows drew from the global generators."""
+    """Whether the rows so far have drawn from the global generators."""
 
     def __init__(self, index: int) -> None:
         self.index, self.taken = index, 0
+        self.is_broken = False
+        """True once it has been closed, or an error or an interrupt has stopped it."""
         self._ahead: list[Any] = []
         self._error: Exception | None = None
 
@@ -39,7 +39,9 @@ class OpenPass(ABC):
     def peek(self, count: int) -> list[Any]:
         """The next rows, which `take` will still give."""
         if count > len(self._ahead):
+            was_broken, self.is_broken = self.is_broken, True
             self._read(self._ahead, count - len(self._ahead))
+            self.is_broken = was_broken
         return self._ahead[:count]
 
     def take(self, count: int) -> list[Any]:
@@ -60,8 +62,8 @@ class OpenPass(ABC):
         while self.taken < row and self.take(min(row - self.taken, _ROWS_PER_TICK)):
             yield self.taken
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        self.is_broken = True
 
     @abstractmethod
     def _read(self, rows: list[Any], count: int) -> None:
@@ -71,7 +73,8 @@ class OpenPass(ABC):
 class LocalPass(OpenPass):
     """A pass in this process, under random generators of its own.
 
-    They start from `seed`, and `set_up` runs first. `seed_before(row)` may give a new seed before a row is read.
+    They start from `seed`, and `set_up` runs first. Only the orders of format 1 need `seed_before(row)`, which may give
+    a new seed before a row is read. That breaks a stream that seeds the generators itself.
     """
 
     def __init__(
@@ -83,12 +86,11 @@ class LocalPass(OpenPass):
         set_up: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(index)
-        self.stream, self.generators = stream, PrivateGenerators()
-        with self.generators.in_use():
-            seed_generators(seed)
-            set_up()
-            if callable(set_epoch := getattr(stream, "set_epoch", None)):
-                set_epoch(index)
+        self._stream, self.generators = stream, PrivateGenerators()
+        self.generators.call(seed_generators, seed)
+        self.generators.call(set_up)
+        if callable(set_epoch := getattr(stream, "set_epoch", None)):
+            self.generators.call(set_epoch, index)
         self._rows = _rows_of(stream, seed_before)
         self._at_start, self._has_begun = snapshot(stream), False
         self.has_ended = False
@@ -96,48 +98,57 @@ class LocalPass(OpenPass):
         """Whether the first rows or the end of the pass have changed the stream object."""
 
     def close(self) -> None:
+        super().close()
         self._rows.close()
 
     def _read(self, rows: list[Any], count: int) -> None:
         states, wanted = self.generators.states, len(rows) + count
-        with self.generators.in_use():
-            rows.extend(islice(self._rows, count))
+        self.generators.call(rows.extend, islice(self._rows, count))
         self.has_ended |= len(rows) < wanted
-        if not self._has_begun:
-            self.draws = comparable(states) != comparable(self.generators.states)
+        self.draws = self.draws or comparable(states) != comparable(self.generators.states)
         if self.has_ended or not self._has_begun:
-            now = snapshot(self.stream)
+            now = snapshot(self._stream)
             self.changes_stream |= now != self._at_start or now.holds_iterator
         self._has_begun = True
 
 
-class History:
+P = TypeVar("P", bound=OpenPass)
+
+
+class History(Generic[P]):
     """The passes that one stream object has been through.
 
     A stream may carry something from pass to pass, as when it counts its epochs or shuffles in place. So a new object,
-    as after a restart, must go through the earlier passes before it gives a later one.
+    as after a restart, must go through the earlier passes before it gives a later one. And a pass that is read again,
+    as after an interrupt, must be seen to begin as it did before. Only a stream that its reader `rewinds` is trusted.
     """
 
-    def __init__(self) -> None:
-        self.latest: LocalPass | None = None
+    def __init__(self, stream: Any, rewinds: bool = False) -> None:
+        self._stream, self._rewinds = stream, rewinds
+        self.latest: P | None = None
         self.due = 0
         """The pass after the latest one that was opened."""
+        self.first_digests: dict[int, str | None] = {}
+        """How each pass began. None if it was stopped within its first rows."""
 
-    def open(self, index: int, begin: Callable[[int], LocalPass]) -> LocalPass:
+    def open(self, index: int, begin: Callable[[int], P]) -> P:
         """End the latest pass, and `begin` another."""
         self.close()
-        self.latest, self.due = begin(index), index + 1
-        return self.latest
+        self.latest, self.due = None, index
+        current = begin(index) if self._rewinds else self._begin_checked(index, begin)
+        self.latest, self.due = current, index + 1
+        return current
 
-    def catch_up(self, index: int, begin: Callable[[int], LocalPass]) -> Iterator[int]:
+    def catch_up(self: "History[LocalPass]", index: int, begin: Callable[[int], LocalPass]) -> Iterator[int]:
         """Read the passes before `index`, for as long as they matter. It yields now and then, to show progress."""
-        unfinished = self.latest if self.latest and not self.latest.has_ended else None
         previous_digest = None
-        for number in range(unfinished.index if unfinished else self.due, index):
-            earlier = unfinished if unfinished and unfinished.index == number else self.open(number, begin)
+        for number in range(self.latest.index if self.latest and not self.latest.has_ended else self.due, index):
+            earlier = self.latest
+            if not earlier or earlier.index != number or earlier.is_broken:
+                earlier = self.open(number, begin)
             first_digest = earlier.first_digest
             # A stream without set_epoch() may count its epochs at their end, so its first rows prove nothing.
-            if hasattr(earlier.stream, "set_epoch") and not earlier.changes_stream:
+            if hasattr(self._stream, "set_epoch") and not earlier.changes_stream:
                 return
             yield from earlier.skip_to(sys.maxsize)
             if not earlier.changes_stream or first_digest == previous_digest:
@@ -151,19 +162,24 @@ class History:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"latest": None}
 
-
-def copied(row: Any) -> Any:
-    """A row that stays as it is when its maker refills the list, dict or array that it has yielded."""
-    kind = type(row)
-    if kind is dict:
-        return {name: copied(value) for name, value in row.items()}
-    if kind is list:
-        return list(map(copied, row)) if row and isinstance(row[0], _CONTAINERS) else row.copy()
-    if kind is tuple:
-        return tuple(map(copied, row))
-    if kind is torch.Tensor and not row.requires_grad:
-        return row.clone()
-    return row.copy() if kind is np.ndarray else row
+    def _begin_checked(self, index: int, begin: Callable[[int], P]) -> P:
+        known = self.first_digests
+        known.pop(index - _REMEMBERED_PASSES, None)
+        if index in known and known[index] is None:
+            # How it began is unknown. A stream that starts from its beginning shows that by doing so twice.
+            with closing(begin(index)) as trial:
+                known[index] = trial.first_digest
+        expected = known.setdefault(index, None)
+        current = begin(index)
+        if expected not in (None, current.first_digest):
+            raise DataError(
+                f"Pass {index} of the {type(self._stream).__name__} had to be read again, and began with other rows, "
+                "so rows would be lost or repeated. Make __iter__ start from the beginning, with an order that depends "
+                "only on set_epoch(), or build the stream and its loader anew and load a saved state. A stream that "
+                "can be read only once needs samestep.prepare(DataLoader(stream)), or num_workers=0."
+            )
+        known[index] = current.first_digest
+        return current
 
 
 def _rows_of(stream: Any, seed_before: Callable[[int], int | None]) -> Generator[Any, None, None]:
