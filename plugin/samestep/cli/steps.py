@@ -6,7 +6,7 @@ from samestep.cli.job import Job
 from samestep.cli.sizes import batch_sizes
 from samestep.errors import ConfigError
 from samestep.hooks.schedule import step_range
-from samestep.order.dealing import StepLog
+from samestep.loader.clock import Clock
 from samestep.order.skips import Skips
 
 
@@ -61,4 +61,5 @@ def _recorded(job: Job, number: int, done: int) -> Step:
             f"The checkpoint knows the steps from {first} on, but not step {number}: the data was started afresh or by "
             "position there, or the batch size has changed very often since. Pass an earlier checkpoint."
         )
-    return Step(number, *StepLog(saved.steps).positions(number - 1 - offset, saved.step_start), recorded=True)
+    clock = Clock(step_start=saved.step_start, runs=tuple(saved.steps))
+    return Step(number, *clock.positions_of(number - 1 - offset), recorded=True)

@@ -39,7 +39,7 @@ class SourcePlan(NamedTuple):
     readers: list[int]
 
 
-class Step(NamedTuple):
+class NextStep(NamedTuple):
     """The step that a rank is about to take."""
 
     start: int
@@ -84,7 +84,7 @@ class Feed(ABC):
         """For each source, its "samples" and "passes" before a position, and other figures."""
 
     @abstractmethod
-    def begin_step(self, step: Step, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
+    def begin_step(self, step: NextStep, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
         """This rank's batches, at least to the end of the step, as `settings` deals and finishes them.
 
         The caller takes exactly the batches of the step. All that needs the other ranks is done before this returns.

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from samestep.errors import DataError, SamestepError
-from samestep.feeds.feed import ONLY_SOURCE, Feed, Origin, Sample, Step
+from samestep.feeds.feed import ONLY_SOURCE, Feed, NextStep, Origin, Sample
 from samestep.feeds.finishing import finish
 from samestep.order.arrays import Ints
 from samestep.order.keys import indexed_order, key
@@ -55,7 +55,7 @@ class IndexedFeed(Feed):
         index = self._settings.skips.reached(position)
         return {ONLY_SOURCE: {"samples": index, "passes": index / self.samples_per_pass}}
 
-    def begin_step(self, step: Step, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
+    def begin_step(self, step: NextStep, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
         if self._running is None or step.ending != self._ending:
             self.stop()
             self._running, self._ending = self._batches(step, settings), step.ending
@@ -87,13 +87,13 @@ class IndexedFeed(Feed):
     def _rows_at(self, indices: Ints) -> Ints:
         return indexed_order(indices, self.samples_per_pass, self._settings.seed if self._settings.shuffle else None)
 
-    def _batches(self, step: Step, settings: Settings) -> Generator[tuple[MicroStep, Any], None, None]:
+    def _batches(self, step: NextStep, settings: Settings) -> Generator[tuple[MicroStep, Any], None, None]:
         micro_steps: deque[MicroStep] = deque()  # Those that the workers are ahead by.
         with closing(_fetched(_Fetcher(self._source, settings), self._tasks(step, settings, micro_steps))) as batches:
             for batch in batches:
                 yield micro_steps.popleft(), batch
 
-    def _tasks(self, step: Step, settings: Settings, micro_steps: deque[MicroStep]) -> Iterator[tuple[Ints, Ints]]:
+    def _tasks(self, step: NextStep, settings: Settings, micro_steps: deque[MicroStep]) -> Iterator[tuple[Ints, Ints]]:
         """Each batch's indices in the order and its rows in the data set, up to the end of the epoch."""
         while step.start < (end := step.end_of(max(_PLANNED_SAMPLES // step.sizes.step, 1))):
             plan = settings.deal(step.start, end, step.sizes).after(step.done)

@@ -7,7 +7,7 @@ import torch
 
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, DataError, StateError
-from samestep.feeds.feed import ONLY_SOURCE, Feed, Sample, SourcePlan, Step
+from samestep.feeds.feed import ONLY_SOURCE, Feed, NextStep, Sample, SourcePlan
 from samestep.feeds.finishing import runs_user_code
 from samestep.feeds.indexed import IndexedFeed
 from samestep.feeds.stream.feed import StreamFeed
@@ -247,7 +247,7 @@ class Loader(BaseLoader):
                 if last and last.start < clock.step_start:
                     self._clock = clock.in_epoch(clock.epoch + 1)
                     return
-                step = Step(clock.step_start, clock.handed // sizes.micro_step, last, sizes, self.topology.rank)
+                step = NextStep(clock.step_start, clock.handed // sizes.micro_step, last, sizes, self.topology.rank)
                 batches, clock = self._feed.begin_step(step, self._settings), clock.with_step_size(sizes.step)
                 for _ in range(step.done, sizes.grad_accum_steps):
                     micro_step, batch = next(batches)

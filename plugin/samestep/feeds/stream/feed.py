@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import tqdm
 
 from samestep.errors import SamestepError, StateError
-from samestep.feeds.feed import Feed, Sample, SourcePlan, Step
+from samestep.feeds.feed import Feed, NextStep, Sample, SourcePlan
 from samestep.feeds.finishing import finish
 from samestep.feeds.stream.lanes import Reading
 from samestep.feeds.stream.planner import Planner
@@ -94,7 +94,7 @@ class StreamFeed(Feed):
         counts = self._planner.turns.counts(self._settings.skips.reached(position))
         return {r.reading.name: r.progress(count) for r, count in zip(self._planner.rounds, counts, strict=True)}
 
-    def begin_step(self, step: Step, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
+    def begin_step(self, step: NextStep, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
         if self._batches is None or step.end_of(1) > self._delivered_to or step.ending != self._ending:
             self._plan(step.start, step.end_of(1))
             # All whole steps that the rounds now cover are sent at once.
