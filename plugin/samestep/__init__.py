@@ -58,3 +58,5 @@ def __dir__() -> list[str]:
 
 # A script hands its loader straight to these frameworks, which have no hook for one, so they are patched.
 after_import("accelerate.accelerator", "samestep.accelerate.patch:install")
+after_import("lightning.pytorch", "samestep.lightning.patch:install")
+after_import("pytorch_lightning", "samestep.lightning.patch:install")

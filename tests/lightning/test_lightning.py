@@ -1,4 +1,7 @@
-"""Lightning reads one batch ahead of a loader that has no length."""
+"""Lightning reads one batch ahead of a loader that has no length, and ends evaluations early."""
+
+import subprocess
+import sys
 
 import lightning
 import pytest
@@ -30,11 +33,11 @@ class Module(lightning.LightningModule):
         return torch.optim.SGD(self.parameters())
 
 
-def fit(folder, loader, steps, resume=None, **options):
+def fit(folder, loader, steps, resume=None, module=None, validation=None, **options):
     saves = ModelCheckpoint(folder, "{step}", every_n_train_steps=1, save_top_k=0 if resume else -1)
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     trainer = lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saves], **quiet, **options)
-    trainer.fit(module := Module(), loader, ckpt_path=resume and folder / f"{resume}.ckpt")
+    trainer.fit(module := module or Module(), loader, validation, ckpt_path=resume and folder / f"{resume}.ckpt")
     return trainer, module.seen
 
 
@@ -58,3 +61,73 @@ def test_a_batch_that_lightning_read_and_dropped_is_put_back(tmp_path, kind):
     trainer, seen = fit(tmp_path, LOADERS[kind](), 3, limit_train_batches=2)
     trainer.save_checkpoint(tmp_path / "end.ckpt")
     assert seen + fit(tmp_path, LOADERS[kind](), 6, "end", limit_train_batches=2)[1] == plain(kind, 6)
+
+
+class Wrapper:
+    """A script's own iterable around the loader."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+    def state_dict(self):
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state):
+        self.loader.load_state_dict(state)
+
+
+def test_a_loader_inside_the_scripts_own_iterable_resumes_too(tmp_path):
+    expected = fit(tmp_path, Wrapper(LOADERS["repeating"]()), 5)[1]
+    assert fit(tmp_path, Wrapper(LOADERS["repeating"]()), 5, "step=2")[1] == expected[2:] == plain("repeating", 5)[2:]
+
+
+class Validating(Module):
+    def __init__(self):
+        super().__init__()
+        self.evaluations = []
+
+    def on_validation_start(self):
+        self.evaluations.append([])
+
+    def validation_step(self, batch, _):
+        self.evaluations[-1].append(batch["input_ids"].tolist())
+
+    def predict_step(self, batch, _):
+        return batch["input_ids"].tolist()
+
+
+@pytest.mark.parametrize("limit", [None, 3])
+@pytest.mark.parametrize("kind", ["sized", "packed"])
+def test_every_evaluation_starts_at_the_first_sample(tmp_path, kind, limit):
+    module, loader, rows = Validating(), LOADERS[kind](), plain(kind, limit or 4)
+    limits = {"limit_val_batches": limit, "limit_predict_batches": limit}
+    trainer, _ = fit(tmp_path, LOADERS["sized"](), 8, module=module, validation=loader, **limits)
+    assert module.evaluations == [rows[:2], rows, rows]
+    assert [trainer.predict(module, loader) for _ in range(2)] == [rows, rows]
+
+
+@pytest.mark.parametrize("kind", ["sized", "repeating"])
+def test_validating_on_the_training_loader_leaves_training_and_its_checkpoints_alone(tmp_path, kind):
+    def run(resume=None):
+        loader, options = LOADERS[kind](), {"val_check_interval": 2, "limit_val_batches": 3}
+        return fit(tmp_path, loader, 7, resume, module=Validating(), validation=loader, **options)[1]
+
+    assert run() == plain(kind, 7)
+    for step in range(1, 7):
+        assert run(f"step={step}") == plain(kind, 7)[step:]
+
+
+@pytest.mark.parametrize("imports", ["samestep, pytorch_lightning", "pytorch_lightning, samestep"])
+def test_the_hook_is_in_place_in_any_order_of_imports(imports):
+    code = f"""
+import {imports}
+class Module(pytorch_lightning.LightningModule):
+    def predict_step(self, batch, _): return batch.item()
+trainer = pytorch_lightning.Trainer(accelerator="cpu", limit_predict_batches=2, logger=False, enable_progress_bar=False)
+loader = samestep.Loader(range(9), 1, shuffle=False)
+assert trainer.predict(Module(), loader) == trainer.predict(Module(), loader) == [0, 1]
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -5,8 +5,9 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
+from contextvars import ContextVar
 from functools import cached_property, partial
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 from weakref import WeakSet
 
 import torch
@@ -14,7 +15,6 @@ from torch.utils.data import get_worker_info
 
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, SamestepError, TopologyError
-from samestep.lightning.read_ahead import follow_read_ahead
 from samestep.loader.clock import Clock
 from samestep.order.packing import Pack
 from samestep.protocols import BatchLayout
@@ -26,7 +26,11 @@ from samestep.runtime.topology import Topology, checked_topology
 
 Batches: TypeAlias = Generator[tuple[Any, Clock], None, None]
 """Each batch, with the clock that holds once training has it."""
+Around: TypeAlias = Callable[["BaseLoader", Iterator[Any]], Iterator[Any]]
+"""Gets a loader and a new iterator over it, and gives the iterator that the caller sees."""
 
+around_all: ContextVar[Around | None] = ContextVar("around_all", default=None)
+"""Like `BaseLoader.around`, for any loader. It is for a hook that cannot tell which loaders its framework iterates."""
 _iterated: "WeakSet[BaseLoader]" = WeakSet()
 
 
@@ -52,12 +56,10 @@ class BaseLoader(ABC):
     """None unless samestep owns the order of indexed data."""
     device: torch.device | None = None
     """Where batches are put. None leaves them on the CPU."""
-    around: Callable[["BaseLoader", Iterator[Any]], Iterator[Any]] | None = None
+    around: Around | None = None
     """A framework hook's wrapper for each iterator over this loader."""
     length_was_asked = False
     """True once `len()` has been taken. A learning-rate schedule may have been sized from it."""
-    any_built: ClassVar[bool] = False
-    """True once this process has built a loader."""
 
     def __init__(self, settings: Settings, topology: Topology | None, grad_accum_steps: int) -> None:
         self.grad_accum_steps = whole_number("grad_accum_steps", grad_accum_steps)
@@ -65,7 +67,6 @@ class BaseLoader(ABC):
         self._peers = Peers(Topology.of() if topology is None else checked_topology(topology), settings.timeout)
         self._running: Batches | None = None
         self._waited, self._builder = 0.0, threading.get_ident()
-        BaseLoader.any_built = True
 
     # Where the loader stands
 
@@ -210,7 +211,10 @@ class BaseLoader(ABC):
     # Batches
 
     def __iter__(self) -> Iterator[Any]:
-        return follow_read_ahead(self, self.around(self, self._iterate()) if self.around else self._iterate())
+        batches = self._iterate()
+        for around in filter(None, (self.around, around_all.get())):
+            batches = around(self, batches)
+        return batches
 
     def gather(self, values: Any) -> Any:
         """All ranks' values for the latest batch, in the order of the samples and without padding.
