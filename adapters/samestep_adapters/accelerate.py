@@ -28,7 +28,7 @@ class Seedable(SamplerAdapter):
         return SamplerInfo(samples=len(sampler), stateless=True, portable=True, granularity=1, settings=settings)
 
 
-class Shard(SamplerAdapter):
+class ShardedBatches(SamplerAdapter):
     classes = (f"{_MODULE}.BatchSamplerShard",)
 
     def describe(self, sampler: Any) -> SamplerInfo:
@@ -84,4 +84,4 @@ class PreparedLoader(LoaderAdapter):
         return replace(parts, device=getattr(loader, "device", None))
 
 
-ADAPTERS = (Seedable(), Shard(), Skipping(), PreparedLoader())
+ADAPTERS = (Seedable(), ShardedBatches(), Skipping(), PreparedLoader())

@@ -38,7 +38,7 @@ class Looping(SamplerAdapter):
         return SamplerInfo(sharded_over=sampler.num_replicas, rank=sampler.rank, len_in_batches=False)
 
 
-class Shard(SamplerAdapter):
+class ShardedIndices(SamplerAdapter):
     classes = (f"{_MODULE}.ShardSampler",)
 
     def describe(self, sampler: Any) -> SamplerInfo:
@@ -55,4 +55,4 @@ class Rebalanced(SamplerAdapter):
         return SamplerInfo(sharded_over=sampler.dp_size, rank=sampler.rank, stateless=stateless)
 
 
-ADAPTERS = (LengthGrouped(), DistributedLengthGrouped(), Looping(), Shard(), Rebalanced())
+ADAPTERS = (LengthGrouped(), DistributedLengthGrouped(), Looping(), ShardedIndices(), Rebalanced())

@@ -11,7 +11,7 @@ from samestep.errors import StateError
 from samestep.foreign import describe, prepare
 from samestep.loader.base import BaseLoader
 from samestep.order.keys import key
-from samestep.runtime.seeding import borrowed_generators, seed_generators
+from samestep.runtime.seeding import borrowing_call, seed_generators
 from samestep.runtime.topology import Topology
 
 _EPOCHS = 2
@@ -25,14 +25,17 @@ def check_sampler(make: Callable[[int, int], Any], sizes: Iterable[int] = (1, 2,
     batches and split them once, `len()`, and a resume at every batch of two epochs. If the adapter calls the order
     portable, the rank counts are compared too. It needs no process group.
     """
-    with borrowed_generators():
-        runs = {size: [_check_rank(make, rank, size) for rank in range(size)] for size in sizes}
-        for size, ranks in runs.items():
-            _check_split(make, size, ranks)
-        for size in runs:
-            if describe(make(0, size)).portable:
-                for other in runs.keys() - {size}:
-                    _check_portable(make, size, other)
+    borrowing_call(_check_sizes, make, sizes)
+
+
+def _check_sizes(make: Callable[[int, int], Any], sizes: Iterable[int]) -> None:
+    runs = {size: [_check_rank(make, rank, size) for rank in range(size)] for size in sizes}
+    for size, ranks in runs.items():
+        _check_split(make, size, ranks)
+    for size in runs:
+        if describe(make(0, size)).portable:
+            for other in runs.keys() - {size}:
+                _check_portable(make, size, other)
 
 
 class _Indices(Dataset[Any]):

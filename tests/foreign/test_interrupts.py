@@ -11,9 +11,9 @@ import pytest
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from samestep import ConfigError, DataError, SamestepError, prepare
+from samestep import ConfigError, DataError, Loader, SamestepError, prepare
 from tests.foreign import ways
-from tests.foreign.helpers import TokenBudget, over, plain, take
+from tests.foreign.helpers import TokenBudget, generator_states, over, plain, take
 from tests.foreign.test_resume import Restless, seeded
 from tests.support.epochs import across_epochs
 from tests.support.faults import Holed, at_call, interrupt, picky, train
@@ -188,3 +188,14 @@ def test_an_interrupt_inside_a_stream_is_survived_or_refused_and_never_changes_t
         except SamestepError as error:
             assert "other rows" in str(error)
             assert kind not in (ways.Stream, ways.Rewinding, ways.Seeking, ways.WithSetEpoch)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("name", ["stream", "own generator", "own stream", "Loader"])
+def test_an_interrupt_at_any_call_leaves_trainings_generators_alone(name):
+    make, before = LOADERS.get(name, lambda: Loader(ways.Table(9), 2, collate_fn=list)), generator_states()
+    for number in range(1, 900, 3):
+        loader = make()
+        with suppress(KeyboardInterrupt), at_call(number, interrupt):
+            take(loader, 2)
+        assert generator_states() == before, number

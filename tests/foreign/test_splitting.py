@@ -78,7 +78,7 @@ def test_a_split_that_does_not_fit_is_refused_at_once(replicas, rank, options, m
     ("make", "options", "message"),
     [
         (lambda rank: over(TokenBudget(30, rank, 2)), {}, "other indices on each rank.*already_sharded=True"),
-        (lambda rank: plain(10 + rank, 2), {}, "rows was 10 and is now 11.*already_sharded=True"),
+        (lambda rank: plain(10 + rank, 2), {}, "rows: rank 0 has 10 and rank 1 has 11.*already_sharded=True"),
         (lambda rank: plain(9, 2, shuffle=True, generator=torch.Generator().manual_seed(rank)), {}, "generator"),
         (lambda rank: plain(9, 2, sampler=DistributedSampler(range(9), 2, rank, seed=rank)), {}, "seed was 0"),
         (lambda rank: DataLoader(range(rank, 20, 2), 2), {}, "another row on each rank.*already_sharded=True"),

@@ -15,7 +15,6 @@ from samestep.rows import Rows
 from samestep.rows.digest import digest
 from samestep.rows.tables import as_list
 from samestep.runtime.faults import retrying
-from samestep.runtime.seeding import borrowed_generators
 from samestep.sources import Piece, Stream
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.csv_files import CsvFiles
@@ -97,8 +96,7 @@ class DatasetStream(Stream):
     def first_rows(self) -> Rows:
         filters = itertools.islice(_suspects(self._part), _COMPARED_PARTS)
         maps = itertools.islice(filter(_may_drop_rows, self._part.walk()), _COMPARED_PARTS)
-        with borrowed_generators():
-            return [row for rows in [*map(_first_rows, filters), *map(_first_batch_if_resized, maps)] for row in rows]
+        return [row for rows in [*map(_first_rows, filters), *map(_first_batch_if_resized, maps)] for row in rows]
 
     def to_rows(self, table: pa.Table) -> list[Any]:
         if self._format is None:

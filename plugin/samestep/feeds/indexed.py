@@ -20,7 +20,7 @@ from samestep.rows.collate import collate
 from samestep.rows.nested import pin
 from samestep.runtime.faults import read_error, retrying
 from samestep.runtime.progress import Stalled, Watchdog, tick
-from samestep.runtime.seeding import borrowed_generators, seed_generators
+from samestep.runtime.seeding import borrowing_call, seed_generators
 from samestep.runtime.settings import Settings
 from samestep.runtime.workers import in_workers
 from samestep.sources import Indexed
@@ -142,11 +142,10 @@ class _Fetcher:
         source = self._source
         if source.pure:
             return self._read(source.fetch, rows, None)
-        with borrowed_generators():
-            if source.fetch_one is None:
-                return self._read(source.fetch, rows, int(indices[0]))
-            pairs = zip(rows.tolist(), indices.tolist(), strict=True)
-            return [self._read(source.fetch_one, row, index) for row, index in pairs]
+        if source.fetch_one is None:
+            return borrowing_call(self._read, source.fetch, rows, int(indices[0]))
+        fetch_one, pairs = source.fetch_one, zip(rows.tolist(), indices.tolist(), strict=True)
+        return borrowing_call(lambda: [self._read(fetch_one, row, index) for row, index in pairs])
 
     def _read(self, read: Callable[[Any], Any], rows: Any, index: int | None) -> Any:
         """`read(rows)`, seeded for an index of the order if one is given."""

@@ -17,10 +17,10 @@ from samestep.foreign.adapters import (
     unwrap,
 )
 from samestep.foreign.fetching import Fetcher
-from samestep.foreign.indexed import SamplerFeed
+from samestep.foreign.indexed import SamplerOrder
 from samestep.foreign.prepared import Prepared
 from samestep.foreign.sampling import SamplerRun
-from samestep.foreign.sharded import ShardedStreamFeed
+from samestep.foreign.sharded import ShardedStreamOrder
 from samestep.foreign.streams import PreparedStream
 from samestep.loader.base import BaseLoader
 from samestep.protocols import BatchLayout
@@ -81,15 +81,15 @@ def prepare(
         raise ConfigError("lanes has an effect only on a stream that samestep splits over the ranks. Leave it out.")
     loader: BaseLoader
     if streams and already_sharded:
-        stream_feed = partial(ShardedStreamFeed, parts=parts, info=info, seed=seed)
-        loader = Prepared(stream_feed, origin, settings, topology, grad_accum_steps)
+        stream_order = partial(ShardedStreamOrder, parts=parts, info=info, seed=seed)
+        loader = Prepared(stream_order, origin, settings, topology, grad_accum_steps)
     elif streams:
         loader = PreparedStream(parts, info, grad_accum_steps=grad_accum_steps, topology=topology, **shared)
     else:
         fetcher = Fetcher(parts, seed)
         run = SamplerRun(parts, info, seed, fetcher.set_epoch)
-        feed = partial(
-            SamplerFeed,
+        make_order = partial(
+            SamplerOrder,
             parts=parts,
             info=info,
             run=run,
@@ -98,7 +98,7 @@ def prepare(
             seed=seed,
             data_digest=sample_digest(parts.dataset),
         )
-        loader = Prepared(feed, origin, settings, topology, grad_accum_steps, info.consumed)
+        loader = Prepared(make_order, origin, settings, topology, grad_accum_steps, info.consumed)
     loader.device = parts.device
     return loader
 

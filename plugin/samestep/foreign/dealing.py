@@ -9,11 +9,11 @@ from samestep.errors import ConfigError, DataError
 from samestep.foreign.adapters import SamplerInfo
 
 Share: TypeAlias = tuple[Any, int, tuple[int | None, ...] | None]
-"""This rank's indices in one micro-step, followed by `Turn.samples` and `Turn.real`."""
+"""This rank's indices in one micro-step, followed by `PlannedBatch.samples` and `PlannedBatch.real`."""
 
 
 @dataclass(frozen=True)
-class Grid:
+class SizedPass:
     """A pass of a known number of samples, in which all batches but the last are full."""
 
     info: SamplerInfo

@@ -1,4 +1,4 @@
-"""The feed of a DataLoader with a sampler."""
+"""The order of a DataLoader with a sampler."""
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
@@ -9,9 +9,9 @@ import xxhash
 
 from samestep.errors import ConfigError, DataError, StateError, TopologyError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, describe
-from samestep.foreign.dealing import Grid, Share, deal, holds_indices, rank_batch_size, split
-from samestep.foreign.feed import Cursor, Feed, Turn, require_agreement
+from samestep.foreign.dealing import Share, SizedPass, deal, holds_indices, rank_batch_size, split
 from samestep.foreign.fetching import Fetcher
+from samestep.foreign.order import ForeignOrder, OrderPlace, PlannedBatch, require_one_order
 from samestep.foreign.sampling import SamplerRun
 from samestep.order.keys import key
 from samestep.rows.digest import digest
@@ -25,7 +25,7 @@ _REPEATED_PROBES = 32
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
-class SamplerFeed(Feed):
+class SamplerOrder(ForeignOrder):
     """Splits a sampler's order over the ranks, exactly once."""
 
     def __init__(
@@ -45,7 +45,7 @@ class SamplerFeed(Feed):
         self._parts, self._run, self._fetcher, self._seed = parts, run, fetcher, seed
         self._name = type(parts.sampler).__name__
         self._check_split(info, already_sharded)
-        # The user's word, not the sampler's: each rank may then have a data set of its own.
+        # The user says that the data is split, but the sampler is not. Each rank then has a data set of its own.
         self._private = bool(already_sharded) and info.sharded_over < self._size
         self._sharded = self._private or info.sharded_over > 1
         self._info = info = replace(info, samples=None, portable=False, settings={}) if self._private else info
@@ -53,11 +53,12 @@ class SamplerFeed(Feed):
         self._splits = parts.split_batches and self._size > 1
         self.batch_size = rank_batch_size(info.batch_size, self._size, self._splits)
         self.drop_last = bool(info.drop_last)
-        self.loop_workers = parts.num_workers > 0 and not parts.worker_options.get("persistent_workers")
-        self._grid: Grid | None = None
+        self.workers_end_with_loop = parts.num_workers > 0 and not parts.worker_options.get("persistent_workers")
+        self._sized: SizedPass | None = None
         if info.samples is not None and self.batch_size:
-            self._grid = Grid(info, info.samples, self.batch_size, self._size)
-        self._negotiates = self.talks_within_a_pass = self._sharded and self._grid is None
+            self._sized = SizedPass(info, info.samples, self.batch_size, self._size)
+        self.needs_ranks_to_go_on = self._negotiates = self._sharded and self._sized is None
+        """True for a split sampler of unknown length, whose ranks must tell each other how many batches they have."""
         self._compared: tuple[int, str] | None = None
         """The pass that the ranks have agreed on, and the digest of this rank's first yields in it."""
         self.settings = {"seed": seed, **{f"sampler {name}": value for name, value in info.settings.items()}}
@@ -68,25 +69,25 @@ class SamplerFeed(Feed):
         self._lengths_pass = 0
         self._all_lengths: set[int | None] = set()
         if self._negotiates:
-            # Now, because len() may be called on one rank alone.
+            # Gather the lengths here, because len() may later be called on one rank alone.
             self._lengths = exchange().all_gather(self._length(0))
 
-    def turns(self, start: Cursor) -> Iterator[Turn]:
+    def plan(self, start: OrderPlace) -> Iterator[PlannedBatch]:
         is_new = self._compared is None or self._compared[0] != start.pass_index
         if is_new and not start.batches and start.bookmark not in ((), self.end_bookmark):
-            # Saved between two passes: the bookmark is that of the earlier one, which must be replayed in any case.
-            for _ in self._turns(Cursor(start.pass_index - 1), start.bookmark):
+            # The state was saved between two passes, so its bookmark checks the earlier one. That is replayed anyway.
+            for _ in self._plan(OrderPlace(start.pass_index - 1), start.bookmark):
                 pass
-        yield from self._turns(start, start.bookmark if start.batches else ())
+        yield from self._plan(start, start.bookmark if start.batches else ())
 
     def load(self, work: Iterable[Any]) -> Iterator[Any]:
         return self._fetcher.fetch(work)
 
-    def batches_left(self, start: Cursor) -> int | None:
+    def batches_left(self, start: OrderPlace) -> int | None:
         if not start.samples:
             self._measure()
-        if self._grid:
-            return self._grid.batches_after(start.samples)
+        if self._sized:
+            return self._sized.batches_after(start.samples)
         if (length := self._length(start.pass_index)) is None:
             return None
         if self._negotiates:
@@ -100,19 +101,19 @@ class SamplerFeed(Feed):
             length = length // self._size if self.drop_last else -(-length // self._size)
         return max(length - start.batches, 0)
 
-    def locate(self, position: int) -> Cursor | None:
-        if not (grid := self._grid) or not grid.batches_after(0):
+    def locate(self, position: int) -> OrderPlace | None:
+        if not (sized := self._sized) or not sized.batches_after(0):
             return None
-        pass_index, samples = divmod(position, min(grid.samples, grid.batches_after(0) * grid.width))
-        samples -= samples % (self._info.granularity or grid.width)
-        return Cursor(pass_index, samples // grid.width, samples)
+        pass_index, samples = divmod(position, min(sized.samples, sized.batches_after(0) * sized.width))
+        samples -= samples % (self._info.granularity or sized.width)
+        return OrderPlace(pass_index, samples // sized.width, samples)
 
-    def adopt(self, saved: Cursor) -> Cursor | str:
-        if not (self._grid and self._info.portable):
+    def adopt(self, saved: OrderPlace) -> OrderPlace | str:
+        if not (self._sized and self._info.portable):
             return f"the order of {self._name} depends on them, or no adapter says that it does not"
-        if saved.samples % (granularity := self._info.granularity or self._grid.width):
+        if saved.samples % (granularity := self._info.granularity or self._sized.width):
             return f"{self._name} can now start only at a multiple of {granularity} samples, not at {saved.samples}"
-        return Cursor(saved.pass_index, saved.samples // self._grid.width, saved.samples)
+        return OrderPlace(saved.pass_index, saved.samples // self._sized.width, saved.samples)
 
     def keep_steps_whole(self) -> None:
         if self._info.drop_last is None:
@@ -128,16 +129,16 @@ class SamplerFeed(Feed):
     def close(self) -> None:
         self._fetcher.close()
 
-    def _turns(self, start: Cursor, saved: tuple[str, ...]) -> Iterator[Turn]:
+    def _plan(self, start: OrderPlace, saved: tuple[str, ...]) -> Iterator[PlannedBatch]:
         pass_index, done = start.pass_index, start.samples
         self._run.begin(pass_index)
         self._measure()
         skipped = start.batches * (1 if self._sharded or self._splits else self._size)
-        chunks = self._run.chunks(pass_index, skipped, done) if self._grid else self._run.chunks(pass_index)
+        chunks = self._run.chunks(pass_index, skipped, done) if self._sized else self._run.chunks(pass_index)
         yields: Iterator[Any] = chain.from_iterable(map(self._checked, chunks))
         head = self._take(yields, _COMPARED_YIELDS)
         # A rank may come back into a pass alone, as after an interrupt. It then cannot ask the others.
-        compared = pass_index, "" if self._grid else _digest(head)
+        compared = pass_index, "" if self._sized else _digest(head)
         if self._negotiates or self._compared is None or self._compared[0] != pass_index:
             bookmark = self._compare(start, head, saved)
             if not (self._trusted or self._negotiates or pass_index or done or saved) and self._exchange().size > 1:
@@ -147,16 +148,18 @@ class SamplerFeed(Feed):
             raise self._other_indices(pass_index)
         bookmark = self.end_bookmark
         yields, spare = chain(head, yields), list[Any]()
-        if not self._grid:
+        if not self._sized:
             yields = islice(_noting(yields, spare) if self._negotiates else yields, skipped, None)
         # Draws depend on where a batch starts in the pass, so they are the same for any rank count.
         first_seed = key(self._seed, "batch", pass_index, 0 if self.batch_size else self._rank)
         first_seed += self._rank * (self.batch_size or 0) * _SEED_STRIDE
         for indices, samples, real in self._shares(yields, start, spare):
-            yield Turn((indices, (first_seed + done * _SEED_STRIDE) % 2**64, pass_index), samples, real, bookmark)
+            yield PlannedBatch(
+                (indices, (first_seed + done * _SEED_STRIDE) % 2**64, pass_index), samples, real, bookmark
+            )
             done += samples
         if self._sharded and not self._info.stateless:
-            # Later passes must not depend on where the shortest rank cut this one.
+            # Run the sampler to its end, so that later passes do not depend on where the shortest rank cut this one.
             for _ in chunks:
                 pass
 
@@ -178,9 +181,9 @@ class SamplerFeed(Feed):
             raise ConfigError(f"{name} is already split over the ranks. Leave out split_batches=True.")
 
     def _measure(self) -> None:
-        """The data set may grow between passes."""
-        if self._grid and (samples := describe(self._parts.sampler).samples) is not None:
-            self._grid = replace(self._grid, samples=samples)
+        """Count the samples again, because the data set may grow between passes."""
+        if self._sized and (samples := describe(self._parts.sampler).samples) is not None:
+            self._sized = replace(self._sized, samples=samples)
 
     def _length(self, pass_index: int) -> int | None:
         return self._run.length(pass_index) if self._info.len_in_batches else None
@@ -207,7 +210,7 @@ class SamplerFeed(Feed):
         return chunk if all(counts) else [item for item, count in zip(chunk, counts, strict=True) if count]
 
     def _take(self, yields: Iterator[Any], count: int) -> list[Any]:
-        """Some yields, just before a collective, which hands a failure to the other ranks."""
+        """Some yields, just before a collective. After a failure, that collective gives the other ranks the error."""
         try:
             return list(islice(yields, count))
         except Exception as error:
@@ -216,12 +219,12 @@ class SamplerFeed(Feed):
                 self._exchange().all_gather(error if isinstance(error, ConfigError) else failure)
             raise
 
-    def _compare(self, start: Cursor, head: list[Any], saved: tuple[str, ...]) -> tuple[str, ...]:
+    def _compare(self, start: OrderPlace, head: list[Any], saved: tuple[str, ...]) -> tuple[str, ...]:
         """Check a pass's first yields against the other ranks' and the saved ones. The result is the bookmark."""
         facts = {**self.settings, "batch size": self.batch_size, "pass": start.pass_index, "position": start.samples}
         length = self._length(start.pass_index) if self._negotiates else None
         all_facts, heads, lengths = zip(*self._exchange().all_gather((facts, _digest(head), length)), strict=True)
-        require_agreement(list(all_facts))
+        require_one_order(list(all_facts))
         self._all_lengths.update(self._lengths)
         self._lengths, self._lengths_pass = list(lengths), start.pass_index
         if not self._sharded and len(set(heads)) > 1:
@@ -234,7 +237,7 @@ class SamplerFeed(Feed):
                 f"{self._name} is said to be split over the ranks, but yields the same indices on all of them. Leave "
                 "the split to samestep, or pass already_sharded=True if each rank has a data set of its own."
             )
-        if self._grid or (self._sharded and len(heads) < self._size):
+        if self._sized or (self._sharded and len(heads) < self._size):
             return ()
         bookmark = (_digest(heads if self._sharded else heads[:1]),)
         if saved not in ((), bookmark):
@@ -264,14 +267,14 @@ class SamplerFeed(Feed):
             "that is not split."
         )
 
-    def _shares(self, yields: Iterator[Any], start: Cursor, spare: list[Any]) -> Iterator[Share]:
+    def _shares(self, yields: Iterator[Any], start: OrderPlace, spare: list[Any]) -> Iterator[Share]:
         count = len if self._parts.batched else self._count
         if self._size == 1:
             return ((indices, count(indices), None) for indices in yields)
         if self._sharded:
             return (
-                self._grid.follow(yields, start.samples)
-                if self._grid
+                self._sized.follow(yields, start.samples)
+                if self._sized
                 else self._negotiate(yields, start.batches, spare)
             )
         if self._splits:

@@ -1,4 +1,4 @@
-"""The feed of a stream that splits itself by rank."""
+"""The order of a stream that splits itself by rank."""
 
 import json
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -9,8 +9,8 @@ from typing import Any
 
 from samestep.errors import ConfigError, DataError, SamestepError, StateError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo
-from samestep.foreign.feed import Cursor, Feed, Turn, require_agreement
 from samestep.foreign.fetching import pins
+from samestep.foreign.order import ForeignOrder, OrderPlace, PlannedBatch, require_one_order
 from samestep.foreign.own_stream import BatchPlace, OwnStream, PassRequest
 from samestep.foreign.shares import MAX_WORKERS, Role, StreamWorkers, WorkerTurn
 from samestep.order.keys import key
@@ -23,14 +23,14 @@ from samestep.runtime.topology import Topology
 _SEVERAL = "*"
 
 
-class ShardedStreamFeed(Feed):
+class ShardedStreamOrder(ForeignOrder):
     """Each rank reads its own stream, and the ranks agree on every micro-step.
 
     A bookmark has an entry per rank: the digest of the next batch's rows, a colon, and perhaps the stream's own state.
     Where several workers take turns, a star and the places of all of them stand for that state.
     """
 
-    talks_within_a_pass = True
+    needs_ranks_to_go_on = True
 
     def __init__(
         self, topology: Topology, exchange: Callable[[], Exchange], *, parts: LoaderParts, info: SamplerInfo, seed: int
@@ -39,7 +39,7 @@ class ShardedStreamFeed(Feed):
             raise ConfigError("With already_sharded=True the stream is split already. Leave out split_batches=True.")
         self._topology, self._exchange, self._parts, self._seed = topology, exchange, parts, seed
         self.batch_size, self.drop_last = info.batch_size, bool(info.drop_last)
-        self.loop_workers, self.stream_workers = parts.num_workers > 0, max(parts.num_workers, 1)
+        self.workers_end_with_loop, self.stream_workers = parts.num_workers > 0, max(parts.num_workers, 1)
         self.borrows_generators, self._timeout = not parts.num_workers, parts.worker_options["timeout"]
         self.settings = {"seed": seed, "stream": "already sharded"}
         self._stream = OwnStream(parts, info, seed, topology)
@@ -47,9 +47,9 @@ class ShardedStreamFeed(Feed):
         self._opening = 0, ""
         """The latest pass that was begun, and the digest of its first batch."""
 
-    def turns(self, start: Cursor) -> Iterator[Turn]:
+    def plan(self, start: OrderPlace) -> Iterator[PlannedBatch]:
         exchange, size = self._exchange(), self._topology.size
-        require_agreement(exchange.all_gather({**self.settings, "pass": start.pass_index, "position": start.samples}))
+        require_one_order(exchange.all_gather({**self.settings, "pass": start.pass_index, "position": start.samples}))
         with closing(self._batches(start)) as batches, closing(Watchdog(self._timeout)) as watchdog:
             for number in count(start.batches):
                 batch, report = self._next(partial(watchdog.call, partial(next, batches, None)))
@@ -64,12 +64,14 @@ class ShardedStreamFeed(Feed):
                     )
                 real = None if all(reports) else tuple(None if each else 0 for each in reports)
                 batch = self._lend(batch, reports) if real else batch
-                yield Turn(batch, sum(samples) * size // len(samples), real, bookmark if len(bookmark) == size else ())
+                yield PlannedBatch(
+                    batch, sum(samples) * size // len(samples), real, bookmark if len(bookmark) == size else ()
+                )
 
     def load(self, work: Iterable[Any]) -> Iterator[Any]:
         return map(pin, work) if pins(self._parts) and not self._parts.num_workers else iter(work)
 
-    def batches_left(self, start: Cursor) -> int | None:
+    def batches_left(self, start: OrderPlace) -> int | None:
         return None
 
     def close(self) -> None:
@@ -99,7 +101,7 @@ class ShardedStreamFeed(Feed):
             return None, failure
         return (found[0], found[1:]) if found else (None, None)
 
-    def _batches(self, start: Cursor) -> Generator[tuple[Any, int, str], None, None]:
+    def _batches(self, start: OrderPlace) -> Generator[tuple[Any, int, str], None, None]:
         """This rank's batches, each with its samples and its entry in the bookmark."""
         entry = start.bookmark[self._topology.rank] if len(start.bookmark) == self._topology.size else ""
         if not start.batches and self._opening[0] == start.pass_index:
@@ -120,7 +122,7 @@ class ShardedStreamFeed(Feed):
                 yield batch, samples, f"{turn.digest}:{state}"
 
     def _worker_turns(
-        self, start: Cursor, places: dict[Role, BatchPlace], several: bool
+        self, start: OrderPlace, places: dict[Role, BatchPlace], several: bool
     ) -> Generator[WorkerTurn, None, None]:
         def request(role: Role) -> PassRequest:
             # The first worker's place is that of the next batch. The others' are those of the latest ones they gave.

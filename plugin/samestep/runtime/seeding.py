@@ -2,8 +2,7 @@
 
 import pickle
 import random
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,16 +17,6 @@ def seed_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)
-
-
-@contextmanager
-def borrowed_generators() -> Iterator[None]:
-    """Put the three generators back as they were on leaving."""
-    outside = PrivateGenerators()
-    try:
-        yield
-    finally:
-        _write(outside._accessors, outside.states)
 
 
 def borrowing_call(function: Callable[..., R], *arguments: Any) -> R:

@@ -91,12 +91,11 @@ class Stream(Source):
     def unit_name(self, unit: int) -> str:
         """The unit as people know it, such as a file and its row groups. No credentials."""
 
-    def shuffled_by(self, seed: int) -> "Stream":
-        """This stream with its rows moved among its units, if it can do that for free."""
-        return self
+    def for_loader(self, settings: Settings, name: str, round_rows: int) -> "Stream":
+        """The stream for one loader, with as many units. Override it to use the settings, or to keep things open.
 
-    def read_by(self, name: str, round_rows: int, settings: Settings) -> "Stream":
-        """This stream for one loader alone, if it keeps anything between two calls of `read`."""
+        `name` is the source's name in that loader, and `round_rows` is how many rows it reads at a time.
+        """
         return self
 
     def format_1_rows(self, dropped: bool) -> "Stream | None":
@@ -115,7 +114,7 @@ class Stream(Source):
         return ()
 
     def first_rows(self) -> Rows:
-        """A few rows for the ranks to compare, if the stream might be splitting itself by rank."""
+        """A few rows for the ranks to compare, if the stream might be splitting itself by rank. The caller seeds."""
         return []
 
 

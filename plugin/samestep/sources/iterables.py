@@ -66,7 +66,7 @@ class IterableStream(Stream):
         self._settings: Settings | None = None
         self._forget()
 
-    def read_by(self, name: str, round_rows: int, settings: Settings) -> Self:
+    def for_loader(self, settings: Settings, name: str, round_rows: int) -> Self:
         return self._with(_seeds=Seeds(settings.seed, name, min(round_rows, _MAX_PIECE_ROWS)), _settings=settings)
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:

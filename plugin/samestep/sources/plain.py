@@ -1,4 +1,4 @@
-"""Sources for data that needs no adapter: sequences, map-style data sets, Arrow tables and iterables."""
+"""Sources for data that needs no adapter: sequences and map-style data sets."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -10,11 +10,12 @@ import torch
 
 from samestep.errors import DataError
 from samestep.order.arrays import Ints
-from samestep.order.keys import indexed_order
+from samestep.order.keys import indexed_order, key
 from samestep.rows import Rows
 from samestep.rows.digest import digest
 from samestep.runtime.faults import read_error
 from samestep.runtime.seeding import seeded_call
+from samestep.runtime.settings import Settings
 from samestep.sources import Indexed, Piece, Stream
 
 _SAMPLED_ROWS, _REPEATED_PROBES, _WATCHED_READS = 64, 32, 64
@@ -136,8 +137,8 @@ class IndexedAsStream(Stream):
         self.values_changed_since_format_1 = source.values_changed_since_format_1
         self.units = min(-(-len(source) // 256), 1024)
 
-    def shuffled_by(self, seed: int) -> Stream:
-        return IndexedAsStream(self._source, seed)
+    def for_loader(self, settings: Settings, name: str, round_rows: int) -> Stream:
+        return IndexedAsStream(self._source, key(settings.seed, name)) if settings.shuffle else self
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
         first, stop = self._first_place(unit), self._first_place(unit + 1)

@@ -12,7 +12,7 @@ from samestep.order.keys import key
 from samestep.order.mixing import Mix
 from samestep.rows.collate import collate
 from samestep.rows.labels import collate_checked, with_labels
-from samestep.runtime.seeding import borrowed_generators, seed_generators
+from samestep.runtime.seeding import borrowing_call, seeded_call
 from samestep.sources import Stream
 from samestep.transforms.tokenizing import IDS, tokenize
 
@@ -33,8 +33,7 @@ def for_evaluation(config: Config, data: Any) -> tuple[Config, Any]:
 def _columns(data: Any) -> list[Any]:
     if names := getattr(data, "column_names", None):
         return list(names)
-    with borrowed_generators():
-        row = next(iter(data), None)
+    row = borrowing_call(lambda: next(iter(data), None))
     return list(row) if isinstance(row, Mapping) else []
 
 
@@ -66,9 +65,10 @@ class Evaluation:
         own = loader.collate_fn, loader.around
 
         def collated(rows: list[Any], position: int) -> Any:
-            with borrowed_generators():
-                seed_generators(key("evaluation", position))
-                return collate_checked(own[0], rows, loader.pack) if own[0] else with_labels(collate(rows))
+            seed = key("evaluation", position)
+            return (
+                seeded_call(seed, collate_checked, own[0], rows, loader.pack) if own[0] else with_labels(collate(rows))
+            )
 
         loader.change_settings(collate_fn=list)
         loader.around = None

@@ -83,15 +83,12 @@ class Tokenized(Stream):
     def unit_name(self, unit: int) -> str:
         return self._texts.unit_name(unit)
 
-    def shuffled_by(self, seed: int) -> Stream:
-        return Tokenized(self._texts.shuffled_by(seed), self._encoder, self._column)
-
     def format_1_rows(self, dropped: bool) -> Stream | None:
         texts = self._texts.format_1_rows(dropped)
         return None if texts is None else Tokenized(texts, self._encoder, self._column)
 
-    def read_by(self, name: str, round_rows: int, settings: Settings) -> Stream:
-        return Tokenized(self._texts.read_by(name, round_rows, settings), self._encoder, self._column)
+    def for_loader(self, settings: Settings, name: str, round_rows: int) -> Stream:
+        return Tokenized(self._texts.for_loader(settings, name, round_rows), self._encoder, self._column)
 
     def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
         return self._texts.locate(unit, row, pass_index)

@@ -242,12 +242,10 @@ def _cut(shelf: Shelf, plan: StepPlan, rank: int, settings: Settings) -> Generat
 def _reading(name: str, data: Any, settings: Settings, source_count: int) -> Reading:
     """A mix divides its lanes and its buffer evenly, because the weights may change."""
     stream = open_stream(data)
-    if settings.shuffle:
-        stream = stream.shuffled_by(key(settings.seed, name))
     lanes = min(max(settings.lanes // source_count, 1), stream.units)
     round_rows = max(settings.shuffle_buffer // source_count, lanes)
     return Reading(
-        stream.read_by(name, round_rows, settings),
+        stream.for_loader(settings, name, round_rows),
         name,
         settings.seed,
         settings.shuffle,

@@ -1,7 +1,6 @@
 """Reads blocks of rows from a lane. Lane l of n goes through the units l, l + n, ... of the pass's shuffled queue."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -19,7 +18,7 @@ from samestep.rows.digest import digest
 from samestep.rows.tables import concat
 from samestep.runtime.faults import is_damage, read_error, retrying
 from samestep.runtime.progress import catching_up, tick
-from samestep.runtime.seeding import borrowed_generators, seed_generators
+from samestep.runtime.seeding import borrowing_call, seed_generators
 from samestep.sources import Piece, Stream
 from samestep.state.loader import BadUnit, Cursor, RowSet
 
@@ -96,8 +95,8 @@ class Lanes:
         if lane is None or (lane.pass_index, lane.cursor) != (request.pass_index, request.cursor):
             lane = _Lane(reading.of(request.row_set), request)
         try:
-            with nullcontext() if reading.stream.pure else borrowed_generators():
-                block = lane.read(request.rows, request.bad_units)
+            read = partial(lane.read, request.rows, request.bad_units)
+            block = read() if reading.stream.pure else borrowing_call(read)
         except BaseException as error:
             lane.close()
             if isinstance(error, _Failure):

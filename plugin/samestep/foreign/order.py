@@ -4,11 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from samestep.errors import TopologyError
-from samestep.state.envelope import differences
+from samestep.runtime.agreement import require_agreement
 
 
-class Cursor(NamedTuple):
+class OrderPlace(NamedTuple):
     """A place in a foreign order."""
 
     pass_index: int = 0
@@ -17,32 +16,32 @@ class Cursor(NamedTuple):
     samples: int = 0
     """Samples of this pass over all ranks."""
     bookmark: tuple[str, ...] = ()
-    """The next micro-step's `Turn.bookmark`. At the start of a pass, `Feed.end_bookmark` of the one before."""
+    """That of the next `PlannedBatch`. At the start of a pass, the `end_bookmark` of the pass before."""
 
 
-class Turn(NamedTuple):
-    """One micro-step: a batch for every rank."""
+class PlannedBatch(NamedTuple):
+    """This rank's batch in one micro-step, before it is loaded."""
 
     work: Any
-    """What `Feed.load` needs to make this rank's batch."""
+    """What `ForeignOrder.load` needs to make this rank's batch."""
     samples: int
-    """Over all ranks, without padding."""
+    """The samples of the micro-step over all ranks, without padding."""
     real: tuple[int | None, ...] | None
     """If there is padding: how many leading samples of each rank's batch are real, or None for all of them."""
     bookmark: tuple[str, ...]
-    """Helps a later run to come back here, and to see that it has."""
+    """Digests and stream states with which a resume finds this micro-step, and checks that it is the same one."""
 
 
-class Feed(ABC):
-    """The passes of a foreign order, for one topology."""
+class ForeignOrder(ABC):
+    """The passes of a sampler, or of a stream that splits itself, for one topology."""
 
     batch_size: int | None
     """Samples in one full batch of this rank."""
     drop_last: bool
-    loop_workers: bool
+    workers_end_with_loop: bool
     """Whether there are workers that must end when a loop is left."""
-    talks_within_a_pass: bool
-    """Whether `turns` needs the other ranks even to go on with a pass that it had begun before."""
+    needs_ranks_to_go_on: bool
+    """Whether `plan` needs the other ranks even to go on with a pass that it had begun before."""
     borrows_generators = True
     settings: dict[str, Any]
     """What decides the order, apart from the rank count and the batch size."""
@@ -53,33 +52,33 @@ class Feed(ABC):
     data_digest: str | None = None
     """A digest of some rows, if they can be had without running user code."""
     end_bookmark: tuple[str, ...] = ()
-    """The bookmark for a cursor just after the pass that `turns` began last."""
+    """The bookmark for a place just after the pass that `plan` began last."""
 
     @abstractmethod
-    def turns(self, start: Cursor) -> Iterator[Turn]:
+    def plan(self, start: OrderPlace) -> Iterator[PlannedBatch]:
         """The rest of a pass, equally long on all ranks."""
 
     @abstractmethod
     def load(self, work: Iterable[Any]) -> Iterator[Any]:
-        """The batch of each `Turn.work`."""
+        """The batch of each `PlannedBatch.work`."""
 
     @abstractmethod
-    def batches_left(self, start: Cursor) -> int | None:
-        """How many turns `turns(start)` has, where that is known without asking other ranks."""
+    def batches_left(self, start: OrderPlace) -> int | None:
+        """How many batches `plan(start)` has, where that is known without asking other ranks."""
 
-    def locate(self, position: int) -> Cursor | None:
-        """The cursor at or just before a position, where arithmetic can find it."""
+    def locate(self, position: int) -> OrderPlace | None:
+        """The place at or just before a position, where arithmetic can find it."""
         return None
 
-    def adopt(self, saved: Cursor) -> Cursor | str:
-        """The cursor that goes on from one of another rank count or batch size, or the reason why none does."""
+    def adopt(self, saved: OrderPlace) -> OrderPlace | str:
+        """The place that goes on from one of another rank count or batch size, or the reason why none does."""
         return "each rank's data depends on the rank count"
 
     def keep_steps_whole(self) -> None:  # noqa: B027
         """Drop a last micro-step that lacks a batch for some rank, unless the user has asked to keep it."""
 
     def compare_again(self) -> None:  # noqa: B027
-        """The loader is being moved, so the next `turns` must check that all ranks are at one place."""
+        """The loader is being moved, so the next `plan` must check that all ranks are at one place."""
 
     def abandon(self) -> None:
         """Forget all that an error or an interrupt may have left half done."""
@@ -89,11 +88,10 @@ class Feed(ABC):
         """Stop the workers that outlive a pass."""
 
 
-def require_agreement(everyone: list[dict[str, Any]]) -> None:
+def require_one_order(everyone: list[dict[str, Any]]) -> None:
     """Refuse ranks that would not follow one order."""
-    for rank, facts in enumerate(everyone):
-        if found := differences(everyone[0], facts):
-            raise TopologyError(
-                f"The ranks disagree. From rank 0 to rank {rank}: {found}. Give every rank the same data, sampler, "
-                "seeds and state. If each rank has its own part of the data, pass already_sharded=True to prepare()."
-            )
+    require_agreement(
+        everyone,
+        "Give every rank the same data, sampler, seeds and state. If each rank has its own part of the data, pass "
+        "already_sharded=True to prepare().",
+    )
