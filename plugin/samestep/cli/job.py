@@ -70,7 +70,7 @@ class Job:
                 defaults=self._defaults,
             )
             assert isinstance(loader, Loader)
-            loader.change_settings(repeat=loader.repeat or self.setting("repeat"))
+            loader.change_settings(**self.framework.overrides)
             if self.checkpoint and self.saved:
                 resume(loader, self.checkpoint, None)
         return loader

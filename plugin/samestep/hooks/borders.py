@@ -19,10 +19,10 @@ _hooked: WeakSet[Any] = WeakSet()
 
 
 def requires_borders(loader: BaseLoader) -> bool:
-    return bool((pack := getattr(loader, "pack", None)) and pack.require_borders)
+    return bool(loader.pack and loader.pack.require_borders)
 
 
-def keep_borders(model: torch.nn.Module, loader: Any) -> None:
+def keep_borders(model: torch.nn.Module, loader: BaseLoader) -> None:
     """From now on, each transformers model in `model` keeps the borders of the loader's batches, or raises."""
     for each in pretrained_models(model):
         if each not in _hooked:

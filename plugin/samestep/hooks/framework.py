@@ -54,7 +54,7 @@ class Framework:
     takes_bare_section: bool = False
     """True if the job may be given a file that holds nothing but the section."""
     overrides: Mapping[str, Any] = field(default_factory=dict)
-    """Settings that hold in training, whatever the config says."""
+    """Arguments of `loader.change_settings` that hold in training, whatever the config says."""
     patches: Mapping[str, str] = field(default_factory=dict)
     """For `samestep run`: by a module's name, the "module:function" that gets it and the `Switch` after its import."""
 

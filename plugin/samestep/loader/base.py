@@ -52,6 +52,8 @@ class _NoDataset(ConfigError, AttributeError):
 class BaseLoader(ABC):
     """One rank's batches, with a position that can be saved."""
 
+    joins_passes = False
+    """True if, with `repeat`, the next pass fills up a pass's last batch, so that none is ever short or padded."""
     samples_per_pass: int | None = None
     """None unless samestep owns the order of indexed data."""
     device: torch.device | None = None

@@ -33,6 +33,8 @@ class Loader(BaseLoader):
     those of the config. The order settings are `seed`, `shuffle`, `lanes`, `shuffle_buffer`, `pack` and `skip`.
     """
 
+    joins_passes = True
+
     @takes(LoaderOptions)
     def __init__(
         self,

@@ -13,10 +13,8 @@ from samestep.config.build import build_loader
 from samestep.config.model import Config, read_config
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import loader_adapter
-from samestep.foreign.prepared import Prepared
 from samestep.hooks.framework import Launch
 from samestep.loader.base import BaseLoader
-from samestep.loader.loader import Loader
 from samestep.megatron.batches import TokenRows
 from samestep.megatron.checkpoints import LoadedCheckpoint, save_with_checkpoints, why_no_state_fits
 from samestep.megatron.framework import FRAMEWORK
@@ -149,9 +147,8 @@ def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_ba
         collate_fn=list if run.wants_lists else collate_fn,
         defaults=FRAMEWORK.defaults(config, Launch(seed=run["seed"])) | {"shuffle": not indexed, **reading},
     )
-    if isinstance(loader, Prepared):
-        loader.keep_steps_whole()
-    if not (isinstance(loader, Loader) or loader.drop_last):
+    loader.keep_steps_whole()
+    if not (loader.joins_passes or loader.drop_last):
         raise ConfigError(
             "This DataLoader may end an epoch with a short or padded batch, but Megatron needs whole micro-batches. "
             "Build it with drop_last=True, or return its data set, of which no row is then left out."
@@ -163,7 +160,7 @@ def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_ba
 
 def _converter(run: Run, loader: BaseLoader, data: Any, config: Config) -> TokenRows | None:
     """What turns the loader's batches into Megatron's, unless they are Megatron's or the script's own already."""
-    if not isinstance(loader, Loader) or loader.collate_fn is not None or (config.data is None and _is_megatrons(data)):
+    if loader.collate_fn is not None or (config.data is None and _is_megatrons(data)):
         return None
     form = run.batch_form()
     if run["sft"] and loader.pack:

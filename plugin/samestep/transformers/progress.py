@@ -13,7 +13,7 @@ from transformers.trainer_utils import has_length
 from samestep.errors import ConfigError
 from samestep.hooks.resume import resume
 from samestep.loader.base import BaseLoader
-from samestep.loader.loader import Loader
+from samestep.transformers.framework import FRAMEWORK
 from samestep.transformers.saved import KEY, TrainerRecord, read_checkpoint
 
 
@@ -50,8 +50,8 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         self.loader, self.rows = loader, rows
         self.first_step, self._first_epochs, self._batches = 0, 0.0, 0
         batches_per_pass = 0.0
-        if isinstance(loader, Loader):
-            loader.change_settings(repeat=True)
+        if loader.joins_passes:
+            loader.change_settings(**FRAMEWORK.overrides)
             self.rows = loader.samples_per_pass or (None if loader.pack else rows)
             batches_per_pass = (self.rows or 0) / loader.total_batch_size
         else:
@@ -113,7 +113,7 @@ class Progress(TrainerCallback):  # type: ignore[misc]
 
     def _note(self, state: Any) -> None:
         epochs = self._epochs(state.global_step)
-        if isinstance(self.loader, Loader):
+        if self.loader.joins_passes:
             state.epoch = self.loader.fractional_epoch
             if self.rows and self.loader.samples_per_pass is None:
                 state.epoch = self.loader.position / self.rows  # The loader does not ask a stream for its length.

@@ -111,7 +111,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         )
         endless = {"repeat": True} if isinstance(dataset, Mix) else {}
         loader = self._build(config, data, batch_size, workers | endless, in_order=in_order)
-        if isinstance(loader, Loader) and loader.collate_fn is None:
+        if loader.collate_fn is None:
             if loader.pack:
                 loader.change_settings(collate_fn=self._packed_collator(loader))
             elif not (config.data or config.tokenizer) and (names := self._integer_columns(dataset)):
@@ -152,7 +152,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._set_signature_columns_if_needed()
         return self._signature_columns if self.args.remove_unused_columns else None
 
-    def _packed_collator(self, loader: Loader) -> Callable[[list[Any]], Any]:
+    def _packed_collator(self, loader: BaseLoader) -> Callable[[list[Any]], Any]:
         columns, required = self._used_columns(), requires_borders(loader)
         if columns is not None and required and pretrained_models(self.model):
             columns = [*columns, "position_ids"]  # A subclass may list only the columns that its own data has.
@@ -209,9 +209,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         config = self.samestep_config
         drop_last = config.drop_last if "drop_last" in config.model_fields_set else args.dataloader_drop_last
         steps = progress.max_steps(args, drop_last)
-        own = isinstance(progress.loader, Loader)
-        step_size = progress.loader.global_batch_size if own else self.get_total_train_batch_size(args)
-        # To Trainer's loop any epoch may last to the end. The callback ends it sooner.
+        loader = progress.loader
+        step_size = loader.global_batch_size if loader.joins_passes else self.get_total_train_batch_size(args)
+        # Trainer's loop is told that each epoch lasts until training ends. The callback ends it where the data does.
         epochs, examples = sys.maxsize if progress.first_step < steps else 0, progress.rows or steps * step_size
         return epochs, steps, examples, steps * step_size, step_size, steps * args.gradient_accumulation_steps, steps
 
