@@ -18,8 +18,8 @@ from samestep.runtime.faults import retrying
 from samestep.sources import Piece, Stream
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.csv_files import CsvFiles
-from samestep_adapters.datasets.parts import Part
-from samestep_adapters.datasets.parts.steps import Changed
+from samestep_adapters.datasets.parts import Format1, Part
+from samestep_adapters.datasets.parts.steps import Changed, Mapped
 from samestep_adapters.datasets.pipelines.planning import PartBuilder
 
 _COMPARED_ROWS = 32
@@ -27,6 +27,8 @@ _COMPARED_PIECES = 8
 _COMPARED_PARTS = 4
 _SHOWN_CHARACTERS = 200
 _RETRIES = 3
+_SAMPLED_FILES = 4
+_CONTENT = "content of the files"
 
 
 class DatasetStream(Stream):
@@ -34,12 +36,12 @@ class DatasetStream(Stream):
 
     marks_fit_any_size = True
 
-    def __init__(self, dataset: Any, dropped_by_format_1: bool | None = None) -> None:
+    def __init__(self, dataset: Any, format_1: Format1 | None = None) -> None:
         pipeline, features = internals.pipeline_of(dataset), dataset.features
-        builder = PartBuilder(pipeline.root, dropped_by_format_1)
+        builder = PartBuilder(pipeline.root, format_1)
         root, formatting = builder.root, pipeline.formatting
         applied = builder.guesses.declared(features, root)
-        self._arguments, self._decodes = (dataset, dropped_by_format_1), bool(applied) and require_decoding(applied)
+        self._arguments, self._decodes = (dataset, format_1), bool(applied) and require_decoding(applied)
         self._format = formatting.format_type if formatting else None
         self._formatter = get_formatter(self._format, features=applied, token_per_repo_id=pipeline.tokens)
         wants_tables = bool(formatting and formatting.is_table)
@@ -60,19 +62,41 @@ class DatasetStream(Stream):
     def __reduce__(self) -> tuple[Any, ...]:
         return DatasetStream, self._arguments
 
-    @cached_property
+    @property
     def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
-        return self._guessed_at_joins or any(each.values_changed_since_format_1 for each in self._part.walk())
+        return self._format_1 is Format1.ROWS and self._reads_other_values
 
     def format_1_rows(self, dropped: bool) -> Stream | None:
         has_csv = any(isinstance(part, CsvFiles) for part in self._part.walk())
-        return DatasetStream(self._arguments[0], dropped) if has_csv else None
+        if has_csv or (self._format_1 is Format1.ROWS_AND_VALUES and self._reads_other_values):
+            return DatasetStream(self._arguments[0], Format1.LOST_ROWS if dropped else self._format_1)
+        return None
+
+    @property
+    def _format_1(self) -> Format1:
+        has_user_steps = any(isinstance(part, Mapped) for part in self._part.walk())
+        return Format1.ROWS_AND_VALUES if has_user_steps else Format1.ROWS
+
+    @cached_property
+    def _reads_other_values(self) -> bool:
+        return self._guessed_at_joins or any(each.values_changed_since_format_1 for each in self._part.walk())
+
+    @cached_property
+    def content(self) -> str:
+        """A digest of a little of a few files, which tells other data of the same names and sizes."""
+        storages = [part.storage for part in self._part.walk() if part.storage]
+        files = [(storage, index) for storage in storages for index in range(len(storage.paths))]
+        chosen = files[:: -(-len(files) // _SAMPLED_FILES) or 1]
+        return f"{key(str([storage.content_digest(index) for storage, index in chosen])):016x}" if chosen else ""
+
+    def matches(self, identity: dict[str, Any]) -> bool:
+        return {_CONTENT: self.content} | identity == {_CONTENT: self.content} | self.identity()  # Format 1 lacks it.
 
     def identity(self) -> dict[str, Any]:
         steps = " < ".join(part.label for part in self._part.walk() if part.label)
         if len(steps) > _SHOWN_CHARACTERS:
             steps = f"{steps[:_SHOWN_CHARACTERS]}... {key(steps):016x}"
-        return {"pipeline": steps, "units": self.units}
+        return {"pipeline": steps, "units": self.units} | ({_CONTENT: self.content} if self.content else {})
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
         # A resume reads some rows again in the parts beneath, and their random draws must repeat. So the unit gets one
@@ -110,7 +134,9 @@ class DatasetStream(Stream):
 
 def open_stream(load: Callable[[], Any]) -> DatasetStream:
     """The stream of the data set that `load` gives. Listing files and reading footers get a few tries."""
-    return retrying(lambda: DatasetStream(load()), _RETRIES)
+    stream = retrying(lambda: DatasetStream(load()), _RETRIES)
+    retrying(stream.identity, _RETRIES)
+    return stream
 
 
 def _suspects(part: Part) -> Iterator[Part]:

@@ -9,6 +9,7 @@ import torch
 import xxhash
 
 from samestep.rows import Rows
+from samestep.rows.columns import is_untyped
 from samestep.rows.objects import is_objects, plain
 from samestep.rows.spans import is_list, is_number, list_parts
 from samestep.rows.tables import columns_of, whole
@@ -22,9 +23,10 @@ def digest(rows: Rows) -> str:
     if isinstance(rows, list):
         _add_values(hasher, rows, 0)
     elif len(rows):
-        for name, column in sorted(zip(rows.column_names, rows.columns, strict=True), key=lambda pair: pair[0]):
-            if not (column.null_count == len(column) and is_objects(column)):  # No row has that column.
-                hasher.update(name.encode())
+        for field, column in sorted(zip(rows.schema, rows.columns, strict=True), key=lambda pair: pair[0].name):
+            # A sample decides whether a JSON key that these rows lack is a column, and samples differ after a move.
+            if not (column.null_count == len(column) and (is_untyped(field) or is_objects(field))):
+                hasher.update(field.name.encode())
                 _add_column(hasher, column)
     return hasher.hexdigest()[:8]
 

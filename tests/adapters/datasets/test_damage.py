@@ -19,8 +19,10 @@ from PIL import Image
 
 from samestep import DataError, Loader, StateError
 from samestep.config.model import SourceConfig
+from samestep.runtime.progress import listening
+from samestep.sources.opening import open_data
 from samestep_adapters.datasets.parts import orders
-from tests.adapters.datasets.support import configured, load, read_all, write, write_tar
+from tests.adapters.datasets.support import configured, load, pieces, read_all, write, write_tar
 from tests.support.data import Job
 
 # Each with a decompressor that gives what it can of a file that is cut off.
@@ -104,6 +106,47 @@ def test_a_file_that_is_overwritten_at_the_same_size_is_refused(tmp_path, suffix
         path.write_bytes(content[:-999] + content[-999:].replace(b"abc", b"cba"))
         with pytest.raises(DataError, match=rf"a\.{suffix}.*has changed since the run started"):
             list(loader if reopened else batches)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "txt", "parquet"])
+def test_a_file_that_is_only_touched_stops_nothing(tmp_path, suffix):
+    paths = [write(tmp_path / f"{number}.{suffix}", rows_of(5)) for number in range(40)]
+    with Loader(configured(tmp_path, suffix), 1, lanes=2, shuffle_buffer=4) as loader:
+        next(batches := iter(loader))
+        for second in 1, 2:
+            for path in paths:
+                os.utime(path, (second, second))
+            assert len(list(batches if second == 1 else loader)) == 198 + second
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "txt"])
+def test_other_rows_under_the_same_names_and_sizes_are_refused_between_passes(tmp_path, suffix):
+    write(tmp_path / f"a.{suffix}", [{"text": "old"}] * 9)
+    with Loader(configured(tmp_path, suffix), 1) as loader:
+        list(loader)
+        state = loader.state_dict()
+    write(tmp_path / f"a.{suffix}", [{"text": "new"}] * 9)
+    with pytest.raises(StateError, match="content of the files"):
+        Loader(configured(tmp_path, suffix), 1).load_state_dict(state)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "txt"])
+@pytest.mark.parametrize("damage", ["bad byte", "cut character", "zeros"])
+def test_bytes_that_are_no_text_are_damage(tmp_path, suffix, damage):
+    for name in "abc":
+        content = write(tmp_path / f"{name}.{suffix}", [{"text": "日本"}] * 50).read_bytes()
+    bad = {"bad byte": content + b"\xff" + content, "cut character": content + "日".encode()[:2], "zeros": bytes(999)}
+    (tmp_path / f"b.{suffix}").write_bytes(bad[damage])
+    with Loader(configured(tmp_path, suffix), 1, skip_bad_units=True) as loader:
+        assert len(list(loader)) == (100 if damage == "zeros" else 150)
+
+
+def test_catching_up_in_another_encoding_counts_as_progress(tmp_path):
+    write(tmp_path / "a.txt", [{"text": "x" * 9999}] * 300)
+    stream, ticks = open_data(configured(tmp_path, "txt", encoding="latin-1")), []
+    *_, (_, mark), _ = pieces(stream, 0, 10)
+    listening(lambda: ticks.append(1), lambda: list(pieces(stream, 0, 10, mark)))
+    assert len(ticks) >= 10
 
 
 def test_zstd_files_with_a_long_window_and_several_frames_are_read(tmp_path):

@@ -143,7 +143,7 @@ def test_declared_features_cast_as_in_datasets(tmp_path, suffix):
     ("content", "cause"),
     [
         ("id;text\n1,5;a\n", "decimal=','"),
-        ("id;text,x\n1;a,b\n", "delimiter"),
+        ("id;text,x\n1;a,b\n", "Pass `sep`"),
         ("Export\nid,text\n1,a\n", "skiprows"),
         ("Export,\nid,text\n1,a\n", "skiprows"),
         ("id,text\n1,a\n2,b,c\n", "line 3"),
@@ -264,7 +264,8 @@ def test_few_parquet_files_are_split_by_row_group_and_small_groups_are_merged(tm
 def test_the_fingerprint_survives_a_move_and_is_pinned(tmp_path, corpus, suffix):
     moved = shutil.copytree(corpus, tmp_path / "elsewhere")
     here, there = (open_data(load(folder, suffix).shuffle().filter(bool).map(dict)) for folder in (corpus, moved))
-    assert here.identity() == there.identity() == {"pipeline": f"map < filter < {FORMATS[suffix]}", "units": 4}
+    assert here.identity() == there.identity()
+    assert here.matches({"pipeline": f"map < filter < {FORMATS[suffix]}", "units": 4})
     assert here.files() == there.files()
     assert here.files() == [(path.name, str(path.stat().st_size)) for path in sorted(corpus.glob(f"*.{suffix}"))]
 

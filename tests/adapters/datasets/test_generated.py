@@ -51,7 +51,7 @@ def test_metadata_files_are_units_in_the_order_of_their_names(images):
     for folder in images.iterdir():
         write(folder / "metadata.jsonl", [{"file_name": path.name, "n": 1} for path in folder.iterdir()])
     stream = open_data(load_images(images))
-    assert stream.identity() == {"pipeline": "folder", "units": 3}
+    assert stream.matches({"pipeline": "folder", "units": 3})
     assert [name for name, _ in stream.files()] == [f"class{number}/metadata.jsonl" for number in range(3)]
     assert sorted(shades(read_all(stream))) == list(range(60))
 

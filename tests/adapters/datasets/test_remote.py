@@ -24,7 +24,7 @@ from samestep.config.model import SourceConfig
 from samestep.errors import DataError, SamestepError
 from samestep.runtime import faults
 from samestep.sources.opening import open_data
-from tests.adapters.datasets.support import FORMATS, bag, check_marks, load, read_all, write, write_tar
+from tests.adapters.datasets.support import FORMATS, bag, check_marks, configured, load, read_all, write, write_tar
 from tests.support.ranks import run_threads
 
 SECRET = "not-a-real-secret"
@@ -104,7 +104,22 @@ def test_three_ranks_fetch_each_byte_about_once(server, tmp_path, suffix, shape)
             return [row for batch in loader for row in loader.gather(batch)]
 
     assert bag(run_threads(3, rank)[0]) == bag(expected)
-    assert 0.95 * size <= sum(server.sent) <= 1.1 * size
+    samples_for_types = 3 * 2_300_000 if suffix == "csv" else 0
+    assert 0.95 * size <= sum(server.sent) <= 1.1 * size + samples_for_types
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_a_state_resumes_after_a_move_to_a_bucket_whatever_lies_late_in_a_file(server, tmp_path, suffix):
+    rows = [{"id": number, "answer": "yes" if number == 1500 else number} for number in range(2000)]
+    rows[1500] |= {"rare": 1} if suffix == "jsonl" else {}
+    key = f"{tmp_path.name}/a.{suffix}"
+    server.client.put_object(Bucket="bucket", Key=key, Body=write(tmp_path / f"a.{suffix}", rows).read_bytes())
+    moved = SourceConfig(path=FORMATS[suffix], data_files=f"s3://bucket/{key}", storage_options=server.options)
+    options = {"shuffle_buffer": 64, "collate_fn": lambda rows: (rows[0]["id"], rows[0]["answer"])}
+    with Loader(configured(tmp_path, suffix), 1, **options) as here, Loader(moved, 1, **options) as there:
+        next(batches := iter(here))
+        there.load_state_dict(here.state_dict())
+        assert list(there) == list(batches)
 
 
 def test_a_script_s_own_data_set_is_read_in_workers_with_its_own_credentials(server, tmp_path):

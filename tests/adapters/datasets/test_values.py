@@ -138,6 +138,55 @@ def test_whole_numbers_among_floats_are_floats_in_a_batch(tmp_path, untidy, form
     assert [list(row["meta"]) for row in loaded(data)] == [["1"], ["0"], ["0.5"], ["1"]]
 
 
+@pytest.mark.parametrize("change", [lambda data: data, lambda data: data.map(dict)])
+def test_a_cast_to_floats_applies_where_floats_were_guessed_too(tmp_path, change):
+    write(tmp_path / "a.jsonl", [{"label": 0.5, "weights": [0.5]}])
+    write(tmp_path / "b.jsonl", [{"label": label, "weights": [1]} for label in (1, 2**53 + 1)])
+    data = change(load(tmp_path, "jsonl").cast_column("label", Value("float64")))
+    assert repr([[*row.values()] for row in loaded(data)]) == repr([[0.5, [0.5]], [1.0, [1.0]], [2**53 + 1, [1.0]]])
+    assert repr(loaded(configured(tmp_path, "jsonl"))[1]) == repr({"label": 1, "weights": [1]})
+
+
+@both_ways
+def test_a_row_with_another_key_in_place_of_a_known_one_keeps_it(tmp_path, source):
+    for number in range(17):
+        write(tmp_path / f"{number:02}.jsonl", [{"a": 1}, {"a": "x"}, *[{"b": 2}] * (number == 1)])
+    assert {"a": None, "b": 2} in loaded(source(tmp_path, "jsonl"))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "rows"),
+    [
+        ("jsonl", '[{"m": {"a": "x"}, "id": 1}, {"m": {"b": 1}, "id": "a7"}]', None),
+        ("jsonl", '[{"day": "2020-01-01T10:00:00+02:00"}]', None),
+        ("csv", "t;l\na;1\n", [{"t": "a", "l": 1}]),
+    ],
+)
+@pytest.mark.parametrize("join", [concatenate_datasets, interleave_datasets])
+def test_joining_changes_no_value_and_adds_no_column(tmp_path, join, suffix, content, rows):
+    (tmp_path / f"a.{suffix}").write_text(content)
+    assert repr(loaded(join([load(tmp_path, suffix)]))) == repr(rows or json.loads(content))
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ('id,"text; raw"\nx,"a; b"\n', {}),
+        ("a|b,c\nx|y,z\n", {"sep": ","}),
+        ("id,text\ra,x\r\r,z\r", {}),
+        ("a,b\n" + "".join(f"{' ' * 50}é{n},y\n" for n in range(30_000)), {}),
+        ("a,b\n" + "".join(f"{' ' * 5000}x,{'é' * 70_000 * (n % 7 == 0)}\n" for n in range(150)), {}),
+        ("a,b\nx,y\nz,w\n", {"engine": "python"}),
+    ],
+    ids=["quoted header", "given comma", "blank CR line", "indents", "indents and long lines", "other engine"],
+)
+def test_csv_cells_are_those_of_python_s_csv(tmp_path, content, options):
+    (tmp_path / "a.csv").write_bytes(content.encode())
+    rows = csv.DictReader(io.StringIO(content, newline=""))
+    expected = [{name: cell or None for name, cell in row.items()} for row in rows]
+    assert bag(read_all(configured(tmp_path, "csv", **options), 5000)) == bag(expected)
+
+
 def test_weights_that_are_whole_in_one_file_are_packed(tmp_path):
     write(tmp_path / "a.jsonl", [{"input_ids": [1, 2], "weights": [1, 1]}])
     write(tmp_path / "b.jsonl", [{"input_ids": [3, 4], "weights": [0.5, 1], "rare": [7]}])
@@ -208,7 +257,7 @@ def test_one_text_cell_makes_a_csv_column_text_or_is_refused_beyond_the_sample(t
         write(tmp_path / f"{number:02}.csv", [{"n": each, "big": 2**64 if number == 1 else 1} for each in column])
     written = [each for column in cells for each in column]
     assert [row["n"] for row in loaded(source(tmp_path, "csv"))] == written
-    monkeypatch.setattr(csv_files, "_READ_WHOLE_BYTES", 0)
+    monkeypatch.setattr(csv_files, "SAMPLE_BYTES", 0)
     with pytest.raises(DataError, match=r"01\.csv: Its column 'n' holds the text '007', but was taken for numbers"):
         loaded(source(tmp_path, "csv"))
     assert [row["n"] for row in loaded(source(tmp_path, "csv", features=Features(n=Value("string"))))] == written
@@ -399,11 +448,10 @@ def test_the_rows_before_a_damaged_image_are_read(tmp_path, change):
 @pytest.mark.parametrize(
     ("name", "content", "options"),
     [
-        ("a.jsonl", '{"text": "café"}'.encode("cp1252"), {}),
+        ("a.jsonl", '{"text": "café"}'.encode("utf-16"), {}),
         ("a.jsonl", b'{"data": []}', {"field": "rows"}),
         ("a.csv", b"Export\n\nid,text\n1,a\n", {}),
-        ("a.csv", "text\ncafé\n".encode("cp1252"), {}),
-        ("a.txt", "café\n".encode("cp1252"), {}),
+        ("a.txt", "café\n".encode("utf-16-le"), {}),
     ],
 )
 def test_a_wrong_option_is_no_damage(tmp_path, name, content, options):

@@ -14,6 +14,7 @@ from samestep_adapters.datasets import internals
 # A leading zero marks a code, such as a postcode, and a plus sign before several digits a phone number.
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,999})|\+[0-9]")
 _DECIMAL = re.compile(r"(?!\+[0-9]+$)[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_LEADING_ZEROS = re.compile(r"^(?:\+|(-))?0*(?=[0-9])")
 _INFINITY = re.compile(r"[-+]?inf(inity)?", re.IGNORECASE)
 _SHORT_NUMBERS = {pa.int64(): r"^-?(0|[1-9][0-9]{0,17})$", pa.float64(): r"^-?(0|[1-9][0-9]{0,14})(\.[0-9]+)?$"}
 
@@ -21,8 +22,9 @@ _SHORT_NUMBERS = {pa.int64(): r"^-?(0|[1-9][0-9]{0,17})$", pa.float64(): r"^-?(0
 class Cells:
     """Reads the cells of one column, by the options of `pandas.read_csv`."""
 
-    def __init__(self, config: Any, name: str) -> None:
-        self._config = config
+    def __init__(self, config: Any, name: str, *, as_format_1: bool) -> None:
+        """Format 1 took "007" for a number, and "NA" for no value also among text."""
+        self._config, self._as_format_1 = config, as_format_1
         asked = config.na_values.get(name) if isinstance(config.na_values, dict) else config.na_values
         asked = asked if isinstance(asked, list | tuple | set) else [] if asked is None else [asked]
         words = {*map(str, asked), *(str(float(each)) for each in asked if isinstance(each, int))}
@@ -31,6 +33,8 @@ class Cells:
             internals.NA_WORDS if config.keep_default_na and config.na_filter else set()
         )
         """The cells that stand for no value among numbers. Among text, words such as NA are text."""
+        if as_format_1:
+            self.missing_text = self.missing
         self._booleans = dict.fromkeys(["True", "TRUE", "true", *(config.true_values or ())], True)
         self._booleans |= dict.fromkeys(["False", "FALSE", "false", *(config.false_values or ())], False)
 
@@ -65,6 +69,8 @@ class Cells:
         digits = cell.strip().replace(self._config.thousands or "", "")
         if self._config.decimal != ".":
             digits = digits.replace(".", "?").replace(self._config.decimal, ".")
+        if self._as_format_1:
+            digits = _LEADING_ZEROS.sub(r"\1", digits)
         if _INTEGER.fullmatch(digits):
             return int(digits)
         is_float = (_DECIMAL.fullmatch(digits) and math.isfinite(float(digits))) or _INFINITY.fullmatch(digits)

@@ -1,11 +1,10 @@
 """Reads CSV files. pandas splits them into cells, with the builder's options, and guesses no types."""
 
 import contextlib
-import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import pandas as pd
@@ -16,14 +15,14 @@ from samestep.rows.columns import untyped
 from samestep.rows.objects import exact
 from samestep.sources import Piece
 from samestep_adapters.datasets.formats.csv_cells import Cells
-from samestep_adapters.datasets.formats.files import LineFiles
+from samestep_adapters.datasets.formats.files import SAMPLE_BYTES, LineFiles
 from samestep_adapters.datasets.formats.schemas import REMEDY, cast, require_known_column
+from samestep_adapters.datasets.parts import Format1
 from samestep_adapters.datasets.parts.pieces import counted
 
 _CellsByName = dict[str, list[Any]]
 _CHUNK_ROWS = 2048
-_READ_WHOLE_BYTES = 8 << 20
-_SEPARATORS = ",\t;|"
+SEPARATORS = ",\t;|"
 _DECIMAL_COMMA = re.compile(r"-?\d+(\.\d{3})*,\d+")
 _SHAPE = "If the header comes later, pass `skiprows`; otherwise check `sep` and the quotes, or pass `column_names`."
 
@@ -33,20 +32,21 @@ class CsvFiles(LineFiles):
 
     label = "csv"
     values_changed_since_format_1 = True
-    dropped_by_format_1: bool | None = None
-    """If set, gives only the rows that format 1 dropped, or only the others."""
 
     def infer_schema(self) -> pa.Schema:
         cells: dict[str, set[str]] = {}
-        budgets = self.usual_budgets()
-        if self.storage.is_local(0) and self.storage.total_bytes <= _READ_WHOLE_BYTES:
-            budgets = {index: _READ_WHOLE_BYTES for index, size in enumerate(self.storage.sizes) if size}
+        budgets = self.budgets(less_if_remote=self.has_format_1_values)
+        if self.storage.total_bytes <= SAMPLE_BYTES and not self.has_format_1_values:
+            budgets = {index: SAMPLE_BYTES for index, size in enumerate(self.storage.sizes) if size != 0}
         for columns in self.sample(self._columns_at_start, budgets):
             # A file with other names is refused when it is read.
             if self.columns or columns.keys() <= cells.keys() or columns.keys() >= cells.keys():
                 for name, found in columns.items():
                     cells.setdefault(name, set()).update(found)
-        return pa.schema({name: Cells(self.config, name).type_of(found) for name, found in cells.items()})
+        return pa.schema({name: self._cells(name).type_of(found) for name, found in cells.items()})
+
+    def _cells(self, name: str) -> Cells:
+        return Cells(self.config, name, as_format_1=self.has_format_1_values)
 
     def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]:
         return map(Piece, map(self._table, self._columns(file, itertools.repeat(_CHUNK_ROWS))))
@@ -69,7 +69,7 @@ class CsvFiles(LineFiles):
                     rows += 1
                     yield self._table(columns)
         except pd.errors.ParserError as error:
-            if chunks or rows:
+            if chunks or rows or "EOF inside string" in str(error):
                 raise Damaged(f"{str(error).strip()}. Repair or remove that line.") from None
             raise DataError(f"{str(error).strip()}. {_SHAPE}") from None
 
@@ -82,24 +82,24 @@ class CsvFiles(LineFiles):
         with contextlib.suppress(pd.errors.ParserError):
             # Small chunks first, so that an early bad row does not hide the rows before it.
             sizes = (min(1 << power, _CHUNK_ROWS) for power in itertools.count())
-            yield from (found for found in self._split(_Lines(iter([head])), sizes) if any(found.values()))
+            yield from (found for found in self._split(iter([head]), sizes) if any(found.values()))
 
     def _columns(self, file: IO[bytes], sizes: Iterator[int]) -> Iterator[_CellsByName]:
-        return self._split(_Lines(chunk for chunk, _ in self.chunks(file, 0)), sizes)
+        return self._split((chunk for chunk, _ in self.chunks(file, 0)), sizes)
 
-    def _split(self, lines: "_Lines", sizes: Iterator[int]) -> Iterator[_CellsByName]:
+    def _split(self, chunks: Iterator[bytes], sizes: Iterator[int]) -> Iterator[_CellsByName]:
         """Each column's cells as they are written, for `sizes` rows at a time."""
+        lines = _Lines(chunks, is_terminator_given=bool(self.config.lineterminator))
         options = self.config.pd_read_csv_kwargs | {"encoding": None, "memory_map": False, "chunksize": _CHUNK_ROWS}
         options |= {"sep": self._separator(lines.start), "na_filter": False, "converters": None}
         options["index_col"] = False if self.config.index_col is False else None
         if options.get("engine") in (None, "c") and options["sep"] and len(options["sep"]) == 1:
             options["low_memory"] = False
-        text = io.TextIOWrapper(io.BufferedReader(lines), "utf-8", newline="")
         size = 1
         try:
             with (
                 contextlib.suppress(pd.errors.EmptyDataError, StopIteration),
-                pd.read_csv(text, dtype=object, **options) as frames,
+                pd.read_csv(lines, dtype=object, **options) as frames,
             ):
                 for size in sizes:
                     yield self._checked(frames.get_chunk(size), options["sep"])
@@ -112,26 +112,31 @@ class CsvFiles(LineFiles):
     def _separator(self, start: bytes) -> Any:
         """Unless one is given, the usual separator that the header has."""
         config = self.config
-        if config.sep != "," or config.delimiter or config.names or config.header not in ("infer", 0):
+        if (
+            "sep" in self.given_options
+            or config.sep != ","
+            or config.delimiter
+            or config.names
+            or config.header not in ("infer", 0)
+        ):
             return config.sep
-        lines = [line for line in start[: 64 << 10].decode(errors="replace").splitlines() if line.strip()]
+        quote = re.escape(config.quotechar)
+        unquoted = re.sub(f"{quote}[^{quote}]*{quote}", "quoted", start[: 64 << 10].decode(errors="replace"))
+        lines = [line for line in unquoted.splitlines() if line.strip()]
         lines = lines[config.skiprows if isinstance(config.skiprows, int) else 0 :]
         lines = [line for line in lines if not (config.comment and line.startswith(config.comment))]
-        widths = {
-            sep: list(map(len, itertools.islice(csv.reader(lines, delimiter=sep, quotechar=config.quotechar), 2)))
-            for sep in _SEPARATORS
-        }
-        found = [sep for sep in _SEPARATORS if lines and widths[sep][0] > 1]
+        widths = {sep: [line.count(sep) + 1 for line in lines[:2]] for sep in SEPARATORS}
+        found = [sep for sep in SEPARATORS if lines and widths[sep][0] > 1]
         fitting = [sep for sep in found if widths[sep][0] == widths[sep][-1]] or found[:1]
         if len(fitting) > 1:
-            raise DataError(f"Its header {lines[0][:80]!r} could be split at any of {fitting}. Pass `delimiter`.")
+            raise DataError(f"Its header {lines[0][:80]!r} could be split at any of {fitting}. Pass `sep`.")
         return "," if not fitting or ("," in found and widths[","][0] > widths[","][-1]) else fitting[0]
 
     def _checked(self, frame: Any, sep: str) -> _CellsByName:
         """The columns under the real header, without the empty one that a separator at each line's end gives."""
         columns = {str(name): values.to_numpy(na_value="").tolist() for name, values in frame.items()}
         names, config = list(columns), self.config
-        if len(names) == 1 and (others := [each for each in _SEPARATORS if each in names[0] and each != sep]):
+        if len(names) == 1 and (others := [each for each in SEPARATORS if each in names[0] and each != sep]):
             raise DataError(
                 f"Its header {names[0][:80]!r} is one column. Pass sep={others[0]!r} if that separates them."
             )
@@ -149,7 +154,7 @@ class CsvFiles(LineFiles):
         return {name: cells for name, cells in columns.items() if name not in unnamed}
 
     def _table(self, columns: _CellsByName) -> pa.Table:
-        readers = {name: Cells(self.config, name) for name in columns}
+        readers = {name: self._cells(name) for name in columns}
         if not (count := len(next(iter((columns := self._wanted_rows(columns, readers)).values()), ()))):
             return pa.table({})
         require_known_column(list(columns), self.schema)
@@ -171,7 +176,7 @@ class CsvFiles(LineFiles):
         kind = self.schema.field(name).type if name in self.schema.names else pa.string()
         if not self.declared and kind in (pa.string(), pa.bool_(), pa.int64(), pa.float64()):
             values = reader.read(cells, kind)
-            if kind != pa.string() and values.type != kind:
+            if kind != pa.string() and values.type != kind and not self.has_format_1_values:
                 _refuse_text(name, values.to_pylist(), "booleans" if kind == pa.bool_() else "numbers")
             return values
         has_word_label = not reader.missing.isdisjoint(getattr(self.features[name], "names", ()))
@@ -188,12 +193,12 @@ class CsvFiles(LineFiles):
             empty = {row for row, cell in enumerate(cells) if cell in readers[name].missing}
             for name, cells in rest:
                 empty = {row for row in empty if cells[row] in readers[name].missing}
-        if not (empty or self.dropped_by_format_1):
+        if not (empty or self.format_1 is Format1.LOST_ROWS):
             return columns
         dropped = {row for row in empty if any(cells[row] for cells in columns.values())}
-        if self.dropped_by_format_1:
+        if self.format_1 is Format1.LOST_ROWS:
             return {name: [cells[row] for row in sorted(dropped)] for name, cells in columns.items()}
-        unwanted = empty - dropped if self.dropped_by_format_1 is None else empty
+        unwanted = empty - dropped if self.format_1 is None else empty
         return {
             name: [cell for row, cell in enumerate(cells) if row not in unwanted] for name, cells in columns.items()
         }
@@ -209,21 +214,33 @@ def _refuse_text(name: str, values: list[Any], taken_for: str) -> None:
         )
 
 
-class _Lines(io.RawIOBase):
-    """Chunks of lines as a file. It ends at an error and keeps that, so that the lines before it can be parsed."""
+class _Lines(io.TextIOBase):
+    """Chunks of lines as a file. It ends at an error and keeps that, so that the lines before it can be parsed.
 
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self.start = next(chunks, b"")
+    It avoids two faults of pandas, which loses a line's indent where a read ends, and a cell after a blank CR line.
+    """
+
+    def __init__(self, chunks: Iterator[bytes], *, is_terminator_given: bool) -> None:
+        start = next(chunks, b"")
+        self._has_cr_ends = not is_terminator_given and bool(re.match(rb"[^\r\n]*\r(?!\n)", start))
+        self.start = self._with_lf(start)
         self.error: Exception | None = None
         self._chunks, self._chunk = chunks, io.BytesIO(self.start)
 
-    def readable(self) -> bool:
-        return True
+    def read(self, size: int | None = -1) -> str:
+        """Whole lines, few enough that pandas does not cut them again."""
+        return self._next(lambda chunk: chunk.read(max(size or 0, 0) // 2) + chunk.readline())
 
-    def readinto(self, buffer: Any) -> int:
+    def readline(self, size: int = -1) -> str:  # type: ignore[override]
+        return self._next(io.BytesIO.readline)
+
+    def _next(self, read: Callable[[io.BytesIO], bytes]) -> str:
         try:
-            while not (count := self._chunk.readinto(buffer)) and (chunk := next(self._chunks, None)) is not None:
-                self._chunk = io.BytesIO(chunk)
+            while not (found := read(self._chunk)) and (chunk := next(self._chunks, None)) is not None:
+                self._chunk = io.BytesIO(self._with_lf(chunk))
         except Exception as error:
-            self.error, count = error, 0
-        return count
+            self.error, found = error, b""
+        return found.decode()
+
+    def _with_lf(self, chunk: bytes) -> bytes:
+        return chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if self._has_cr_ends else chunk

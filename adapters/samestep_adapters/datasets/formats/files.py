@@ -12,16 +12,17 @@ import pyarrow as pa
 from datasets import Features
 
 from samestep.checks import suggest
-from samestep.errors import ConfigError, DataError
+from samestep.errors import ConfigError, Damaged, DataError
+from samestep.runtime.progress import catching_up
 from samestep.sources import Piece
 from samestep_adapters.datasets.formats.schemas import cast, conform, features_of
-from samestep_adapters.datasets.parts import Part
+from samestep_adapters.datasets.parts import Format1, Part
 from samestep_adapters.datasets.parts.pieces import counted, cut
 from samestep_adapters.datasets.storage import Storage
 
 CHUNK_BYTES = 256 << 10
 _SAMPLED_FILES = 16
-_SAMPLE_BYTES = 2 << 20
+SAMPLE_BYTES = 2 << 20
 _LONGEST_LINE_BYTES = 512 << 20
 T = TypeVar("T")
 
@@ -29,8 +30,14 @@ T = TypeVar("T")
 class Files(Part):
     """Files of one format. Their tables have the declared columns, or else at least those found in a sample."""
 
-    def __init__(self, storage: Storage, builder: Any, features: Any, columns: list[str] | None) -> None:
+    storage: Storage
+
+    def __init__(
+        self, storage: Storage, builder: Any, features: Any, columns: list[str] | None, format_1: Format1 | None = None
+    ) -> None:
         self.storage, self.config, self.columns = storage, builder.config, columns
+        self.format_1, self.given_options = format_1, set(builder.config_kwargs)
+        self.has_format_1_values = format_1 is Format1.ROWS_AND_VALUES
         self.units = len(storage.sizes)
         # Each rank's disk may hold other rows under the same names and sizes, so the ranks compare their first rows.
         self.may_split_by_rank = storage.is_local(0)
@@ -90,10 +97,13 @@ class LineFiles(Files):
             elif self.storage.sizes[unit] != 0:
                 yield from self._parse(unit, None, mark)
         except UnicodeError as error:
-            raise DataError(
-                f"It is not {self.config.encoding or 'utf-8'} text ({error}). "
-                'Save it as UTF-8, or pass its `encoding`, or encoding_errors="replace".'
-            ) from None
+            raise Damaged(self._not_text(error)) from None
+
+    def _not_text(self, cause: object) -> str:
+        return (
+            f"It is not {self.config.encoding or 'utf-8'} text ({cause}). "
+            'Save it as UTF-8, or pass its `encoding`, or encoding_errors="replace".'
+        )
 
     def sample(self, infer: Callable[[IO[bytes], int], Iterator[T]], budgets: dict[int, int]) -> Iterator[T]:
         """What `infer` finds in some files, given the bytes that it may read from each."""
@@ -101,18 +111,18 @@ class LineFiles(Files):
             # A damaged file fails when it is read.
             with contextlib.suppress(DataError), self.storage.naming_errors(self.name(index)):
                 member = self.storage.members(index)[0] if self.storage.is_archive(index) else None
-                with self.storage.open(index, member, budget) as file:
+                # A little more, so that the rest of the last line needs no second request.
+                with self.storage.open(index, member, budget + budget // 16) as file:
                     yield from infer(file, budget)
 
-    def usual_budgets(self) -> dict[int, int]:
+    def budgets(self, *, less_if_remote: bool) -> dict[int, int]:
         """A few files from all over the list, each with the bytes that a sample may read from it."""
         indices = [index for index, size in enumerate(self.storage.sizes) if size != 0]
         indices = indices[:: -(-len(indices) // _SAMPLED_FILES) or 1]
-        remote = min(_SAMPLE_BYTES, self.storage.total_bytes // 256)  # Every rank fetches these bytes.
-        return {
-            index: max((_SAMPLE_BYTES if self.storage.is_local(index) else remote) // len(indices), 1024)
-            for index in indices
-        }
+        total = SAMPLE_BYTES
+        if less_if_remote and not self.storage.is_local(0):  # Every rank fetches these bytes.
+            total = min(total, self.storage.total_bytes // 256)
+        return {index: max(total // len(indices), 1024) for index in indices}
 
     def text(self, file: IO[bytes], newline: str | None = None) -> IO[str]:
         """A file as text, without its byte order mark."""
@@ -128,15 +138,17 @@ class LineFiles(Files):
             elif file.seekable():
                 file.seek(offset)
             position = offset if file.seekable() else 0
-            lines = self._whole_lines(file, size, not position)
+            lines = _until_bad_byte(self._whole_lines(file, size, not position))
         else:
             text, position = self.text(file, newline=""), 0
             lines = self._whole_lines(text, size, True)
-        for chunk in lines:
-            start, position = position, position + len(chunk)
-            if position > offset:
-                unread = chunk[max(offset - start, 0) :] if start or offset else chunk.removeprefix(codecs.BOM_UTF8)
-                yield unread, position
+        with catching_up(offset, "B") as report:
+            for chunk in lines:
+                start, position = position, position + len(chunk)
+                report(position)
+                if position > offset:
+                    is_first = not (start or offset)
+                    yield chunk.removeprefix(codecs.BOM_UTF8) if is_first else chunk[max(offset - start, 0) :], position
 
     def is_one_document(self, start: bytes) -> bool:
         """Whether a file that starts so is parsed whole, and so may be one line of any length."""
@@ -168,8 +180,10 @@ class LineFiles(Files):
     def _refuse_wide_text(self, file: Any) -> None:
         """UTF-16 without a byte order mark can be valid UTF-8."""
         head = file.peek(1)[:256] if self._is_utf8() else b""
-        if head.count(0) * 4 > len(head):
-            raise UnicodeError("it is full of zero bytes, as UTF-16 is")
+        if head.startswith(bytes(8)):
+            raise Damaged("It holds only zero bytes at its start, as a file may after a crash.")
+        if head.count(0) * 4 > len(head) and bytes(8) not in head:
+            raise DataError(self._not_text("it is full of zero bytes, as UTF-16 is"))
 
     def _is_utf8(self) -> bool:
         return codecs.lookup(self.config.encoding or "utf-8").name in ("utf-8", "utf-8-sig")
@@ -177,3 +191,15 @@ class LineFiles(Files):
     def _parse(self, unit: int, member: str | None, mark: Any) -> Iterator[Piece]:
         with self.storage.open(unit, member) as file:
             yield from self.parse(file, mark)
+
+
+def _until_bad_byte(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Chunks of lines up to the first line that is not UTF-8, which raises."""
+    for chunk in chunks:
+        try:
+            if not chunk.isascii():
+                chunk.decode()
+        except UnicodeDecodeError as error:
+            yield chunk[: max(chunk.rfind(end, 0, error.start) for end in (b"\n", b"\r")) + 1]
+            raise
+        yield chunk

@@ -10,6 +10,8 @@ from typing import IO, Any
 
 import msgspec
 import pyarrow as pa
+import pyarrow.json
+from datasets.utils.json import find_mixed_struct_types_field_paths
 
 from samestep.errors import Damaged, DataError
 from samestep.rows.columns import untyped
@@ -17,7 +19,7 @@ from samestep.rows.objects import ABSENT, exact, objects
 from samestep.rows.tables import concat
 from samestep.sources import Piece
 from samestep_adapters.datasets.formats.files import CHUNK_BYTES, LineFiles
-from samestep_adapters.datasets.formats.schemas import cast
+from samestep_adapters.datasets.formats.schemas import cast, cast_where_possible, merged
 from samestep_adapters.datasets.parts.salvage import CutShort, salvaged
 
 _FAST, _PYTHON = msgspec.json.Decoder(dict), json.JSONDecoder()
@@ -33,15 +35,19 @@ class JsonFiles(LineFiles):
     label = "json"
 
     def infer_schema(self) -> pa.Schema:
-        budgets = self.usual_budgets()
-        names: list[str] = []
-        if self.storage.is_local(first := min(budgets, default=0)) and budgets:
+        if self.has_format_1_values:
+            return merged(pa.schema([field]) for rows in self._samples() for field in _format_1_fields(rows))
+        names = (name for rows in self._samples() for name in dict.fromkeys(chain.from_iterable(rows)))
+        return pa.schema({_column_name(name): pa.null() for name in names})
+
+    def _samples(self) -> Iterator[Any]:
+        budgets = self.budgets(less_if_remote=True)
+        if budgets and self.storage.is_local(first := min(budgets)):
             budgets[first] = max(budgets[first], self.config.chunksize)  # As much as `datasets` looks at.
         for budget, (rows, end) in self.sample(self._first_run, budgets):
-            names += dict.fromkeys(chain.from_iterable(rows))
+            yield rows
             if isinstance(end, int) and end > min(64 * budget, 2 * self.config.chunksize):
-                break  # A long array has to be read whole, so one of them is enough.
-        return pa.schema({_column_name(name): pa.null() for name in names})
+                return  # A long array has to be read whole, so one of them is enough.
 
     def _first_run(self, file: IO[bytes], budget: int) -> Iterator[tuple[int, Piece]]:
         yield budget, next(salvaged(partial(self._runs, file, budget), None), Piece([]))
@@ -71,13 +77,14 @@ class JsonFiles(LineFiles):
         names = self.schema.names
         columns = [exact([row.get(name) for row in rows]) for name in names]
         fields = [untyped(name, column.type) for name, column in zip(names, columns, strict=True)]
-        is_even = sum(map(len, rows)) == len(names) * len(rows) and not any(column.null_count for column in columns)
-        if not (self.columns or self.declared or is_even):
+        if not (self.columns or self.declared):
             for name in sorted(set().union(*rows).difference(names)):
                 columns.append(objects([row.get(name, ABSENT) for row in rows]))
                 fields.append(untyped(_column_name(name), columns[-1].type, optional=True))
         table = pa.Table.from_arrays(columns, schema=pa.schema(fields))
-        return cast(table, self.schema) if self.declared else table
+        if self.declared:
+            return cast(table, self.schema)
+        return cast_where_possible(table, self.schema) if self.has_format_1_values else table
 
     def _runs(self, file: IO[bytes], size: int, offset: int | None) -> Iterator[Piece]:
         """The rows of about `size` bytes at a time, as Python values. The mark is the offset after them."""
@@ -109,7 +116,7 @@ class JsonFiles(LineFiles):
 
     def _one_by_one(self, chunk: bytes, *, is_array: bool) -> list[Any]:
         """With Python's parser, which takes what msgspec refuses, such as NaN, and stops exactly at any damage."""
-        text, end = chunk.decode(errors="surrogateescape"), 0
+        text, end = chunk.decode(), 0
         rows: list[Any] = []
         gap = _NEXT_ITEM if is_array else _NEXT_LINE
         while (start := match.end() if (match := gap.match(text, end)) else end) < len(text) or is_array:
@@ -122,7 +129,6 @@ class JsonFiles(LineFiles):
                 place = f"The {'item' if is_array else 'line'} {line!r}"
                 damage = Damaged(f"{place} is not one JSON object ({error.msg}). Repair or remove it.")
                 raise CutShort(self._as_dicts(rows), damage) from None
-            text[start:end].encode(errors="surrogateescape").decode()  # Refuses bytes that are not UTF-8.
             rows.append(self._repaired(value))
         return rows
 
@@ -142,9 +148,21 @@ def _column_name(key: str) -> str:
     return key.encode(errors="backslashreplace").decode()
 
 
+def _format_1_fields(rows: list[dict[str, Any]]) -> Iterator[pa.Field]:
+    """The types that Arrow's parser finds. A column of uneven values kept them, and gets the type null here."""
+    for name in dict.fromkeys(chain.from_iterable(rows)):
+        column, kind = [{"value": row[name]} for row in rows if name in row and row[name] == row[name]], pa.null()
+        if column and not find_mixed_struct_types_field_paths(column):
+            lines = "\n".join(map(json.dumps, column)).encode()
+            with suppress(pa.ArrowInvalid):
+                options = pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1)
+                kind = pyarrow.json.read_json(pa.BufferReader(lines), options).schema.types[0]
+        yield pa.field(_column_name(name), kind)
+
+
 def _needs_no_cast(column: pa.ChunkedArray, guessed: pa.DataType | None) -> bool:
     """Whether a column holds only integers, booleans or text that is no date, and nothing else was guessed for it."""
-    if guessed not in (pa.null(), column.type):
+    if guessed not in (pa.null(), column.type) or column.null_count:
         return False
     values = column.combine_chunks()
     while pa.types.is_list(values.type):

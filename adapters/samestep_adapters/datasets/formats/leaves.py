@@ -13,7 +13,7 @@ from samestep_adapters.datasets.formats.generated import open_generated
 from samestep_adapters.datasets.formats.json_files import JsonFiles
 from samestep_adapters.datasets.formats.parquet_files import ParquetFiles
 from samestep_adapters.datasets.formats.text_files import TextFiles
-from samestep_adapters.datasets.parts import Part
+from samestep_adapters.datasets.parts import Format1, Part
 from samestep_adapters.datasets.storage import Storage
 
 _READERS: dict[str, Any] = {each.label: each for each in (ArrowFiles, CsvFiles, JsonFiles, ParquetFiles, TextFiles)}
@@ -23,8 +23,8 @@ _MOST_PATHS_TO_SAMPLE = 256
 class Leaves:
     """Opens the leaves of one data set, which have `all_shards` shards together."""
 
-    def __init__(self, all_shards: int, dropped_by_format_1: bool | None) -> None:
-        self._all_shards, self._dropped = all_shards, dropped_by_format_1
+    def __init__(self, all_shards: int, format_1: Format1 | None) -> None:
+        self._all_shards, self._format_1 = all_shards, format_1
         self._features: dict[tuple[int, str], Any] = {}
 
     def open(self, leaf: internals.Node, columns: list[str] | None, *, in_order: bool, shuffled: bool) -> Part:
@@ -40,11 +40,9 @@ class Leaves:
             shards.sort(key=lambda shard: (shard[0].rpartition("::")[2], shard[0], shard[1] or ()))
         storage = Storage([path for path, _ in shards], internals.download_config(builder))
         features = builder.info.features or self._found_features(builder, paths[0], columns)
-        reader: Files = _READERS[name](storage, builder, features, columns)
+        reader: Files = _READERS[name](storage, builder, features, columns, self._format_1)
         if isinstance(reader, ParquetFiles):
             reader.divide([groups for _, groups in shards], None if in_order else self._all_shards)
-        if isinstance(reader, CsvFiles):
-            reader.dropped_by_format_1 = self._dropped
         return reader
 
     def _found_features(self, builder: Any, path: str, columns: list[str] | None) -> Any:
@@ -52,11 +50,11 @@ class Leaves:
         splits, stored = builder.config.data_files, path.rpartition("::")[2]
         split = next((name for name, files in splits.items() if len(splits) == 1 or stored in files), "")
         if (place := (id(builder), f"{split} {columns}")) not in self._features:
-            self._features[place] = find_features(builder, split, columns)
+            self._features[place] = find_features(builder, split, columns, self._format_1)
         return self._features[place]
 
 
-def find_features(builder: Any, split: str, columns: list[str] | None) -> Any:
+def find_features(builder: Any, split: str, columns: list[str] | None, format_1: Format1 | None = None) -> Any:
     """The features of a builder's files, from a sample that passes over empty and damaged ones. None if unknown."""
     name, splits = internals.format_of(builder), builder.config.data_files
     if name not in _READERS or not splits:
@@ -68,7 +66,7 @@ def find_features(builder: Any, split: str, columns: list[str] | None) -> Any:
             if name in ("arrow", "parquet", "text")
             else datasets.StreamingDownloadManager(download_config=config).extract(chosen)
         )
-        reader = _READERS[name](Storage(chains, config), builder, None, columns)
+        reader = _READERS[name](Storage(chains, config), builder, None, columns, format_1)
         if reader.features:
             return reader.features
     for unit in range(reader.units):

@@ -32,7 +32,9 @@ class ParquetFiles(Files):
 
     label = "parquet"
 
-    def __init__(self, storage: Storage, builder: Any, features: Any, columns: list[str] | None) -> None:
+    def __init__(
+        self, storage: Storage, builder: Any, features: Any, columns: list[str] | None, _: object = None
+    ) -> None:
         self._footers: dict[int, Any] = {}
         super().__init__(storage, builder, features, columns or builder.config.columns)
         filters = self.config.filters

@@ -17,7 +17,7 @@ from samestep.rows.columns import untyped
 from samestep.rows.objects import as_numbers, is_objects, objects
 from samestep.rows.spans import is_list
 
-_CAST_ERRORS = (TypeError, ValueError, NotImplementedError, OverflowError)
+CAST_ERRORS = (TypeError, ValueError, NotImplementedError, OverflowError)
 _UNTYPED_MEMBERS = ("json", "jsn", "json.gz", "mp", "msg", "msgpack", "cbor")
 _GUESSED_FROM_TEXT = ("null", "bool", "int64", "uint64", "float64", "string", "large_string", "timestamp[s]")
 REMEDY = "Make the files agree, or declare `features`, or keep only the columns that you need (`columns` in a config)."
@@ -46,7 +46,7 @@ def features_of(schema: pa.Schema) -> Any:
     for field in schema:
         try:
             features |= Features.from_arrow_schema(pa.schema([field], schema.metadata))
-        except _CAST_ERRORS:
+        except CAST_ERRORS:
             features[field.name] = Value("null")
     return Features(features)
 
@@ -77,7 +77,7 @@ def conform(table: pa.Table, schema: pa.Schema, *, keep_others: bool) -> pa.Tabl
     for field in schema:
         column = table[field.name] if field.name in table.column_names else pa.nulls(len(table))
         if column.null_count == len(column) or _keeps_values(column.type, field.type):
-            with suppress(*_CAST_ERRORS):
+            with suppress(*CAST_ERRORS):
                 column = _cast(column, field, schema)
         fields.append(field if column.type == field.type else untyped(field.name, column.type))
         columns.append(column)
@@ -98,12 +98,23 @@ def cast(table: pa.Table, schema: pa.Schema) -> pa.Table:
         column = table[field.name] if field.name in table.column_names else pa.nulls(len(table))
         try:
             columns.append(_cast_any(column, field, schema))
-        except _CAST_ERRORS as error:
+        except CAST_ERRORS as error:
             raise DataError(
                 f"Its column {field.name!r} does not fit the declared type {field.type} ({str(error)[:300]}). "
                 "Declare another type, or none."
             ) from None
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def cast_where_possible(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Casts each of the schema's columns that fits its type, and leaves all others as they are."""
+    for field in schema:
+        place = table.schema.get_field_index(field.name)
+        if place >= 0 and field.type != pa.null() and "arrow.json" not in str(field.type):  # Any value fits those.
+            with suppress(*CAST_ERRORS):
+                column = _cast_any(table.column(place), field, schema)
+                table = table.set_column(place, untyped(field.name, column.type), column)
+    return table
 
 
 def for_format(table: pa.Table, *, is_table: bool) -> pa.Table:
@@ -114,7 +125,7 @@ def for_format(table: pa.Table, *, is_table: bool) -> pa.Table:
             if is_table and is_objects(column):
                 try:
                     column = pa.array(values := column.to_pylist())
-                except _CAST_ERRORS:
+                except CAST_ERRORS:
                     column = pa.array([None if value is None else json.dumps(value, default=str) for value in values])
             table = table.set_column(place, field.with_type(column.type), column)
     return table
@@ -130,7 +141,7 @@ def _cast(column: Any, field: pa.Field, schema: pa.Schema) -> Any:
 
 def _cast_any(column: Any, field: pa.Field, schema: pa.Schema) -> Any:
     if column.type == field.type or not (is_objects(column) or "arrow.json" in str(field.type)):
-        with suppress(*_CAST_ERRORS):
+        with suppress(*CAST_ERRORS):
             return _cast(column, field, schema)
     values = [_prepared(value, field.type) for value in column.to_pylist()]
     try:

@@ -4,11 +4,24 @@ A part gives its rows in pieces. Each piece has a mark, from which reading can g
 Marks are saved in states, so their shapes are fixed. They hold nothing of `datasets`' own state, which loses rows.
 """
 
+import enum
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from samestep.sources import Piece
+from samestep_adapters.datasets.storage import Storage
+
+
+class Format1(enum.Enum):
+    """How the pass goes on that was under way in a state of format 1, whose release read some files differently."""
+
+    ROWS = enum.auto()
+    """The rows that it gave."""
+    ROWS_AND_VALUES = enum.auto()
+    """Also with the values that it gave, because a map or filter might make other rows of other values."""
+    LOST_ROWS = enum.auto()
+    """The rows that it lost: those of a CSV file that hold only words such as NA."""
 
 
 class Part(ABC):
@@ -21,6 +34,7 @@ class Part(ABC):
     runs_user_code: bool = False
     may_split_by_rank: bool = False
     values_changed_since_format_1: bool = False
+    storage: Storage | None = None
 
     @abstractmethod
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:

@@ -14,6 +14,7 @@ from samestep.sources import Piece
 from samestep_adapters.datasets.parts import Part
 from samestep_adapters.datasets.parts.pieces import counted, cut, gathered, never_skipped
 from samestep_adapters.datasets.parts.salvage import changed_until_damage, salvaged
+from samestep_adapters.datasets.storage import Storage
 
 
 class Concatenated(Part):
@@ -168,10 +169,10 @@ class Replayed(Part):
     runs_user_code: bool = True
     may_split_by_rank: bool = True
     children: Sequence[Part] = ()
-    stored: Sequence[tuple[str, str]] = ()
+    storage: Storage | None = None
 
     def files(self) -> Sequence[tuple[str, str]]:
-        return self.stored
+        return self.storage.files() if self.storage else ()
 
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         return cut(lambda inner: counted(self._runs(unit, size, seed), inner), mark, size)

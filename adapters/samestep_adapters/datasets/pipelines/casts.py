@@ -1,25 +1,37 @@
 """Stand-ins for the features and the cast of `datasets`, which apply only the types that the user declared."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
 from datasets import Features
 from datasets.features.features import require_decoding
 
+from samestep.rows.columns import untyped
+from samestep.rows.objects import exact, is_objects
 from samestep.rows.tables import as_list
 from samestep_adapters.datasets import internals
-from samestep_adapters.datasets.formats.schemas import cast, for_format
+from samestep_adapters.datasets.formats.schemas import CAST_ERRORS, cast, cast_where_possible, for_format
 from samestep_adapters.datasets.internals import Node
 
 
 class Declared(Features):  # type: ignore[misc]
-    """The features of some columns. The other columns pass unchanged."""
+    """The features of some columns, and the guesses that apply to some others. The rest pass unchanged."""
+
+    floats: set[str]
+    """Columns whose integers become floats."""
+    where_possible: dict[str, Any]
+    """Features that are applied to the values that fit them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Declared, (dict(self),)
+        return Declared, (dict(self),), vars(self)
 
     def encode_example(self, example: Any) -> Any:
+        example = example | {name: _as_floats(example[name]) for name in self.floats if name in example}
+        for name in self.where_possible.keys() & example.keys():
+            with suppress(*CAST_ERRORS, AttributeError):
+                example |= Features({name: self.where_possible[name]}).encode_example({name: example[name]})
         return example | super().encode_example(self._own(example))
 
     def decode_example(self, example: Any, token_per_repo_id: Any = None) -> Any:
@@ -38,9 +50,9 @@ class Declared(Features):  # type: ignore[misc]
 class DeclaredCast(internals.OwnCast):
     """A format node that casts the declared columns, adds the known ones that are missing, and does no more."""
 
-    def __init__(self, node: Node, kept: Declared) -> None:
+    def __init__(self, node: Node, kept: Declared, names: list[str]) -> None:
         super().__init__(node.ex_iterable, node.formatting, kept, node.token_per_repo_id, node.force_convert_to_python)
-        self.names, self._is_typed = list(node.features or ()), node.is_typed
+        self.names, self._is_typed = names, node.is_typed
         self._schema, self._decodes = kept.arrow_schema, require_decoding(kept)
         self._format = node.formatting.format_type if node.formatting else None
 
@@ -56,6 +68,13 @@ class DeclaredCast(internals.OwnCast):
         for name in self.names:
             if table.schema.get_field_index(name) < 0:
                 table = table.append_column(name, pa.nulls(len(table)))
+        for name in self.features.floats.intersection(self.names):
+            place = table.schema.get_field_index(name)
+            if is_objects(column := table.column(place)) or "int64" in str(column.type):
+                column = exact(_as_floats(column.to_pylist()))
+                table = table.set_column(place, untyped(name, column.type), column)
+        if self.features.where_possible:
+            table = cast_where_possible(table, Features(self.features.where_possible).arrow_schema)
         if self._schema:
             typed = cast(table, self._schema)
             for field, column in zip(typed.schema, typed.columns, strict=True):
@@ -63,3 +82,9 @@ class DeclaredCast(internals.OwnCast):
         if table.column_names[: len(self.names)] != self.names:
             table = table.select([*self.names, *(name for name in table.column_names if name not in self.names)])
         return for_format(table, is_table=self.formatting.is_table) if self._format else table
+
+
+def _as_floats(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_as_floats, value))
+    return float(value) if type(value) is int and abs(value) <= 2**53 else value

@@ -8,9 +8,12 @@ from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
+from datasets import List, Value
+from datasets.features.features import require_decoding
 
 from samestep.runtime.seeding import seeded_call
 from samestep_adapters.datasets import internals
+from samestep_adapters.datasets.formats.csv_files import SEPARATORS
 from samestep_adapters.datasets.formats.schemas import is_guess
 from samestep_adapters.datasets.internals import Node, children, kind, walk
 from samestep_adapters.datasets.pipelines.casts import Declared, DeclaredCast
@@ -21,7 +24,9 @@ _JOINS = ("concatenate", "interleave", "zip")
 class Guesses:
     """The guesses in one data set."""
 
-    def __init__(self, root: Node) -> None:
+    def __init__(self, root: Node, *, applied: bool) -> None:
+        """`applied` asks for the casts to the guesses that format 1 made."""
+        self._applied = applied
         # Joining data sets makes `datasets` guess the types of an input that has none, such as CSV or a map's result.
         # No node keeps that guess, so it is made again. If a shuffle has split the input, from its first file.
         self._at_joins: dict[tuple[int, int], Any] = {}
@@ -39,12 +44,24 @@ class Guesses:
         if not _reads_guessed_files(below):
             return features
         guesses = list(self._above(below))
-        return Declared({name: each for name, each in (features or {}).items() if (name, each) not in guesses})
+        guessed = {name: each for name, each in (features or {}).items() if (name, each) in guesses}
+        kept = Declared({name: each for name, each in (features or {}).items() if name not in guessed})
+        # The user may have cast to the very float type that was guessed, and a loss function would notice integers.
+        # Not so for CSV, whose reader gives floats itself, and where `datasets` takes integers with gaps for floats.
+        has_csv = "csv" in map(_format_if_guessed, walk(below))
+        kept.floats = {name for name, each in guessed.items() if _holds_floats(each) and not has_csv}
+        kept.where_possible = {
+            name: each for name, each in guessed.items() if self._applied and not require_decoding(each)
+        }
+        return kept
 
     def removed_from(self, node: Node) -> Node:
         """A node that gives the same rows, but casts nothing to a guessed type."""
         if kind(node) == "format" and isinstance(kept := self.declared(node.features, node.ex_iterable), Declared):
-            return DeclaredCast(node, kept)
+            # `datasets` takes a header with another separator than its `sep` for a single column.
+            headers = {name for found in self._at_joins.values() if len(found) == 1 for name in found}
+            headers = {name for name in headers if not set(name).isdisjoint(SEPARATORS)}
+            return DeclaredCast(node, kept, [name for name in node.features or () if name not in headers])
         return node
 
     def _above(self, node: Node) -> Iterator[tuple[str, Any]]:
@@ -75,6 +92,10 @@ def _from_first_rows(node: Node) -> Any:
     with suppress(pa.ArrowException, TypeError, ValueError):
         return seeded_call(0, internals.guess_features, node)
     return {}
+
+
+def _holds_floats(feature: Any) -> bool:
+    return _holds_floats(feature.feature) if isinstance(feature, List) else bool(feature == Value("float64"))
 
 
 def _input_key(node: Node) -> tuple[int, int]:

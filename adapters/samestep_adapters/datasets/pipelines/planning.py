@@ -13,7 +13,7 @@ from samestep.rows import Rows
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.leaves import Leaves
 from samestep_adapters.datasets.internals import Node, children, kind, walk
-from samestep_adapters.datasets.parts import Part
+from samestep_adapters.datasets.parts import Format1, Part
 from samestep_adapters.datasets.parts.orders import EACH_ROW_ONCE, Buffered, Interleaved, Zipped
 from samestep_adapters.datasets.parts.steps import (
     Changed,
@@ -52,11 +52,11 @@ class _Needs:
 class PartBuilder:
     """Plans one data set, and notes what it has left to the loader."""
 
-    def __init__(self, root: Node, dropped_by_format_1: bool | None = None) -> None:
-        self._only_dropped = bool(dropped_by_format_1)
+    def __init__(self, root: Node, format_1: Format1 | None = None) -> None:
+        self._only_dropped = format_1 is Format1.LOST_ROWS
         self.shuffled = self.endless = False
-        self.guesses = Guesses(root)
-        self._leaves = Leaves(sum(node.num_shards for node in walk(root) if kind(node) == "leaf"), dropped_by_format_1)
+        self.guesses = Guesses(root, applied=format_1 is Format1.ROWS_AND_VALUES)
+        self._leaves = Leaves(sum(node.num_shards for node in walk(root) if kind(node) == "leaf"), format_1)
         # A shuffle's order depends on whether it gets tables or rows, so nothing may change where one is kept.
         self._keeps_shuffle = any(_holds(node, "shuffle") for node in _topmost_in_order(root))
         self.root = root if self._keeps_shuffle else simplified(root)

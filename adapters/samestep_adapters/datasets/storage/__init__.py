@@ -4,7 +4,7 @@ import collections
 import io
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
 from typing import IO, Any, TypeVar
@@ -17,11 +17,12 @@ from samestep.runtime.faults import Cause, cause_of, is_refused_by_arrow, public
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.storage.compressed import DECOMPRESSORS, Decompressed
 from samestep_adapters.datasets.storage.remote_file import RemoteFile, current_version
-from samestep_adapters.datasets.storage.versions import Version
+from samestep_adapters.datasets.storage.versions import Version, sampled_digest
 
 T = TypeVar("T")
 
 _LIST_FOLDER_FROM = 16
+_SAMPLED_BLOCKS, _FILES_SAMPLED_AT_START = 16, 32
 _PARALLEL_REQUESTS = 32
 _REMOTE_BUFFER_BYTES = 2 << 20
 _DECOMPRESSED_BUFFER_BYTES = 64 << 10
@@ -43,6 +44,7 @@ class Storage:
 
     def __init__(self, paths: list[str], config: Any) -> None:
         self.paths, self._config = paths, config
+        self._local_digests: dict[int, int | None] = {}
 
     def is_local(self, index: int) -> bool:
         return "://" not in self._stored(index)
@@ -83,7 +85,19 @@ class Storage:
         for folder, paths in folders.items():
             with self.naming_errors(public(folder)):
                 versions.update(zip(paths, self._remote_versions(folder, paths), strict=True))
+        for index in range(0, len(stored), len(stored) // _FILES_SAMPLED_AT_START + 1):
+            if self.is_local(index):
+                self._local_digests[index] = self._local_digest(index, _SAMPLED_BLOCKS)
         return [versions[path] for path in stored]
+
+    def content_digest(self, index: int) -> int | None:
+        """Tells a file from another one of its size, at the cost of one small read. None if it cannot be read."""
+        if self.is_local(index):
+            return self._local_digest(index, 1)
+        if not (size := self.sizes[index]):
+            return None
+        with self.naming_errors(self.name(index)), self._open_stored(index, 0) as file:
+            return sampled_digest(file, size, 1)
 
     def members(self, index: int) -> list[str]:
         """The files inside an archive."""
@@ -131,10 +145,28 @@ class Storage:
     def _check_unchanged(self, index: int, ask_server: bool) -> None:
         version, stored = self._versions[index], self._stored(index)
         if self.is_local(index):
-            version.require(Version.of_local(stored))
+            self._check_local(index)
         # A `RemoteFile` checks every answer itself. Zip files, and files of unknown size, are read without one.
         elif ask_server and version.tags and (self.is_archive(index) or version.size is None):
             version.require(current_version(*self._file_system(stored)))
+
+    def _check_local(self, index: int) -> None:
+        """A new time alone, as `touch` gives, is no change. Without an earlier digest nothing was read here yet."""
+        before, now = self._versions[index], Version.of_local(self._stored(index))
+        if now != before or index not in self._local_digests:
+            digest = self._local_digest(index, _SAMPLED_BLOCKS)
+            if (
+                digest is not None
+                and now.size == before.size
+                and self._local_digests.setdefault(index, digest) == digest
+            ):
+                self._versions[index] = now
+        self._versions[index].require(now)
+
+    def _local_digest(self, index: int, blocks: int) -> int | None:
+        with suppress(OSError), self._open_stored(index, None) as file:  # Reading the file will report the error.
+            return sampled_digest(file, size, blocks) if (size := os.fstat(file.fileno()).st_size) else None
+        return None
 
     def _stored(self, index: int) -> str:
         return self.paths[index].rpartition("::")[2]

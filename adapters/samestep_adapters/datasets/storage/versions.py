@@ -1,11 +1,14 @@
-"""Notices a file that is overwritten during the run. No version is saved, because a copy of the data has others."""
+"""Notices a file that is overwritten. Times and ETags are never saved, because a copy of the data has others."""
 
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
+
+import xxhash
 
 from samestep.errors import DataError
 
+_BLOCK_BYTES = 1 << 10
 _TAGS = ("generation", "ETag", "etag", "Last-Modified", "mtime")
 """Where file systems and HTTP headers keep a version, from the most to the least exact."""
 
@@ -41,3 +44,12 @@ class Version(NamedTuple):
                 f"It has changed since the run started: its {name} was {self.tags[name]} and is now {now.tags[name]}. "
                 "Reading on would mix two versions. If its content differs, put the earlier content back."
             )
+
+
+def sampled_digest(file: IO[bytes], size: int, blocks: int) -> int:
+    """A digest of some blocks, evenly spread from a file's start to its end. A single one lies in the middle."""
+    last, hasher = max(size - _BLOCK_BYTES, 0), xxhash.xxh3_64()
+    for start in sorted({last * block // (blocks - 1) for block in range(blocks)}) if blocks > 1 else [last // 2]:
+        file.seek(start)
+        hasher.update(file.read(_BLOCK_BYTES))
+    return hasher.intdigest()
