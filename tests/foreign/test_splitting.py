@@ -80,7 +80,7 @@ def test_a_split_that_does_not_fit_is_refused_at_once(replicas, rank, options, m
         (lambda rank: over(TokenBudget(30, rank, 2)), {}, "other indices on each rank.*already_sharded=True"),
         (lambda rank: plain(10 + rank, 2), {}, "rows: rank 0 has 10 and rank 1 has 11.*already_sharded=True"),
         (lambda rank: plain(9, 2, shuffle=True, generator=torch.Generator().manual_seed(rank)), {}, "generator"),
-        (lambda rank: plain(9, 2, sampler=DistributedSampler(range(9), 2, rank, seed=rank)), {}, "seed was 0"),
+        (lambda rank: plain(9, 2, sampler=DistributedSampler(range(9), 2, rank, seed=rank)), {}, "seed: rank 0 has 0"),
         (lambda rank: DataLoader(range(rank, 20, 2), 2), {}, "another row on each rank.*already_sharded=True"),
         (lambda rank: over(Declared(8, 0, 2)), {}, "the same indices on all of them"),
     ],

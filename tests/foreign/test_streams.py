@@ -1,5 +1,6 @@
 import os
 import random
+import time
 
 import datasets
 import pyarrow as pa
@@ -254,10 +255,12 @@ def test_the_ranks_of_a_self_split_stream_draw_differently_in_collate_fn():
     assert first != second
 
 
-def test_a_worker_that_dies_while_it_sends_tensors_is_named():
+@pytest.mark.parametrize("pause", [0, 0.3])  # After a pause, the loader is waiting already.
+def test_a_worker_that_dies_while_it_sends_tensors_is_named(pause):
     class Dying(Numbers):
         def __iter__(self):
             yield from self.rows
+            time.sleep(pause)
             os._exit(0)
 
     with pytest.raises(DataError, match="A worker has died"):

@@ -14,6 +14,10 @@ from torch.distributed.distributed_c10d import _get_default_store
 from torch.utils.data._utils import worker
 
 
+class NotReady(Exception):
+    """The workers have not given their next result yet."""
+
+
 @dataclass
 class WorkerInfo:
     """Stands in for torch's worker info, and notes whether a stream asks which worker it is in, or of how many."""
@@ -55,6 +59,19 @@ def shared_bytes(count: int) -> torch.Tensor:
 def processes_of(iterator: Any) -> list[BaseProcess]:
     """The workers of a DataLoader's iterator."""
     return list(iterator._workers)
+
+
+def next_within(iterator: Any, seconds: float, default: Any) -> Any:
+    """`next(iterator, default)`, or `NotReady` after so many seconds. The iterator can then be asked again."""
+    own, iterator._timeout = iterator._timeout, seconds
+    try:
+        return next(iterator, default)
+    except RuntimeError as error:
+        if str(error).startswith("DataLoader timed out"):
+            raise NotReady from None
+        raise
+    finally:
+        iterator._timeout = own
 
 
 def stop_workers(iterator: Any) -> None:

@@ -1,5 +1,6 @@
 """Maps a function over tasks in torch's DataLoader workers."""
 
+import math
 import multiprocessing
 import os
 import pickle
@@ -9,7 +10,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import accumulate
 from multiprocessing.connection import wait
@@ -24,7 +25,14 @@ from samestep.errors import DataError
 from samestep.rows.nested import pin
 from samestep.rows.wire import split
 from samestep.runtime.progress import stall_error
-from samestep.runtime.torch_internals import deaths_raised_here, processes_of, shared_bytes, stop_workers
+from samestep.runtime.torch_internals import (
+    NotReady,
+    deaths_raised_here,
+    next_within,
+    processes_of,
+    shared_bytes,
+    stop_workers,
+)
 
 T = TypeVar("T")
 
@@ -85,10 +93,7 @@ class WorkerPool:
                 self._loader = self._new_loader() if self._loader is None else self._loader
                 self._iterator = iterator = iter(self._loader)
             while self._iterator is iterator:
-                with deaths_raised_here(iterator):
-                    self._require_alive()
-                    result = next(iterator, _END)
-                if result is _END:
+                if (result := self._next(iterator)) is _END:
                     return
                 yield result.open() if isinstance(result, _Packed) else result
             raise DataError("The workers were stopped during a pass. Iterate the loader again.")
@@ -115,12 +120,22 @@ class WorkerPool:
         calls = _Calls(self._function)
         return DataLoader(calls, None, sampler=self._tasks, collate_fn=_unchanged, generator=generator, **self._options)
 
+    def _next(self, iterator: Any) -> Any:
+        """torch notices a worker that has ended with the code 0 only when a wait times out, so the waits are short."""
+        deadline = time.monotonic() + (self._options.get("timeout") or math.inf)
+        with deaths_raised_here(iterator):
+            while time.monotonic() < deadline:
+                self._require_alive()
+                with suppress(NotReady):
+                    return next_within(iterator, _WATCH_SECONDS, _END)
+        raise stall_error("A worker", self._options["timeout"])
+
     def _processes(self) -> list[BaseProcess]:
         return [] if self._iterator is None else processes_of(self._iterator)
 
     def _require_alive(self) -> None:
         for process in self._processes():
-            if process.exitcode:
+            if process.exitcode is not None:
                 raise RuntimeError(f"DataLoader worker (pid {process.pid}) has ended with the code {process.exitcode}.")
 
     def _explain(self, error: Exception) -> DataError | None:
