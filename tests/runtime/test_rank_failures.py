@@ -171,3 +171,37 @@ def stall_on_one_rank():
 
 def test_a_stall_on_one_rank_is_named_on_all():
     run_processes(2, stall_on_one_rank, timeout=60)
+
+
+def come_late_with_a_bad_row():
+    lookout.PATIENCE_SECONDS = 1.0
+    dist.barrier()
+
+    def saving_on_rank_0(loader):
+        for batch in loader:
+            yield batch
+            time.sleep(2 * (dist.get_rank() == 0))
+
+    with pytest.raises(DataError, match="no such picture"):
+        for _ in saving_on_rank_0(Loader(Holed(4), 2, shuffle=False)):
+            dist.all_reduce(torch.ones(1))
+
+
+def test_a_rank_that_is_late_within_a_loop_still_shares_its_error():
+    run_processes(2, come_late_with_a_bad_row, timeout=60)
+
+
+def leave_at_different_batches():
+    lookout.PATIENCE_SECONDS = 1.0
+    counts = [len(list(islice(Loader(ROWS, 2), 3 + 4 * dist.get_rank())))]
+    dist.barrier()
+    for _ in range(3):
+        if dist.get_rank() == 0:
+            counts.append(len(list(Loader(ROWS[:8], 2))))
+            lookout.PATIENCE_SECONDS = 1000.0  # A second wait would time the test out.
+        dist.barrier()
+    return counts
+
+
+def test_no_rank_waits_for_one_that_has_left_the_loop_nor_twice_for_those_that_never_come():
+    assert run_processes(2, leave_at_different_batches, timeout=60) == [[3, 2, 2, 2], [7]]

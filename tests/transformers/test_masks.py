@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -156,3 +157,26 @@ def under_deepspeed():
 
 def test_deepspeeds_loader_applies_the_mask():
     run_processes(2, under_deepspeed)
+
+
+@pytest.mark.parametrize(("bos", "eos", "ignore"), [([], [2], -100), ([1], [2], -100), ([], [], -1)])
+@pytest.mark.parametrize("applies_mask", [True, False])
+def test_what_a_collator_adds_around_the_rows_keeps_its_labels(bos, eos, ignore, applies_mask):
+    rows = [
+        {"input_ids": [5, 6, 7, 8], "completion_mask": [0, 0, 1, 1]},
+        {"input_ids": [9, 10, 11], "completion_mask": [0, 1, 1]},
+    ]
+
+    def padded(lists, value):
+        return torch.nn.utils.rnn.pad_sequence([torch.tensor(each) for each in lists], True, value)
+
+    def collate(rows, masked):
+        own = [[t if m else masked(t) for t, m in zip(*row.values(), strict=True)] for row in rows]
+        return {
+            "input_ids": padded([bos + row["input_ids"] + eos for row in rows], 0),
+            "labels": padded([[ignore] * len(bos) + labels + eos for labels in own], ignore),
+        }
+
+    collator = partial(collate, masked=lambda token: ignore if applies_mask else token)
+    batch = next(iter(samestep.Loader(rows, 2, shuffle=False, collate_fn=collator)))
+    assert batch["labels"].equal(collate(rows, lambda _: ignore if applies_mask else -100)["labels"])

@@ -11,6 +11,7 @@ from samestep.foreign.dealing import rank_batch_size
 from samestep.foreign.worker_stream import WorkerStream
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
+from samestep.order.steps import deal_with_short_tail
 from samestep.protocols import BatchLayout
 from samestep.runtime.topology import Topology
 from samestep.sources import Stream
@@ -40,7 +41,7 @@ class PreparedStream(Loader):
             pin_memory=parts.pin_memory,
             **options,
         )
-        self._settings = self._settings.model_copy(update={"applies_masks": False})
+        self._settings = self._settings.model_copy(update={"applies_masks": False, "deal": deal_with_short_tail})
         self._parts, self._batch_size = parts, info.batch_size
         self._samples_per_row = 1 if parts.batched else info.batch_size
         self.configure()
@@ -66,7 +67,8 @@ class PreparedStream(Loader):
         super().seek(rows)
 
     def gather(self, values: Any) -> Any:
-        return super().gather(values) if self._parts.batched else BaseLoader.gather(self, values)
+        is_padded = self._parts.batched and self.topology.size > 1
+        return super().gather(values) if is_padded else BaseLoader.gather(self, values)
 
     def close(self) -> None:
         super().close()

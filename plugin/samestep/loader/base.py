@@ -293,14 +293,15 @@ class BaseLoader(ABC):
             raise SamestepError(
                 "The loader is iterated in a background thread. It seeds the global random generators for your "
                 "transforms and collate_fn, which would change training's random draws on the other thread. Iterate "
-                "it on the thread that trains, and set num_workers to read ahead. If this thread is the one that "
-                "trains, build the loader on it too."
+                "it on the thread that trains: with num_workers it reads ahead by itself. If this thread is the one "
+                "that trains, build the loader on it too."
             )
 
     def _interrupt(self) -> None:
         """End the running `_batches()`. A live iterator starts a new one at its next batch."""
         running, self._running, self._clock = self._running, None, self._clock.after_loop()
         if running is not None:
+            self._peers.leave_loop()
             running.close()
 
     # What each kind of loader supplies

@@ -79,6 +79,15 @@ def deal_in_order(start: int, end: int, sizes: Sizes) -> StepPlan:
     return StepPlan(positions, np.full(shape, sizes.micro_batch_size), real)
 
 
+def deal_with_short_tail(start: int, end: int, sizes: Sizes) -> StepPlan:
+    """As `deal_in_order`, but a rank that is alone gets its last rows as a short batch, as from a DataLoader."""
+    plan = deal_in_order(start, end, sizes)
+    if sizes.ranks > 1:
+        return plan
+    counts = np.where(plan.real > 0, plan.real, plan.counts)
+    return StepPlan(plan.positions[ranges(offsets_of(plan.counts[:, 0])[:-1], counts[:, 0])], counts, plan.real)
+
+
 class LastStep(NamedTuple):
     """An epoch's last step, which holds the positions from `start` to `end`."""
 

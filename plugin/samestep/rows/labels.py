@@ -93,7 +93,7 @@ def _labels(columns: Mapping[str, Any]) -> torch.Tensor | None:
 
 
 def _placed(wanted: list[tuple[torch.Tensor, torch.Tensor]], batch: Mapping[str, Any]) -> torch.Tensor | None:
-    """The batch's labels with the rows' masks. None unless the collator only padded, cut or joined the rows."""
+    """The batch's labels with the rows' masks. None unless the collator only padded, cut, framed or joined the rows."""
     tokens, made = batch.get("input_ids"), batch.get("labels")
     if not isinstance(tokens, torch.Tensor) or tokens.ndim != 2:
         return None
@@ -104,27 +104,31 @@ def _placed(wanted: list[tuple[torch.Tensor, torch.Tensor]], batch: Mapping[str,
     if len(wanted) != len(tokens) or any(ids.shape != labels.shape for ids, labels in wanted):
         return None
     result = torch.full_like(tokens, IGNORED_LABEL, dtype=torch.int64)
+    inside = torch.zeros_like(tokens, dtype=torch.bool)
     for number, (ids, labels) in enumerate(wanted):
-        place = next(_places(ids, tokens[number]), None)
-        if place is None:
+        if (found := next(_places(ids.long(), tokens[number].long()), None)) is None:
             return None
-        result[number, place] = labels[place]
+        own, there = found
+        result[number, there], inside[number, there] = labels[own], True
     if made is None:
         return result
     # Labels that the collator has shifted or drawn no longer describe the token at their own place.
-    unmoved = (made == result) | (made == tokens) | (made == IGNORED_LABEL)
-    counted = result != IGNORED_LABEL
-    return made.masked_fill(~counted, IGNORED_LABEL) if unmoved[counted].all() else None
+    unmoved = (made == result) | (made == tokens) | (made < 0)
+    # Around the row, the labels are the collator's own affair: an end token that it adds is meant to be learnt.
+    return made.masked_fill(inside & (result < 0) & (made >= 0), IGNORED_LABEL) if unmoved[result >= 0].all() else None
 
 
-def _places(ids: torch.Tensor, tokens: torch.Tensor) -> Iterator[slice]:
-    """The ends at which a row's ids and a batch's row agree. Padding and truncation may be on either side."""
+def _places(ids: torch.Tensor, tokens: torch.Tensor) -> Iterator[tuple[slice, slice]]:
+    """The parts of a row's ids and of a batch's row that agree. Either may be cut or padded, on either side."""
     length = min(len(ids), len(tokens))
-    return (end for end in (slice(length), slice(-length, None)) if ids[end].long().equal(tokens[end].long()))
+    ends = [(end, end) for end in (slice(length), slice(-length, None))]
+    starts = (tokens[: len(tokens) - length + 1] == ids[0]).nonzero().flatten().tolist() if length else []
+    framed = [(slice(length), slice(start, start + length)) for start in starts]
+    return ((own, there) for own, there in ends + framed if ids[own].equal(tokens[there]))
 
 
 def _count(labels: torch.Tensor) -> int:
-    return int((labels != IGNORED_LABEL).sum())
+    return int((labels >= 0).sum())
 
 
 def _tensor(values: Any) -> torch.Tensor:

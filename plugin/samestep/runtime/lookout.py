@@ -7,92 +7,104 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import torch
+
 from samestep.errors import DataError, TopologyError
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.faults import public
 
 PATIENCE_SECONDS = 10.0
-"""How long a rank waits for the others to ask for their batch. After that it is taken to be iterating alone."""
+"""How long a rank waits for the others at a loop's first batch. After that it is taken to be iterating alone."""
 
 T = TypeVar("T")
 
+_unanswered: set[str] = set()
+"""The channels on which this process was last alone. A script may build a new loader for each lone evaluation."""
+
 
 @dataclass
-class _Call:
+class _Request:
     """One rank's request for one batch."""
 
-    position: int
+    place: tuple[int, bool]
+    """The position, and whether gradients are on: an evaluation on one rank must not pair with the others' training."""
     failure: str | None = None
     """What went wrong on this rank, and in the end on any rank."""
-    fetched: threading.Event = field(default_factory=threading.Event)
     met: bool = False
     """True once all ranks are known to be fetching this batch, so that their answer is sure to come."""
     left: bool = False
     """True if this rank has gone on without the answer."""
+    fetched: threading.Event = field(default_factory=threading.Event)
+    answered: threading.Event = field(default_factory=threading.Event)
 
 
 class Lookout:
-    """Compares notes with the other ranks at every batch.
+    """Compares notes with the other ranks at every batch of one loop.
 
     One rank may iterate indexed data alone, so the others may never answer. The collectives therefore run on a
     thread, which the caller can leave behind. It does not wait again until the others have answered that thread.
     """
 
-    def __init__(self, exchange: Exchange) -> None:
-        self._exchange, self._owner = exchange, os.getpid()
-        self._thread: threading.Thread | None = None
-        self._patience = PATIENCE_SECONDS
+    def __init__(self, exchange: Exchange, channel: str) -> None:
+        self._exchange, self._channel, self._owner = exchange, channel, os.getpid()
+        self._latest: _Request | None = None
+        self._patience: float | None = 0.0 if channel in _unanswered else PATIENCE_SECONDS
+        """None while all ranks are known to be in the loop. One that leaves it hangs up, so none waits in vain."""
 
     def watch(self, position: int, fetch: Callable[[], T]) -> T:
         """This rank's batch from `fetch`, unless it or another rank fails to make its batch at this position."""
-        if self._thread and self._thread.is_alive():
+        if (latest := self._latest) and not latest.answered.wait(None if latest.met else 0):
             return fetch()
-        call = _Call(position)
-        thread = self._thread = threading.Thread(target=self._compare_notes, args=(call,), daemon=True)
+        request = self._latest = _Request((position, torch.is_grad_enabled()))
         try:
-            thread.start()
+            threading.Thread(target=self._compare_notes, args=(request,), daemon=True).start()
             try:
                 batch = fetch()
             except TopologyError:
                 raise
             except Exception as error:
                 if not isinstance(error, StopIteration):
-                    call.failure = f"Rank {self._exchange.rank} cannot make its batch. {type(error).__name__}: {error}"
-                self._await(thread, call)
+                    cause = f"{type(error).__name__}: {error}"
+                    request.failure = f"Rank {self._exchange.rank} cannot make its batch. {cause}"
+                self._await(request)
                 raise
-            if self._await(thread, call) and call.failure:
-                raise DataError(public(call.failure))
+            if self._await(request) and request.failure:
+                raise DataError(public(request.failure))
             return batch
         finally:
-            call.left = True
-            call.fetched.set()
+            request.left = True
+            request.fetched.set()
 
     def close(self) -> None:
         if os.getpid() != self._owner:
             return  # A forked worker has copies of the parent's connections, and must not end them.
         deadline = time.monotonic() + PATIENCE_SECONDS
-        self._exchange.close()
-        while self._thread and self._thread.is_alive() and time.monotonic() < deadline:
-            self._thread.join(0.01)
-            self._exchange.close()
+        while True:
+            done = self._latest is None or self._latest.answered.wait(0.01)
+            self._exchange.close()  # Also if the thread has only just begun to connect.
+            if done or time.monotonic() > deadline:
+                return
 
-    def _await(self, thread: threading.Thread, call: _Call) -> bool:
+    def _await(self, request: _Request) -> bool:
         """Whether the other ranks have answered."""
-        call.fetched.set()
-        thread.join(self._patience)
-        if call.met:
-            thread.join()
-        return not thread.is_alive()
+        request.fetched.set()
+        if request.answered.wait(self._patience) or (request.met and request.answered.wait()):
+            return True
+        _unanswered.add(self._channel)
+        return False
 
-    def _compare_notes(self, call: _Call) -> None:
+    def _compare_notes(self, request: _Request) -> None:
         try:
-            while len(set(self._exchange.all_gather(call.position))) > 1:
-                # A rank that went on alone is heard late. Its next call may be for this batch, so ask again.
-                left = call.left
+            while len(set(self._exchange.all_gather(request.place))) > 1:
+                # A rank that went on alone is heard late. Its next request may be for this batch, so ask again.
+                left, self._patience = request.left, PATIENCE_SECONDS
                 if not any(self._exchange.all_gather(left)) or left:
                     return
-            call.met, self._patience = True, PATIENCE_SECONDS
-            call.fetched.wait()
-            call.failure = next(filter(None, self._exchange.all_gather(call.failure)), None)
+            request.met, self._patience = True, None
+            _unanswered.discard(self._channel)
+            request.fetched.wait()
+            request.failure = next(filter(None, self._exchange.all_gather(request.failure)), None)
         except (TopologyError, ValueError):  # torch raises the second once the process group is destroyed.
-            self._patience = 0.0  # A rank has closed its loader or died. The next batch looks for it without waiting.
+            self._patience = 0.0  # A rank has left its loop or died. The next batch looks for it without waiting.
+        finally:
+            request.answered.set()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from typing import Any, TypeVar
-from weakref import finalize
 
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.lookout import Lookout
@@ -36,8 +35,7 @@ class Peers:
         if channel is None or len(self.topology.members) < 2:
             return attempt()
         if self._lookout is None:
-            self._lookout = Lookout(self.topology.connect(self._timeout, channel))
-            finalize(self, self._lookout.close)
+            self._lookout = Lookout(self.topology.connect(self._timeout, channel), channel)
         lookout = self._lookout
         return self._or_hang_up(lambda: lookout.watch(position, attempt))
 
@@ -46,10 +44,14 @@ class Peers:
             self.close()
         self.topology = topology
 
-    def close(self) -> None:
-        lookout, self._lookout, self._exchange = self._lookout, None, None
+    def leave_loop(self) -> None:
+        lookout, self._lookout = self._lookout, None
         if lookout:
             lookout.close()
+
+    def close(self) -> None:
+        self.leave_loop()
+        self._exchange = None
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_exchange": None, "_lookout": None}

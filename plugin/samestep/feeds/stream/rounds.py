@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
@@ -143,8 +143,9 @@ class Rounds:
 
     def shrink(self, samples: int) -> None:
         """Make room for the next round: keep only the rows from this sample on."""
-        for each in self.planned:
-            each.content = each.content and each.content.from_cell(samples * self.sample_cells)
+        cell = samples * self.sample_cells
+        for each in takewhile(lambda each: each.start.cells < cell, self.planned):
+            each.content = each.content and each.content.from_cell(cell)
 
     def resume_point(self, samples: int) -> tuple[RoundStart, list[str]]:
         """The round from which this sample is reached again, and its digests if they are known."""
