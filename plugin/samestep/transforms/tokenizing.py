@@ -1,22 +1,19 @@
 """Turns raw text into token ids while it is read."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from datetime import date, time, timedelta
 from numbers import Number
 from typing import Any
 
 import pyarrow as pa
 
-from samestep.errors import Damaged, DataError
 from samestep.rows import Rows
 from samestep.rows.columns import is_untyped, untyped
 from samestep.rows.labels import MASKS
 from samestep.rows.objects import ABSENT, as_numbers, is_objects, objects
 from samestep.rows.spans import is_list, is_number
-from samestep.runtime.settings import Settings
-from samestep.sources import Piece, Stream
-from samestep.sources.opening import open_stream
 from samestep.transforms.encoders import Encoder, open_encoder
+from samestep.transforms.transform import BadRow, Transform, Transformed
 
 IDS = "input_ids"
 _PER_TOKEN = ("labels", *MASKS)
@@ -30,79 +27,41 @@ def tokenize(data: Any, tokenizer: Any, *, column: str = "text") -> "Tokenized":
     values. Lists are dropped, since packing would take them for aligned with the ids. Labels and loss masks with one
     number per token are an error.
     """
-    return Tokenized(open_stream(data), open_encoder(tokenizer), column)
+    return Tokenized(data, Tokenize(open_encoder(tokenizer), column))
 
 
-class Tokenized(Stream):
-    """A stream of documents as token ids, with the units, rows and marks of the stream of their text."""
+class Tokenized(Transformed):
+    """A stream of documents as token ids."""
 
-    def __init__(self, texts: Stream, encoder: Encoder, column: str) -> None:
-        self._texts, self._encoder, self._column = texts, encoder, column
-        self.units, self.shuffled, self.endless, self.pure = texts.units, texts.shuffled, texts.endless, texts.pure
-        self.marks_fit_any_size = texts.marks_fit_any_size
-        self.recognises_itself = texts.recognises_itself
-
-    @property
-    def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
-        return self._texts.values_changed_since_format_1
+    transform: "Tokenize"
 
     def decode(self, ids: Any) -> str:
         """The text of a list, array or tensor of ids, with its special tokens."""
-        return self._encoder.decode([int(each) for each in ids])
+        return self.transform.encoder.decode([int(each) for each in ids])
+
+
+class Tokenize(Transform):
+    def __init__(self, encoder: Encoder, column: str) -> None:
+        self.encoder, self._column = encoder, column
 
     def identity(self) -> dict[str, Any]:
-        return self._texts.identity() | self._own_identity()
+        return {"tokenizer": self.encoder.digest, "text_column": self._column}
 
-    def matches(self, identity: dict[str, Any]) -> bool:
-        own = self._own_identity()
-        rest = {name: value for name, value in identity.items() if name not in own}
-        return all(identity.get(name) == value for name, value in own.items()) and self._texts.matches(rest)
+    def apply(self, rows: Rows) -> Rows:
+        if isinstance(rows, list):
+            rows = [row if isinstance(row, Mapping) else {self._column: row} for row in rows]
+        texts = self._texts_of(rows)
+        for number, flaw in enumerate(map(_flaw, texts)):
+            if flaw:
+                problem = (
+                    f"has {flaw} in the column {self._column!r}, where the tokenizer needs text. Repair such rows or "
+                    "filter them out, or name another text column."
+                )
+                # With no text at all, the column is more likely the wrong one than damaged.
+                raise BadRow(number, problem, damaged=any(text is None or isinstance(text, str) for text in texts))
+        return self._with_ids(rows, texts)
 
-    def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
-        for piece in self._texts.read(unit, mark, size=size, pass_index=pass_index):
-            rows = piece.rows
-            if not len(rows):
-                yield piece
-                continue
-            if isinstance(rows, list):
-                rows = [row if isinstance(row, Mapping) else {self._column: row} for row in rows]
-            texts = self._texts_of(rows, unit)
-            good = next((number for number, text in enumerate(texts) if _flaw(text)), len(texts))
-            if good == len(texts):
-                yield Piece(self._with_ids(rows, texts), piece.mark)
-                continue
-            # With no text at all, the column is more likely the wrong one than damaged.
-            wrong = not any(text is None or isinstance(text, str) for text in texts)
-            if good:
-                yield Piece(self._with_ids(rows[:good], texts[:good]))
-            raise (DataError if wrong else Damaged)(
-                f"A row of {self.unit_name(unit)} has {_flaw(texts[good])} in the column {self._column!r}, where the "
-                "tokenizer needs text. Repair such rows or filter them out, or name another text column."
-            )
-
-    def unit_name(self, unit: int) -> str:
-        return self._texts.unit_name(unit)
-
-    def format_1_rows(self, dropped: bool) -> Stream | None:
-        texts = self._texts.format_1_rows(dropped)
-        return None if texts is None else Tokenized(texts, self._encoder, self._column)
-
-    def for_loader(self, settings: Settings, name: str, round_rows: int) -> Stream:
-        return Tokenized(self._texts.for_loader(settings, name, round_rows), self._encoder, self._column)
-
-    def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
-        return self._texts.locate(unit, row, pass_index)
-
-    def files(self) -> Sequence[tuple[str, str]]:
-        return self._texts.files()
-
-    def first_rows(self) -> Rows:
-        return self._texts.first_rows()
-
-    def _own_identity(self) -> dict[str, Any]:
-        return {"tokenizer": self._encoder.digest, "text_column": self._column}
-
-    def _texts_of(self, rows: Rows, unit: int) -> list[Any]:
+    def _texts_of(self, rows: Rows) -> list[Any]:
         """The text column, once the columns have been checked."""
         if isinstance(rows, list):
             names = list(dict.fromkeys(name for row in rows for name in row))
@@ -112,15 +71,17 @@ class Tokenized(Stream):
             kinds = {name: as_numbers(rows[name]).type for name in _PER_TOKEN if name in names}
             lists = [name for name, kind in kinds.items() if is_list(kind) and is_number(kind.value_type)]
         if self._column not in names:
-            raise DataError(
-                f"A row of {self.unit_name(unit)} has no column {self._column!r} to tokenize, only {names!r:.300}. "
+            problem = (
+                f"has no column {self._column!r} to tokenize, only {names!r:.300}. "
                 'Name the text column: "text_column" in a config, or column= of tokenize().'
             )
+            raise BadRow(0, problem, damaged=False)
         if lists:
-            raise DataError(
-                f"{self.unit_name(unit)} has a list {lists[0]!r}, which cannot be matched to newly made tokens, so all "
-                "of the text would be trained on. Tokenize in a map of your own, or remove that column."
+            problem = (
+                f"has a list {lists[0]!r}, which cannot be matched to newly made tokens, so all of the text would be "
+                "trained on. Tokenize in a map of your own, or remove that column."
             )
+            raise BadRow(0, problem, damaged=False)
         if isinstance(rows, list):
             return [row.get(self._column) for row in rows]
         try:
@@ -146,7 +107,7 @@ class Tokenized(Stream):
         return untyped(field.name, column.type, optional=True), column
 
     def _with_ids(self, rows: Rows, texts: list[str]) -> Rows:
-        ids = self._encoder.encode(texts)
+        ids = self.encoder.encode(texts)
         if not isinstance(rows, list):
             others = [found for each in zip(rows.schema, rows.columns, strict=True) if (found := self._kept(*each))]
             fields, columns = zip(*others, (pa.field(IDS, ids.type), ids), strict=True)

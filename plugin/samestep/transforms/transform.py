@@ -1,0 +1,105 @@
+"""What a transform implements, and the one wrapper that puts it on any source."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import pyarrow as pa
+
+from samestep.errors import Damaged, DataError
+from samestep.rows import Rows
+from samestep.runtime.settings import Settings
+from samestep.sources import Piece, Stream
+from samestep.sources.opening import open_stream
+
+
+class Transform(ABC):
+    """Rows in, rows out. It runs where the source is read, before shuffling and packing."""
+
+    pure = True
+    """False if it runs user code or draws random numbers. The global generators are then seeded for it."""
+    keeps_columns = False
+    """True if its tables have the source's columns, so that the source can still decode them."""
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """A little JSON that tells this transform from others. A state with another identity is refused."""
+
+    @abstractmethod
+    def apply(self, rows: Rows) -> Rows:
+        """Any number of rows for these. Each row's result must not depend on the others. May raise `BadRow`."""
+
+
+class BadRow(Exception):
+    """A transform cannot take the row with this number. `problem` goes on from the words "A row of FILE"."""
+
+    def __init__(self, number: int, problem: str, *, damaged: bool) -> None:
+        self.number, self.problem, self.damaged = number, problem, damaged
+
+
+class Transformed(Stream):
+    """`data` through a transform. It has the units and the marks of `data`, so it is split and resumed alike."""
+
+    def __init__(self, data: Any, transform: Transform) -> None:
+        self.transform = transform
+        self._use(open_stream(data))
+
+    @property
+    def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
+        return self._source.values_changed_since_format_1
+
+    def identity(self) -> dict[str, Any]:
+        return self._source.identity() | self._own_identity()
+
+    def matches(self, identity: dict[str, Any]) -> bool:
+        own = self._own_identity()
+        rest = {name: value for name, value in identity.items() if name not in own}
+        return all(identity.get(name) == value for name, value in own.items()) and self._source.matches(rest)
+
+    def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
+        for rows, next_mark in self._source.read(unit, mark, size=size, pass_index=pass_index):
+            try:
+                changed = self.transform.apply(rows) if len(rows) else rows
+            except BadRow as bad:
+                if bad.number:
+                    yield Piece(self.transform.apply(rows[: bad.number]))
+                raise (Damaged if bad.damaged else DataError)(
+                    f"A row of {self.unit_name(unit)} {bad.problem}"
+                ) from None
+            yield Piece(changed, next_mark)
+
+    def to_rows(self, table: pa.Table) -> list[Any]:
+        return self._source.to_rows(table) if self.transform.keeps_columns else super().to_rows(table)
+
+    def unit_name(self, unit: int) -> str:
+        return self._source.unit_name(unit)
+
+    def for_loader(self, settings: Settings, name: str, round_rows: int) -> Stream:
+        return copy.copy(self)._use(self._source.for_loader(settings, name, round_rows))
+
+    def format_1_rows(self, dropped: bool) -> Stream | None:
+        source = self._source.format_1_rows(dropped)
+        return None if source is None else copy.copy(self)._use(source)
+
+    def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
+        return self._source.locate(unit, row, pass_index)
+
+    def files(self) -> Sequence[tuple[str, str]]:
+        return self._source.files()
+
+    def first_rows(self) -> Rows:
+        return self._source.first_rows()
+
+    def _use(self, source: Stream) -> Self:
+        self._source, self.pure = source, source.pure and self.transform.pure
+        self.units, self.shuffled, self.endless = source.units, source.shuffled, source.endless
+        self.marks_fit_any_size, self.recognises_itself = source.marks_fit_any_size, source.recognises_itself
+        return self
+
+    def _own_identity(self) -> dict[str, Any]:
+        """On top of other transforms its keys are numbered, so that they hide none of theirs."""
+        depth, source = 0, self._source
+        while isinstance(source, Transformed):
+            depth, source = depth + 1, source._source
+        return {name + f" {depth + 1}" * bool(depth): value for name, value in self.transform.identity().items()}
