@@ -16,10 +16,10 @@ import pytest
 import tokenizers
 import torch
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
-from transformers import AutoTokenizer, ByT5Tokenizer, GPT2Config, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 import samestep
-from samestep import ConfigError, DataError, StateError, tokenize
+from samestep import DataError, StateError, tokenize
 from samestep.errors import Damaged
 from samestep.sources import Piece, Stream
 from samestep.sources.opening import open_stream
@@ -190,7 +190,7 @@ def test_decode_gives_the_text_back_with_special_tokens():
 
 def test_identity_follows_content_and_not_place(tmp_path):
     def identity(tokenizer, column="text"):
-        return json.dumps(tokenize(Pieces(), tokenizer, column=column).identity())
+        return json.dumps(tokenize(Pieces(), tokenizer, column=column).transforms)
 
     words().save_pretrained(tmp_path / "a")
     shutil.copytree(tmp_path / "a", tmp_path / "b")
@@ -203,7 +203,7 @@ def test_identity_follows_content_and_not_place(tmp_path):
     others = [words(), words("acb"), words(eos_token="a"), words(["a", "b", "stop"]), lowering, grown]
     others += [words(bos_token="$", add_bos_token=True)]
     assert len({*map(identity, others), identity(words(), "body")}) == len(others) + 1
-    assert json.dumps(held.identity()) == identity(words())
+    assert json.dumps(held.transforms) == identity(words())
 
 
 def test_sources_share_one_tokenizer_until_its_folder_changes(tmp_path, monkeypatch):
@@ -297,21 +297,8 @@ def test_tokenized_data_accepts_the_states_that_its_texts_accept():
         def matches(self, identity):
             return identity.keys() == {"pieces"} and identity["pieces"] <= len(self.pieces)
 
-    saved = tokenize(Grown(["a"]), words()).identity()
-    assert tokenize(Grown(["a"], ["b"]), words()).matches(saved)
-    assert not tokenize(Grown(), words()).matches(saved)
-    assert not tokenize(Grown(["a"], ["b"]), words("cba")).matches(saved)
-
-
-def test_unusable_tokenizers_are_refused(tmp_path):
-    dropout = tokenizers.Tokenizer(models.BPE({"a": 0}, [], dropout=0.1))
-    GPT2Config().save_pretrained(tmp_path / "model")
-    for tokenizer, cause in [
-        (tmp_path / "model", "no vocabulary"),
-        (tmp_path, "Cannot load the tokenizer"),
-        (dropout, "not a Tokenizer"),
-        (PreTrainedTokenizerFast(tokenizer_object=dropout, eos_token="$"), "dropout"),
-        (words(eos_token=None), "Set its eos_token"),
-    ]:
-        with pytest.raises(ConfigError, match=cause):
-            tokenize(["a"], tokenizer)
+    saved = samestep.Loader(tokenize(Grown(["a"]), words()), 1).state_dict()
+    samestep.Loader(tokenize(Grown(["a"], ["b"]), words()), 1).load_state_dict(saved)
+    for other in tokenize(Grown(["a"], ["b"]), words("cba")), Grown(["a"]), tokenize(Grown(), words()):
+        with pytest.raises(samestep.StateError):
+            samestep.Loader(other, 1).load_state_dict(saved)

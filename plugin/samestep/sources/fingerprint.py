@@ -4,6 +4,7 @@ import base64
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import xxhash
@@ -35,7 +36,12 @@ class Recogniser:
         buckets = ("\0".join(map("\0".join, self._files[i::count])) for i in range(count))
         digests = b"".join(xxhash.xxh32_digest(bucket.encode(errors="replace")) for bucket in buckets)
         identity = self._run(self._source.identity)
-        return Fingerprint(identity=identity, files=len(self._files), file_digests=base64.b64encode(digests).decode())
+        return Fingerprint(
+            identity=identity,
+            transforms=list(self._source.transforms),
+            files=len(self._files),
+            file_digests=base64.b64encode(digests).decode(),
+        )
 
     @cached_property
     def first_rows(self) -> str | None:
@@ -50,6 +56,8 @@ class Recogniser:
                 f"The state was saved with other files in {self._name!r}: {self._changed_files(saved)}. Resuming would "
                 "train on other samples. Put back the files as they were, or start the data afresh."
             )
+        for before, after in zip_longest(saved.transforms, now.transforms):
+            require_same(f"transforms of {self._name!r}", before or {}, after or {})
         if saved.identity != now.identity and not self._run(partial(self._source.matches, saved.identity)):
             require_same(f"data in {self._name!r}", saved.identity, now.identity)
         self.fingerprint = saved

@@ -11,12 +11,12 @@ RowSet = Literal["all", "format 1", "dropped"]
 
 
 class Cursor(NamedTuple):
-    """A lane's place: `row` rows into the `slot`-th of its units.
+    """A lane's place: it has finished `units_done` of its units, and `row` rows of the next one.
 
     Reading goes on from `mark`, which lies before piece number `piece` and after `mark_row` rows.
     """
 
-    slot: Count = 0
+    units_done: Count = 0
     row: Count = 0
     piece: Count = 0
     mark_row: Count = 0
@@ -57,6 +57,15 @@ class Fingerprint(Record):
     identity: dict[str, Any]
     files: Count = 0
     file_digests: str = ""
+    transforms: list[dict[str, Any]] = []
+
+    def from_format_1(self) -> Self:
+        """Format 1 had one transform, and kept its identity among the data's."""
+        names = ("tokenizer", "text_column")
+        if not all(name in self.identity for name in names):
+            return self
+        identity = {name: value for name, value in self.identity.items() if name not in names}
+        return self.model_copy(update={"identity": identity, "transforms": [{n: self.identity[n] for n in names}]})
 
 
 class SourceState(Record):
@@ -87,5 +96,5 @@ class LoaderState(Record):
     sources: list[SourceState]
 
     def from_format_1(self) -> Self:
-        sources = [source.model_copy(update={"is_format_1": True}) for source in self.sources]
+        sources = [s.model_copy(update={"is_format_1": True, "data": s.data.from_format_1()}) for s in self.sources]
         return self.model_copy(update={"sources": sources})

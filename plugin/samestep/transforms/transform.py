@@ -50,12 +50,10 @@ class Transformed(Stream):
         return self._source.values_changed_since_format_1
 
     def identity(self) -> dict[str, Any]:
-        return self._source.identity() | self._own_identity()
+        return self._source.identity()
 
     def matches(self, identity: dict[str, Any]) -> bool:
-        own = self._own_identity()
-        rest = {name: value for name, value in identity.items() if name not in own}
-        return all(identity.get(name) == value for name, value in own.items()) and self._source.matches(rest)
+        return self._source.matches(identity)
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
         for rows, next_mark in self._source.read(unit, mark, size=size, pass_index=pass_index):
@@ -95,11 +93,5 @@ class Transformed(Stream):
         self._source, self.pure = source, source.pure and self.transform.pure
         self.units, self.shuffled, self.endless = source.units, source.shuffled, source.endless
         self.marks_fit_any_size, self.recognises_itself = source.marks_fit_any_size, source.recognises_itself
+        self.transforms = (*source.transforms, self.transform.identity())
         return self
-
-    def _own_identity(self) -> dict[str, Any]:
-        """On top of other transforms its keys are numbered, so that they hide none of theirs."""
-        depth, source = 0, self._source
-        while isinstance(source, Transformed):
-            depth, source = depth + 1, source._source
-        return {name + f" {depth + 1}" * bool(depth): value for name, value in self.transform.identity().items()}

@@ -192,7 +192,7 @@ class StreamFeed(Feed):
         data, first_rows = {}, {}
         for reading, recogniser in zip(self._readings, self._recognisers, strict=True):
             found = recogniser.fingerprint
-            data[f"data {reading.name!r}"] = found.identity, f"{found.files} files", key(found.file_digests)
+            data[f"data {reading.name!r}"] = found.identity, found.transforms, found.files, key(found.file_digests)
             first_rows[f"first rows of {reading.name!r}"] = recogniser.first_rows if with_first_rows else None
         return data, first_rows
 

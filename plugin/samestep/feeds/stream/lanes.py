@@ -127,8 +127,8 @@ class _Lane:
 
     def read(self, count: int, known_bad: tuple[BadUnit, ...]) -> Block:
         parts, runs, bad_units = [], [], []
-        while count and self.cursor.slot < len(self._units):
-            unit, row = self._units[self.cursor.slot], self.cursor.row
+        while count and self.cursor.units_done < len(self._units):
+            unit, row = self._units[self.cursor.units_done], self.cursor.row
             wanted = min([count, *(end - row for end in last_rows(known_bad, unit, self.pass_index))])
             try:
                 rows = self._next_rows(unit, wanted) if wanted > 0 else None
@@ -141,7 +141,7 @@ class _Lane:
                 rows = None
             if rows is None:
                 self.close()
-                self.cursor, self._row_by_row = Cursor(self.cursor.slot + 1), False
+                self.cursor, self._row_by_row = Cursor(self.cursor.units_done + 1), False
                 continue
             parts.append(rows)
             runs.append((unit, row, len(rows)))
@@ -237,7 +237,9 @@ class _Lane:
     def _keep_mark(self) -> None:
         # A resume reads whole pieces again, so it needs a mark between two of those.
         if self._piece.mark is not None and self._piece_end <= self.cursor.row and not self._row_by_row:
-            self.cursor = Cursor(self.cursor.slot, self.cursor.row, self._next_piece, self._piece_end, self._piece.mark)
+            self.cursor = Cursor(
+                self.cursor.units_done, self.cursor.row, self._next_piece, self._piece_end, self._piece.mark
+            )
 
     def _explain(self, unit: int, error: Exception) -> DataError:
         name, row = self._reading.stream.locate(unit, self.cursor.row, self.pass_index)

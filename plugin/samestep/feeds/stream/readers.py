@@ -92,7 +92,7 @@ class Readers:
 
     def _place(self, request: Request) -> str:
         reading = self._readings[request.source]
-        unit = reading.units_of(request.lane, request.pass_index)[request.cursor.slot]
+        unit = reading.units_of(request.lane, request.pass_index)[request.cursor.units_done]
         return f"row {request.cursor.row} of {reading.stream.unit_name(unit)}"
 
 

@@ -234,6 +234,6 @@ class Rounds:
         for request, saved in zip(self.requests(0), self.expected_digests, strict=False):
             report = reports[request.lane]
             if report.digest != saved:
-                opened = self.reading.units_of(request.lane, request.pass_index)[request.cursor.slot]
+                opened = self.reading.units_of(request.lane, request.pass_index)[request.cursor.units_done]
                 units = [unit for unit, _, _ in report.runs] or [opened]
                 raise changed_error(self.reading, units, f"the digest {saved}", report.digest)
