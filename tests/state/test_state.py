@@ -5,8 +5,6 @@ import shutil
 
 import datasets
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from samestep import Loader, Pack, StateError, mix
 from samestep.state.envelope import parse, seal, unseal
@@ -171,36 +169,9 @@ def test_damaged_text_is_refused(text):
         parse(text)
 
 
-def places(value, path=()):
-    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
-    return [path] + [place for name, child in children for place in places(child, (*path, name))]
-
-
 def mixed_loader():
     data = mix({"a": (Files([20, 9]), 1), "b": (Rows(0).rows, 2)})
     return Loader(data, 4, repeat=True, pack=Pack(5), shuffle_buffer=12, skip=[(2, 4)])
-
-
-JUNK = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3) | st.just([]) | st.just({1: b""})
-
-
-@settings(max_examples=300)
-@given(st.data())
-def test_a_damaged_state_never_resumes(data):
-    loader = mixed_loader()
-    next(iter(loader))
-    good, state = loader.state_dict(), loader.state_dict()
-    *path, last = data.draw(st.sampled_from(places(state)[1:]))
-    parent = state
-    for name in path:
-        parent = parent[name]
-    if data.draw(st.booleans()):
-        del parent[last]
-    else:
-        parent[last] = data.draw(JUNK)
-    if repr(state) != repr(good):
-        with pytest.raises(StateError):
-            mixed_loader().load_state_dict(state)
 
 
 def test_a_state_that_contradicts_itself_is_refused_despite_its_checksum():

@@ -25,6 +25,10 @@ class Record(BaseModel):
         """This content as format 2 has it. Format 2 only adds fields, so format 1 is read by the same models."""
         return self
 
+    def contradiction(self) -> str | None:
+        """What in this content no run can have saved, although each field is valid by itself."""
+        return None
+
 
 R = TypeVar("R", bound=Record)
 
@@ -65,6 +69,8 @@ def unseal(state: Any, kind: str, model: type[R]) -> R:
     if (saved := content.pop("kind", None)) != kind:
         raise StateError(f"The state was saved by {saved!r}, but this loader comes from {kind!r}. Build it as before.")
     record = validated(model, content, "The state")
+    if found := record.contradiction():
+        raise StateError(f"The state is damaged: {found}. Use another checkpoint.")
     return record.from_format_1() if state["format"] == 1 else record
 
 

@@ -1,6 +1,6 @@
 """What a `Loader`'s state holds. A change here needs a new format number and a migration."""
 
-from typing import Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -34,6 +34,15 @@ class RoundStart(Record):
     cursors: list[Cursor | None]
     """None for a lane that has finished the pass."""
     row_set: RowSet = "all"
+
+    def contradiction(self) -> str | None:
+        cursors = [cursor for cursor in self.cursors if cursor]
+        if not cursors or any(cursor.mark_row > cursor.row for cursor in cursors):
+            return "its places in the files are impossible"
+        # No pass is empty.
+        if not max(self.pass_index, self.previous_pass_samples) <= self.pass_start_cells <= self.cells:
+            return "its passes do not fit its position"
+        return None
 
 
 class BadUnit(NamedTuple):
@@ -81,6 +90,11 @@ class SourceState(Record):
     bad_units: list[BadUnit] = []
     is_format_1: bool = Field(default=False, exclude=True)
 
+    def contradiction(self) -> str | None:
+        if not 0 <= self.passes <= (self.round.pass_index + 1 if self.round else self.samples):
+            return "its passes do not fit its position"
+        return self.round.contradiction() if self.round else None
+
 
 class LoaderState(Record):
     position: Count
@@ -92,8 +106,17 @@ class LoaderState(Record):
     """The samples of an unfinished step that were handed out, padding included."""
     steps: list[tuple[Count, Count, Count]]
     order: dict[str, Any]
-    skipped: list[list[Count]]
+    skipped: list[Annotated[list[Count], Field(min_length=2, max_length=2)]]
     sources: list[SourceState]
+
+    def contradiction(self) -> str | None:
+        step_size = self.steps[-1][2] if self.steps else 0
+        if not 0 <= self.position - self.step_start <= self.handed < max(step_size, 1):
+            return "its position lies outside its step"
+        skipped = sum(stop - start for start, stop in self.skipped)
+        if not self.step <= self.step_start <= sum(each.samples for each in self.sources) <= self.step_start + skipped:
+            return "its steps and its sources do not fit its position"
+        return next(filter(None, (source.contradiction() for source in self.sources)), None)
 
     def from_format_1(self) -> Self:
         sources = [s.model_copy(update={"is_format_1": True, "data": s.data.from_format_1()}) for s in self.sources]
