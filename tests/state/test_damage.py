@@ -78,7 +78,7 @@ def variants(value):
                 del variant[name]
             else:
                 variant[name] = new
-            if repr(variant) != repr(value):
+            if variant != value:
                 yield f"/{name}{change}", variant
 
 

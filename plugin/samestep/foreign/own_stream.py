@@ -16,7 +16,7 @@ from samestep.rows.digest import digest
 from samestep.runtime.seeding import seeded_call
 from samestep.runtime.topology import Topology
 from samestep.sources.passes import History, LocalPass
-from samestep.state.envelope import MAX_STATE_BYTES
+from samestep.state.envelope import MAX_STATE_BYTES, parse
 
 
 class BatchPlace(NamedTuple):
@@ -131,7 +131,7 @@ class OwnStream:
 
     def _jump(self, place: BatchPlace, pass_index: int) -> LocalPass:
         current = self._new_pass(pass_index, place.number, self._rewind)
-        current.generators.call(self._dataset.load_state_dict, json.loads(place.state))
+        current.generators.call(self._dataset.load_state_dict, parse(place.state))
         return current
 
     def _new_pass(self, pass_index: int, first_batch: int, set_up: Callable[[], None]) -> LocalPass:

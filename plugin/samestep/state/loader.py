@@ -110,8 +110,8 @@ class LoaderState(Record):
     sources: list[SourceState]
 
     def contradiction(self) -> str | None:
-        step_size = self.steps[-1][2] if self.steps else 0
-        if not 0 <= self.position - self.step_start <= self.handed < max(step_size, 1):
+        step_size = self.steps[-1][2] if self.steps and self.handed else 0
+        if not 0 <= self.position - self.step_start <= step_size or self.handed >= max(step_size, 1):
             return "its position lies outside its step"
         skipped = sum(stop - start for start, stop in self.skipped)
         if not self.step <= self.step_start <= sum(each.samples for each in self.sources) <= self.step_start + skipped:

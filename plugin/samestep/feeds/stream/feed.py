@@ -141,8 +141,10 @@ class StreamFeed(Feed):
         index = self._settings.skips.reached(position)
         for source, reading, recogniser in zip(sources, self._readings, self._recognisers, strict=True):
             recogniser.require(source.data)
-            lanes = len(source.round.cursors) if source.round else 0
-            require_same("data", {"the number of open lanes": lanes}, {"the number of open lanes": reading.lanes})
+            cursors, name = source.round.cursors if source.round else [], "the number of open lanes"
+            require_same("data", {name: len(cursors)}, {name: reading.lanes})
+            if any(at and lane + at.slot * reading.lanes >= reading.stream.units for lane, at in enumerate(cursors)):
+                raise StateError("The state is damaged: a lane stands past its last unit. Use another checkpoint.")
         self._require_weights(sources, index)
         cells = self._planner.rounds[0].sample_cells
         overrun = any(source.round and source.round.cells > source.samples * cells for source in sources)
