@@ -42,6 +42,12 @@ class _State(Record):
     step: Count | None = None
     """Format 1 did not count steps."""
 
+    def contradiction(self) -> str | None:
+        # No pass is empty, which also bounds the passes that a resume replays.
+        if self.pass_index + self.samples > self.position or self.epoch > self.pass_index + 1:
+            return "its passes do not fit its position"
+        return None
+
 
 class _NoCopy(ConfigError, TypeError):
     """A TypeError too, which is what code that tries to pickle expects."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from samestep.checks import whole_number
-from samestep.errors import ConfigError, DataError, StateError
+from samestep.errors import ConfigError, DataError
 from samestep.feeds.feed import ONLY_SOURCE, Feed, NextStep, Sample, SourcePlan
 from samestep.feeds.finishing import runs_user_code
 from samestep.feeds.indexed import IndexedFeed
@@ -87,9 +87,6 @@ class Loader(BaseLoader):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = unseal(state, "Loader", LoaderState)
-        step_size = saved.steps[-1][2] if saved.steps and saved.handed else 0
-        if not 0 <= saved.position - saved.step_start <= step_size or saved.handed > step_size:
-            raise StateError("The state is damaged: its position lies outside its step. Use another checkpoint.")
         require_same("order settings", saved.order, self._order())
         behind = self._settings.skips.behind(saved.position)
         require_same("skip ranges for the part already trained on", {"skip": saved.skipped}, {"skip": behind})
