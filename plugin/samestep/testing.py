@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from itertools import islice, permutations
+from math import lcm
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
@@ -32,10 +33,13 @@ def _check_sizes(make: Callable[[int, int], Any], sizes: Iterable[int]) -> None:
     runs = {size: [_check_rank(make, rank, size) for rank in range(size)] for size in sizes}
     for size, ranks in runs.items():
         _check_split(make, size, ranks)
-    for size in runs:
-        if describe(make(0, size)).portable:
-            for other in runs.keys() - {size}:
-                _check_portable(make, size, other)
+    pairs = [(size, other) for size, other in permutations(runs, 2) if describe(make(0, size)).portable]
+    compared = sum(_check_portable(make, size, other) for size, other in pairs)
+    _expect(
+        compared > 0 or not pairs,
+        "the order is said to be portable, but no state from within an epoch resumes on another rank count. Check "
+        "that `settings` does not depend on the rank count, and that an epoch has several places to start at",
+    )
 
 
 class _Indices(Dataset[Any]):
@@ -98,36 +102,36 @@ def _check_split(make: Callable[[int, int], Any], size: int, ranks: Sequence[lis
         _expect(got[:steps] == share[:steps], f"rank {rank} of {size} gets {got}, but the sampler yields {share}")
 
 
-def _check_portable(make: Callable[[int, int], Any], size: int, other: int) -> None:
-    """States must resume on `other` ranks, and the next samples must be those of the unbroken run."""
+def _check_portable(make: Callable[[int, int], Any], size: int, other: int) -> int:
+    """From each state that is accepted on `other` ranks, the next samples are those of the unbroken run.
+
+    Returns how many states from within the epoch were compared.
+    """
     loaders = [_loader(make, rank, size) for rank in range(size)]
-    states, steps = [loaders[0].state_dict()], []
+    states, steps, compared = [loaders[0].state_dict()], [], 0
     for batches in zip(*loaders, strict=False):
         steps.append([index for batch in batches for index in batch])
         states.append(loaders[0].state_dict())
-    compared = False
-    # `other` micro-steps of the first run hold as many samples as `size` of the second, at equal batch sizes.
-    for done, state in enumerate(states[: max(len(steps) - other, 0)]):
+    for done, state in enumerate(states):
         resumed = [_loader(make, rank, other) for rank in range(other)]
+        # The fewest samples that are whole micro-steps in both runs. The epoch's last micro-step may be padded.
+        width = resumed[0].total_batch_size
+        count = lcm(loaders[0].total_batch_size, width)
+        expected = [index for step in steps[done:-1] for index in step][:count]
+        if len(expected) < count:
+            break
         try:
             for loader in resumed:
                 loader.load_state_dict(state)
         except StateError:
             continue  # A sampler may be able to start only at some places.
-        expected = [index for step in steps[done : done + other] for index in step]
-        count, rest = divmod(len(expected), resumed[0].total_batch_size)
-        got = [index for loader in resumed for batch in islice(loader, count) for index in batch]
+        got = [index for loader in resumed for batch in islice(loader, count // width) for index in batch]
         _expect(
-            bool(rest) or sorted(got) == sorted(expected),
+            sorted(got) == sorted(expected),
             f"the order is said to be portable, but {other} ranks go on with {got} where {size} had {expected}",
         )
-        compared |= done > 0 and not rest
-    _expect(
-        compared,
-        f"the order is said to be portable, but no state from within an epoch on {size} ranks resumes on {other}. "
-        "Check that `settings` does not depend on the rank count, and that the sampler has several times "
-        "`granularity` indices",
-    )
+        compared += done > 0
+    return compared
 
 
 def _length(loader: BaseLoader) -> int | None:

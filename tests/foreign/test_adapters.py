@@ -90,7 +90,7 @@ BATCH_SAMPLERS = {
     "megatron subclass": lambda r, s: BackwardsMegatron(N, 0, 2, r, s),
     "bridge": lambda r, s: BRIDGE.MegatronPretrainingSampler(N, 0, 2, r, s),
     "bridge random": lambda r, s: BRIDGE.MegatronPretrainingRandomSampler(None, N, 0, 2, r, s, False),
-    "bridge batches": lambda r, s: BRIDGE.MegatronPretrainingBatchSampler(40, 12, 2, 12, r, s, seed=1),
+    "bridge batches": lambda r, s: BRIDGE.MegatronPretrainingBatchSampler(64, 12, 2, 12, r, s, seed=1),
     "bridge batches, tail": lambda r, s: BRIDGE.MegatronPretrainingBatchSampler(37, 0, 2, 12, r, s, False, seed=1),
     "bridge batches, padded": lambda r, s: BRIDGE.MegatronPretrainingBatchSampler(
         37, 60, 2, 12, r, s, False, True, seed=1

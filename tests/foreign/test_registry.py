@@ -85,7 +85,7 @@ def test_the_contract_check_finds_an_order_that_is_not_portable(site):
 @pytest.mark.parametrize("obstacle", ["granularity=1000", "settings={'ranks': sampler.world}"])
 def test_the_contract_check_fails_a_portable_order_whose_states_are_all_refused(site, obstacle):
     unpack(site, "boastful", claim="Stripes", portable=f"True, {obstacle}")
-    with pytest.raises(AssertionError, match="no state from within an epoch on 1 ranks resumes on 2"):
+    with pytest.raises(AssertionError, match="no state from within an epoch resumes on another rank count"):
         check_sampler(Stripes, (1, 2))
 
 

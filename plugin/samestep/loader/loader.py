@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from samestep.checks import whole_number
-from samestep.errors import ConfigError, DataError
+from samestep.errors import ConfigError, DataError, StateError
 from samestep.feeds.feed import ONLY_SOURCE, Feed, NextStep, Sample, SourcePlan
 from samestep.feeds.finishing import runs_user_code
 from samestep.feeds.indexed import IndexedFeed
@@ -248,9 +248,15 @@ class Loader(BaseLoader):
                     return
                 step = NextStep(clock.step_start, clock.handed // sizes.micro_step, last, sizes, self.topology.rank)
                 batches, clock = self._feed.begin_step(step, self._settings), clock.with_step_size(sizes.step)
+                end = last.end if last and last.start == step.start else step.start + sizes.step
                 for _ in range(step.done, sizes.grad_accum_steps):
                     micro_step, batch = next(batches)
                     clock = clock.after_batch(micro_step, sizes.micro_step, sizes.grad_accum_steps)
+                    if not clock.handed and clock.position != end:
+                        raise StateError(
+                            "The state's position does not fit its step. If it was saved within an epoch's last step, "
+                            "resume with the same repeat and drop_last. Otherwise use another checkpoint."
+                        )
                     if last and last.start == step.start and not clock.handed:
                         clock = clock._replace(next_epoch=clock.epoch + 1)
                     yield batch, clock
