@@ -16,10 +16,10 @@ import pytest
 import tokenizers
 import torch
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
-from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, ByT5Tokenizer, GPT2Config, PreTrainedTokenizerFast
 
 import samestep
-from samestep import DataError, StateError, tokenize
+from samestep import ConfigError, DataError, StateError, tokenize
 from samestep.errors import Damaged
 from samestep.sources import Piece, Stream
 from samestep.sources.opening import open_stream
@@ -302,3 +302,17 @@ def test_tokenized_data_accepts_the_states_that_its_texts_accept():
     for other in tokenize(Grown(["a"], ["b"]), words("cba")), Grown(["a"]), tokenize(Grown(), words()):
         with pytest.raises(samestep.StateError):
             samestep.Loader(other, 1).load_state_dict(saved)
+
+
+def test_unusable_tokenizers_are_refused(tmp_path):
+    dropout = tokenizers.Tokenizer(models.BPE({"a": 0}, [], dropout=0.1))
+    GPT2Config().save_pretrained(tmp_path / "model")
+    for tokenizer, cause in [
+        (tmp_path / "model", "no vocabulary"),
+        (tmp_path, "Cannot load the tokenizer"),
+        (dropout, "not a Tokenizer"),
+        (PreTrainedTokenizerFast(tokenizer_object=dropout, eos_token="$"), "dropout"),
+        (words(eos_token=None), "Set its eos_token"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            tokenize(["a"], tokenizer)
