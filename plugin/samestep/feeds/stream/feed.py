@@ -143,7 +143,9 @@ class StreamFeed(Feed):
             recogniser.require(source.data)
             cursors, name = source.round.cursors if source.round else [], "the number of open lanes"
             require_same("data", {name: len(cursors)}, {name: reading.lanes})
-            if any(at and lane + at.slot * reading.lanes >= reading.stream.units for lane, at in enumerate(cursors)):
+            if any(
+                at and lane + at.units_done * reading.lanes >= reading.stream.units for lane, at in enumerate(cursors)
+            ):
                 raise StateError("The state is damaged: a lane stands past its last unit. Use another checkpoint.")
         self._require_weights(sources, index)
         cells = self._planner.rounds[0].sample_cells
