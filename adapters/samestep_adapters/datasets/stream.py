@@ -64,13 +64,17 @@ class DatasetStream(Stream):
 
     @property
     def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
+        """Not under a map or filter. There the pass ends with the old values, so that its digests are compared."""
         return self._format_1 is Format1.ROWS and self._reads_other_values
 
     def format_1_rows(self, dropped: bool) -> Stream | None:
+        return self._format_1_streams[dropped] if self._format_1_streams else None
+
+    @cached_property
+    def _format_1_streams(self) -> list[Stream]:
         has_csv = any(isinstance(part, CsvFiles) for part in self._part.walk())
-        if has_csv or (self._format_1 is Format1.ROWS_AND_VALUES and self._reads_other_values):
-            return DatasetStream(self._arguments[0], Format1.LOST_ROWS if dropped else self._format_1)
-        return None
+        differs = has_csv or (self._format_1 is Format1.ROWS_AND_VALUES and self._reads_other_values)
+        return [DatasetStream(self._arguments[0], each) for each in (self._format_1, Format1.LOST_ROWS) if differs]
 
     @property
     def _format_1(self) -> Format1:

@@ -16,7 +16,7 @@ from samestep.rows.objects import exact
 from samestep.sources import Piece
 from samestep_adapters.datasets.formats.csv_cells import Cells
 from samestep_adapters.datasets.formats.files import SAMPLE_BYTES, LineFiles
-from samestep_adapters.datasets.formats.schemas import REMEDY, cast, require_known_column
+from samestep_adapters.datasets.formats.schemas import REMEDY, require_known_column
 from samestep_adapters.datasets.parts import Format1
 from samestep_adapters.datasets.parts.pieces import counted
 
@@ -170,7 +170,7 @@ class CsvFiles(LineFiles):
                 arrays[name] = exact(list(map(convert, cells))) if convert else self._read(readers[name], name, cells)
         fields = [untyped(name, array.type, optional=name in others) for name, array in arrays.items()]
         table = pa.Table.from_arrays(list(arrays.values()), schema=pa.schema(fields))
-        return cast(table, self.schema) if self.declared else table
+        return self.typed(table)
 
     def _read(self, reader: Cells, name: str, cells: list[str]) -> pa.Array:
         kind = self.schema.field(name).type if name in self.schema.names else pa.string()

@@ -15,7 +15,7 @@ from samestep.checks import suggest
 from samestep.errors import ConfigError, Damaged, DataError
 from samestep.runtime.progress import catching_up
 from samestep.sources import Piece
-from samestep_adapters.datasets.formats.schemas import cast, conform, features_of
+from samestep_adapters.datasets.formats.schemas import cast, cast_where_possible, conform, features_of
 from samestep_adapters.datasets.parts import Format1, Part
 from samestep_adapters.datasets.parts.pieces import counted, cut
 from samestep_adapters.datasets.storage import Storage
@@ -85,6 +85,12 @@ class LineFiles(Files):
 
     @abstractmethod
     def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]: ...
+
+    def typed(self, table: pa.Table) -> pa.Table:
+        """Parsed rows in the declared types, if there are any."""
+        if self.declared:
+            return cast(table, self.schema)
+        return cast_where_possible(table, self.schema) if self.has_format_1_values else table
 
     def pieces(self, unit: int, mark: Any, size: int) -> Iterator[Piece]:
         return cut(lambda inner: self._parsed(unit, inner), mark, size)

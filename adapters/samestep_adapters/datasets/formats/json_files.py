@@ -19,7 +19,7 @@ from samestep.rows.objects import ABSENT, exact, objects
 from samestep.rows.tables import concat
 from samestep.sources import Piece
 from samestep_adapters.datasets.formats.files import CHUNK_BYTES, LineFiles
-from samestep_adapters.datasets.formats.schemas import cast, cast_where_possible, merged
+from samestep_adapters.datasets.formats.schemas import merged
 from samestep_adapters.datasets.parts.salvage import CutShort, salvaged
 
 _FAST, _PYTHON = msgspec.json.Decoder(dict), json.JSONDecoder()
@@ -59,8 +59,8 @@ class JsonFiles(LineFiles):
     @cached_property
     def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
         """Format 1 cast each column to one type. Small local files are read to see whether that changed a value."""
-        if self.declared:
-            return False
+        if self.declared:  # Only NaN differs, which it took for a missing value.
+            return bool(re.search("float|double", str(self.schema.types)))
         if not self.storage.is_local(0) or self.storage.total_bytes > _MOST_BYTES_TO_COMPARE:
             return True
         with suppress(DataError):
@@ -81,10 +81,7 @@ class JsonFiles(LineFiles):
             for name in sorted(set().union(*rows).difference(names)):
                 columns.append(objects([row.get(name, ABSENT) for row in rows]))
                 fields.append(untyped(_column_name(name), columns[-1].type, optional=True))
-        table = pa.Table.from_arrays(columns, schema=pa.schema(fields))
-        if self.declared:
-            return cast(table, self.schema)
-        return cast_where_possible(table, self.schema) if self.has_format_1_values else table
+        return self.typed(pa.Table.from_arrays(columns, schema=pa.schema(fields)))
 
     def _runs(self, file: IO[bytes], size: int, offset: int | None) -> Iterator[Piece]:
         """The rows of about `size` bytes at a time, as Python values. The mark is the offset after them."""
@@ -138,6 +135,8 @@ class JsonFiles(LineFiles):
 
     def _repaired(self, value: Any) -> Any:
         """`encoding_errors` also decides on half a surrogate pair, which JSON can spell and UTF-8 cannot."""
+        if self.has_format_1_values:  # It took NaN for a missing value.
+            value = json.loads(json.dumps(value), parse_constant=lambda word: None if word == "NaN" else float(word))
         if (errors := self.config.encoding_errors) in (None, "strict"):
             return value
         return json.loads(json.dumps(value, ensure_ascii=False).encode(errors=errors))
@@ -151,7 +150,7 @@ def _column_name(key: str) -> str:
 def _format_1_fields(rows: list[dict[str, Any]]) -> Iterator[pa.Field]:
     """The types that Arrow's parser finds. A column of uneven values kept them, and gets the type null here."""
     for name in dict.fromkeys(chain.from_iterable(rows)):
-        column, kind = [{"value": row[name]} for row in rows if name in row and row[name] == row[name]], pa.null()
+        column, kind = [{"value": row[name]} for row in rows if name in row], pa.null()
         if column and not find_mixed_struct_types_field_paths(column):
             lines = "\n".join(map(json.dumps, column)).encode()
             with suppress(pa.ArrowInvalid):

@@ -16,6 +16,7 @@ from samestep.errors import DataError
 from samestep.rows.columns import untyped
 from samestep.rows.objects import as_numbers, is_objects, objects
 from samestep.rows.spans import is_list
+from samestep.rows.tables import kind_of
 
 CAST_ERRORS = (TypeError, ValueError, NotImplementedError, OverflowError)
 _UNTYPED_MEMBERS = ("json", "jsn", "json.gz", "mp", "msg", "msgpack", "cbor")
@@ -107,13 +108,15 @@ def cast(table: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def cast_where_possible(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Casts each of the schema's columns that fits its type, and leaves all others as they are."""
+    """Casts each of the schema's columns that fits its type, as format 1 did. No other value becomes text."""
     for field in schema:
-        place = table.schema.get_field_index(field.name)
-        if place >= 0 and field.type != pa.null() and "arrow.json" not in str(field.type):  # Any value fits those.
+        if (place := table.schema.get_field_index(field.name)) >= 0 and "arrow.json" not in str(field.type):
+            column = table.column(place)
             with suppress(*CAST_ERRORS):
-                column = _cast_any(table.column(place), field, schema)
-                table = table.set_column(place, untyped(field.name, column.type), column)
+                if column.null_count == len(column) or kind_of(field.type) not in (None, "text", ["text"]):
+                    column = _cast_any(column, field, schema)
+            if column.type == field.type:
+                table = table.set_column(place, field, column)
     return table
 
 

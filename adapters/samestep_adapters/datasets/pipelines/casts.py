@@ -27,6 +27,10 @@ class Declared(Features):  # type: ignore[misc]
     def __reduce__(self) -> tuple[Any, ...]:
         return Declared, (dict(self),), vars(self)
 
+    def __bool__(self) -> bool:
+        """`datasets` does not encode rows under features that are false."""
+        return bool(len(self) or self.floats or self.where_possible)
+
     def encode_example(self, example: Any) -> Any:
         example = example | {name: _as_floats(example[name]) for name in self.floats if name in example}
         for name in self.where_possible.keys() & example.keys():
