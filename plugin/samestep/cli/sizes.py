@@ -7,14 +7,14 @@ from samestep.errors import ConfigError
 from samestep.hooks.framework import BatchSizes
 
 
-class Sizes(NamedTuple):
+class JobSizes(NamedTuple):
     global_batch_size: int
     """That of the coming steps, unless the config's schedule says otherwise."""
     micro_batch_size: int | None
     origin: str
 
 
-def batch_sizes(job: Job) -> Sizes:
+def batch_sizes(job: Job) -> JobSizes:
     """The flags come first, then the config, then the checkpoint's latest step."""
     options, ranks = job.options, job.options.ranks
     flags = BatchSizes(options.global_batch_size, options.micro_batch_size, options.grad_accum_steps)
@@ -32,7 +32,7 @@ def batch_sizes(job: Job) -> Sizes:
     resumed = job.checkpoint.resumed_batch_size(total) if job.checkpoint else None
     if resumed and resumed != total and not job.config.batch_size_schedule:
         total, origin = resumed, "the checkpoint"
-    return Sizes(total, micro, origin)
+    return JobSizes(total, micro, origin)
 
 
 def accumulation(total: int, micro: int, ranks: int, origin: str) -> int:
