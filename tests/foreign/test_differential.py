@@ -318,3 +318,18 @@ def test_workers_whose_files_begin_alike_lose_no_row(files, already_sharded):
     dataloader = DataLoader(ways.Stream(()), collate_fn=list, num_workers=len(files), worker_init_fn=pick_file)
     got = epochs_with_resumes(lambda t: prepare(dataloader, topology=t, already_sharded=already_sharded), 1, 1)
     assert [sorted(rows) for rows in rows_of(got)] == [sorted(flat(list(dataloader)))] * EPOCHS
+
+
+@pytest.mark.parametrize("already_sharded", [None, True])
+def test_a_drawing_stream_resumes_in_persistent_workers_that_are_seeded_once(already_sharded):
+    class Drawing(ways.WithState, ways.WithSetEpoch):
+        def __iter__(self):
+            return (row + random.random() for row in super().__iter__())
+
+    def make(topology):
+        options = {"num_workers": 2, "persistent_workers": True, "worker_init_fn": seed_worker}
+        dataloader = DataLoader(Drawing(range(6)), 2, collate_fn=list, **options)
+        return prepare(dataloader, topology=topology, already_sharded=already_sharded)
+
+    epochs = rows_of(epochs_with_resumes(make, 1, 0))
+    assert [list(map(int, rows)) for rows in epochs] == [list(range(6))] * EPOCHS

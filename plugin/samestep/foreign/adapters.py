@@ -24,7 +24,7 @@ class SamplerInfo:
     batch_size: int | None = None
     """Indices in one full yield. None if that varies, or if the sampler yields single indices."""
     sharded_over: int = 1
-    """The ranks that the sampler is already split over."""
+    """How many ranks the sampler is already split over."""
     rank: int | None = None
     samples: int | None = None
     """Samples in a pass over all ranks, without padding. Give it only if all batches but the last are full."""

@@ -38,6 +38,8 @@ class PassRequest(NamedTuple):
 
 
 class OwnStream:
+    """Goes to a saved place by the stream's own `load_state_dict` where that works, and otherwise by reading."""
+
     def __init__(self, parts: LoaderParts, info: SamplerInfo, seed: int, topology: Topology) -> None:
         self._dataset, self._batched, self._collate = parts.dataset, parts.batched, parts.collate_fn
         self._info, self._seed, self._rank = info, seed, topology.rank
@@ -50,7 +52,7 @@ class OwnStream:
             (not parts.num_workers or self._persistent)
             # A pass that ends with the shortest rank cannot be repeated alone.
             and not (info.drop_last and topology.size > 1)
-            # Such a stream begins every pass from its first state.
+            # A stream with both a state and set_epoch() begins every pass from its first state.
             and not (self._stateful and hasattr(self._dataset, "set_epoch"))
         )
         self._history = History[LocalPass](self._dataset, rewinds=self._stateful)
@@ -60,6 +62,8 @@ class OwnStream:
     def read(self, worker: StreamWorker | None, request: PassRequest) -> Iterator[list[WorkerTurn]]:
         """One batch per message. Empty messages show progress."""
         pass_index, place, after, reseeds = request
+        if reseeds != self._reseeds:
+            self._history.first_digests.clear()  # Other seeds give other rows.
         self._worker, self._reseeds = worker, reseeds
         found, rows = BatchPlace(), list[Any]()
         if place.state and self._stateful:
@@ -105,9 +109,8 @@ class OwnStream:
         purpose = f"collate {place.number} {self._rank}" + (f" {role.number}" if role.number else "")
         seed = key(self._seed, "stream", pass_index, purpose)
         batch = seeded_call(seed, self._collate, rows if self._batched else rows[0])
-        return WorkerTurn(
-            (batch, len(rows) if self._batched else self._info.batch_size or 1, place), place.digest, role
-        )
+        samples = len(rows) if self._batched else self._info.batch_size or 1
+        return WorkerTurn((batch, samples, place), place.digest, role)
 
     def _replay(self, pass_index: int, batches: int) -> Generator[list[WorkerTurn], None, LocalPass]:
         """Read a pass up to a batch, and return it. Yields empty messages meanwhile."""

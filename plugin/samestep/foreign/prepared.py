@@ -162,7 +162,7 @@ class Prepared(BaseLoader):
             if self._order.needs_ranks_to_go_on and not all(self.exchange.all_gather(self._under_way is not None)):
                 self._close_under_way()
             while not self.ends_epoch:
-                # Taken out while it runs: after an error it is dead, and the next call starts again from the place.
+                # The generator is taken out while it runs, so that after an error the next call makes a new one.
                 # It holds the loader weakly, so that the workers stop as soon as the loader is dropped.
                 passes, self._under_way = self._under_way or Prepared._passes(proxy(self)), None
                 batch = next(passes)

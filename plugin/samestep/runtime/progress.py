@@ -57,7 +57,7 @@ def listening(listener: Callable[[], None], function: Callable[[], T]) -> T:
 
 @contextmanager
 def catching_up(total: int, unit: str) -> Iterator[Callable[[int], None]]:
-    """For reading up to a saved place. Gives a function to call with the amount done, which ticks and shows a bar."""
+    """Shows a bar while reading up to a saved place takes long. Call the yielded function with the amount done."""
     start, bar = time.monotonic(), None
 
     def report(done: int) -> None:

@@ -162,7 +162,7 @@ def starting_workers() -> Iterator[None]:
 
 def tie_to_parent(parent: int) -> None:
     """Make this worker end when its parent dies, and not before."""
-    # A job that catches SIGTERM in order to save needs its workers until then. The parent's own SIGTERM still counts.
+    # A job that catches SIGTERM in order to save still needs its workers, so they then obey only the parent's SIGTERM.
     caught = sys.platform == "linux" and callable(signal.getsignal(signal.SIGTERM))
     forked_by = os.getppid()  # Not `parent` under a fork server, or if that has died already.
 
@@ -172,7 +172,7 @@ def tie_to_parent(parent: int) -> None:
                 time.sleep(_WATCH_SECONDS)
             elif (received := signal.sigtimedwait({signal.SIGTERM}, _WATCH_SECONDS)) and received.si_pid == parent:
                 break
-        os._exit(0)  # An orderly exit would wait for ever to send results that nobody reads.
+        os._exit(0)  # A normal exit would wait for ever, to send results that nobody reads.
 
     if caught:
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})

@@ -143,7 +143,7 @@ class IterableStream(Stream):
 
     def _open(self, pass_index: int) -> OpenPass:
         settings = self._settings
-        # A loader's workers get a new copy of the stream in each epoch, and replaying for them is rarely of use.
+        # Workers get a new copy of the stream in each epoch. It catches up only if it is seen to count its passes.
         if pass_index and (not (settings and settings.num_workers) or settings.repeat or self._first.differ_next_time):
             for _ in self._history.catch_up(pass_index, self._begin):
                 tick()

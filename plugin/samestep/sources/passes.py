@@ -120,7 +120,8 @@ class History(Generic[P]):
 
     A stream may carry something from pass to pass, as when it counts its epochs or shuffles in place. So a new object,
     as after a restart, must go through the earlier passes before it gives a later one. And a pass that is read again,
-    as after an interrupt, must be seen to begin as it did before. Only a stream that its reader `rewinds` is trusted.
+    as after an interrupt, must be seen to begin as it did before.
+    That check is left out if the caller `rewinds` the stream with its `load_state_dict`.
     """
 
     def __init__(self, stream: Any, rewinds: bool = False) -> None:

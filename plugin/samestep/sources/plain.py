@@ -63,14 +63,15 @@ class MapStyle(Indexed):
     def identity(self) -> dict[str, Any]:
         if self.pure:
             return sampled_identity(self)
-        self._reads = 0  # These two rows lie far apart, so they show well what reading moves.
-        # User code may be costly, so two rows have to do.
+        # User code may be costly, so two rows have to do. They lie far apart, so reading them also shows the caches.
+        self._reads = 0
         try:
             rows = seeded_call(0, self.fetch, np.array([len(self) // 2, len(self) - 1]))
         except Exception as error:
             raise read_error("the two rows that identify the data set", error, "Repair the data set.") from error
         if _differing(self._settings, _settings_of(self._data)) - self._moved_by_reading:
-            return {"length": len(self)}  # As after set_epoch(): a new process would get other rows.
+            # The data set was changed, as by set_epoch(). A new process would get other rows, so leave them out.
+            return {"length": len(self)}
         return {"length": len(self), _ROWS: digest(rows), _FIELDS: _field_digests(rows)}
 
     def matches(self, identity: dict[str, Any]) -> bool:
@@ -92,7 +93,7 @@ class MapStyle(Indexed):
         return False
 
     def _read(self, read: Callable[[Any], Any], argument: Any) -> Any:
-        """`read(argument)`. The first reads show which attributes only remember things, such as the open file."""
+        """`read(argument)`. The first calls note the attributes that reading changes, which are no settings."""
         if self._reads >= _WATCHED_READS:
             return read(argument)
         self._reads += 1
