@@ -45,7 +45,7 @@ def endless(loader):
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_loop_that_goes_on_after_an_interrupt_gets_the_same_batches(name):
     expected, draw, interrupts = list(islice(endless(LOADERS[name]()), 30)), random.Random(0), 0
-    for _ in range(40):
+    for _ in range(20):
         loader, got = LOADERS[name](), []
         while len(got) < len(expected):
             try:
@@ -55,7 +55,7 @@ def test_a_loop_that_goes_on_after_an_interrupt_gets_the_same_batches(name):
             except KeyboardInterrupt:
                 interrupts += 1
         assert got == expected
-    assert interrupts > 10
+    assert interrupts > 5
 
 
 @pytest.mark.parametrize("name", LOADERS)

@@ -55,6 +55,7 @@ def at_call(number, handler):
         elif inside and event in ("call", "c_return") and "samestep" in frame.f_code.co_filename:
             calls += 1
             if calls == number:
+                sys.setprofile(None)  # Profiling the rest would only cost time.
                 handler()
 
     sys.setprofile(profile)

@@ -45,7 +45,7 @@ def assert_only_answers_count(batches):
 
 
 @pytest.mark.parametrize("pack", [None, Pack(7), Pack(16, method="best_fit")])
-@pytest.mark.parametrize(("mask", "kind"), zip(MASKS, [int, bool, float], strict=True), ids=MASKS)
+@pytest.mark.parametrize(("mask", "kind"), list(zip(MASKS, [int, bool, float], strict=True)), ids=MASKS)
 def test_a_loader_applies_the_mask(mask, kind, pack):
     for length, labels in (None, False), (None, True), (6, False), (6, True):
         rows = chats(mask, length=length, labels=labels, kind=kind)
