@@ -56,7 +56,8 @@ def __dir__() -> list[str]:
     return __all__
 
 
-# A script hands its loader straight to these frameworks, which have no hook for one, so they are patched.
+# These libraries have no hook for what samestep must know, so they are patched once the script imports them.
 after_import("accelerate.accelerator", "samestep.accelerate.patch:install")
 after_import("lightning.pytorch", "samestep.lightning.patch:install")
 after_import("pytorch_lightning", "samestep.lightning.patch:install")
+after_import("datasets.iterable_dataset", "samestep_adapters.datasets_casts:install")

@@ -149,6 +149,6 @@ def test_indexed_data_that_stalls_is_an_error_at_the_timeout_and_loses_no_row():
             return index
 
     loader = Loader(Stalling(range(8)), 2, shuffle=False, timeout=0.5)
-    with pytest.raises(DataError, match=r"read nothing for 0.5 s, in the rows \[4, 5\]"):
+    with pytest.raises(DataError, match=r"read nothing for 0.5 s, near the rows \[4, 5\]"):
         list(loader)
     assert [batch.tolist() for batch in loader] == [[4, 5], [6, 7]]

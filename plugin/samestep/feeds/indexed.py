@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from samestep.errors import DataError, SamestepError
+from samestep.errors import SamestepError
 from samestep.feeds.feed import ONLY_SOURCE, Feed, NextStep, Origin, Sample
 from samestep.feeds.finishing import finish
 from samestep.order.arrays import Ints
@@ -19,7 +19,7 @@ from samestep.rows import Rows
 from samestep.rows.collate import collate
 from samestep.rows.nested import pin
 from samestep.runtime.faults import read_error, retrying
-from samestep.runtime.progress import Stalled, Watchdog, tick
+from samestep.runtime.progress import Stalled, Watchdog, stall_error, tick
 from samestep.runtime.seeding import borrowing_call, seed_generators
 from samestep.runtime.settings import Settings
 from samestep.runtime.workers import in_workers
@@ -116,10 +116,7 @@ def _fetched(fetcher: "_Fetcher", tasks: Iterator[tuple[Ints, Ints]]) -> Generat
             try:
                 batch = watchdog.call(partial(fetcher.batch, task))
             except Stalled:
-                raise DataError(
-                    f"The loader has read nothing for {settings.timeout:g} s, in the rows {task[1].tolist()!s:.200}. "
-                    "Check the storage and the transforms, or raise `timeout`."
-                ) from None
+                raise stall_error("The loader", settings.timeout, f"the rows {task[1].tolist()!s:.200}") from None
             yield pin(batch) if settings.pin_memory else batch
 
 

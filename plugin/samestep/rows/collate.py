@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import torch
+from numpy.typing import NDArray
 
 from samestep.order.arrays import Ints
 from samestep.rows import Rows
 from samestep.rows.nested import map_tensors
 from samestep.rows.objects import as_numbers, is_objects
-from samestep.rows.spans import is_list, is_number, spans_of
+from samestep.rows.spans import Spans, is_list, is_number, spans_of
 from samestep.rows.tables import columns_of, whole
 
 _NUMBERS = (int, float, np.number, np.bool_)
@@ -75,13 +76,16 @@ def _picker(column: pa.ChunkedArray) -> Callable[[Ints], Any]:
     if not (numbers := as_numbers(column)).null_count:
         column = numbers
     if is_number(column.type) and not column.null_count:
-        flat = whole(column).to_numpy(zero_copy_only=False)
-        return lambda indices: torch.from_numpy(flat[indices].astype(batch_dtype(flat.dtype), copy=False))
+        return _array_picker(whole(column).to_numpy(zero_copy_only=False))
     spans = spans_of(column)
     if spans is None:
         array = whole(column)
         return lambda indices: _with_floats_of(array.type, _column(array.take(indices).to_pylist()))
+    if (matrix := spans.matrix()) is not None:
+        return _array_picker(matrix)
     dtype = batch_dtype(spans.dtype)
+    if (spans.lengths == spans.lengths[0]).all():
+        return _rows_picker(spans, dtype)
 
     def pick(indices: Ints) -> Any:
         chosen = spans[indices]
@@ -91,6 +95,17 @@ def _picker(column: pa.ChunkedArray) -> Callable[[Ints], Any]:
         return list(torch.from_numpy(values).split(lengths))
 
     return pick
+
+
+def _rows_picker(spans: Spans, dtype: np.dtype[Any]) -> Callable[[Ints], torch.Tensor]:
+    """For long rows of one length that lie in several arrays."""
+    rows = [row for array in spans.arrays for row in array.reshape(-1, spans.lengths[0])]
+    return lambda indices: torch.from_numpy(np.array([rows[index] for index in indices.tolist()], dtype))
+
+
+def _array_picker(values: NDArray[Any]) -> Callable[[Ints], torch.Tensor]:
+    dtype = batch_dtype(values.dtype)
+    return lambda indices: torch.from_numpy(values.take(indices, axis=0).astype(dtype, copy=False))
 
 
 def _with_floats_of(kind: pa.DataType, column: Any) -> Any:

@@ -11,7 +11,7 @@ import xxhash
 from samestep.rows import Rows
 from samestep.rows.columns import is_untyped
 from samestep.rows.objects import is_objects, plain
-from samestep.rows.spans import is_list, is_number, list_parts
+from samestep.rows.spans import is_list, is_number, list_parts, spans_of
 from samestep.rows.tables import columns_of, whole
 
 _MAX_DEPTH = 8
@@ -37,12 +37,16 @@ def _add_numbers(hasher: xxhash.xxh3_64, values: Any) -> None:
 
 
 def _add_column(hasher: xxhash.xxh3_64, column: pa.ChunkedArray) -> None:
-    if not is_objects(column):
+    if is_objects(column):
+        if (array := plain(values := column.to_pylist())) is None:
+            hasher.update(ascii(values).encode())
+        else:
+            _add_array(hasher, whole(array))
+    elif (spans := spans_of(column)) is None:
         _add_array(hasher, whole(column))
-    elif (array := plain(values := column.to_pylist())) is not None:
-        _add_array(hasher, whole(array))
-    else:
-        hasher.update(ascii(values).encode())
+    else:  # The same, without copying the chunks together.
+        for numbers in (spans.lengths, *spans.arrays):
+            _add_numbers(hasher, numbers)
 
 
 def _add_array(hasher: xxhash.xxh3_64, array: pa.Array) -> None:

@@ -34,6 +34,10 @@ class Exchange(ABC):
     def all_to_all(self, values: Sequence[Any]) -> list[Any]:
         """Send `values[r]` to rank r, and return what each rank sent here. None costs nothing to send."""
 
+    def any(self, flag: bool) -> bool:
+        """Whether the flag is true on any rank."""
+        return any(self.all_gather(flag))
+
     def still_working(self) -> None:  # noqa: B027
         """Call this now and then during long work before an `all_gather`, so that the others do not time out."""
 
@@ -73,6 +77,13 @@ class GlooExchange(Exchange):
         while _BUSY in (messages := self._gather_bytes(message)):
             pass
         return [pickle.loads(each[1:]) for each in messages]
+
+    def any(self, flag: bool) -> bool:
+        # This runs for every batch, so each hop is one message of a fixed size, where `all_gather` needs two.
+        with self._connected() as group:
+            for hop in range((self.size - 1).bit_length()):
+                flag |= bool(self._pass_on(group, _numbers([flag]), _numbers([0]), 2**hop))
+        return flag
 
     def still_working(self) -> None:
         if time.monotonic() - self._last_heard > min(1.0, self._timeout / 4):

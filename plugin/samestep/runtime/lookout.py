@@ -3,7 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -41,39 +42,40 @@ class _Request:
 class Lookout:
     """Compares notes with the other ranks at every batch of one loop.
 
-    One rank may iterate indexed data alone, so the others may never answer. The collectives therefore run on a
-    thread, which the caller can leave behind. It does not wait again until the others have answered that thread.
+    One rank may iterate indexed data alone, so the others may never answer. Until they have, the collectives run on a
+    thread, which the caller can leave behind. From then on they need no thread: a rank that leaves the loop hangs up.
     """
 
     def __init__(self, exchange: Exchange, channel: str) -> None:
         self._exchange, self._channel, self._owner = exchange, channel, os.getpid()
         self._latest: _Request | None = None
-        self._patience: float | None = 0.0 if channel in _unanswered else PATIENCE_SECONDS
-        """None while all ranks are known to be in the loop. One that leaves it hangs up, so none waits in vain."""
+        self._patience = 0.0 if channel in _unanswered else PATIENCE_SECONDS
+        self._together = False
 
     def watch(self, position: int, fetch: Callable[[], T]) -> T:
         """This rank's batch from `fetch`, unless it or another rank fails to make its batch at this position."""
         if (latest := self._latest) and not latest.answered.wait(None if latest.met else 0):
             return fetch()
-        request = self._latest = _Request((position, torch.is_grad_enabled()))
+        request = None if self._together else _Request((position, torch.is_grad_enabled()))
         try:
-            threading.Thread(target=self._compare_notes, args=(request,), daemon=True).start()
+            if request:
+                self._latest = request
+                threading.Thread(target=self._meet, args=(request,), daemon=True).start()
             try:
                 batch = fetch()
             except TopologyError:
                 raise
             except Exception as error:
-                if not isinstance(error, StopIteration):
-                    cause = f"{type(error).__name__}: {error}"
-                    request.failure = f"Rank {self._exchange.rank} cannot make its batch. {cause}"
-                self._await(request)
+                text = f"Rank {self._exchange.rank} cannot make its batch. {type(error).__name__}: {error}"
+                self._share(None if isinstance(error, StopIteration) else text, request)
                 raise
-            if self._await(request) and request.failure:
-                raise DataError(public(request.failure))
+            if failure := self._share(None, request):
+                raise DataError(public(failure))
             return batch
         finally:
-            request.left = True
-            request.fetched.set()
+            if request:
+                request.left = True
+                request.fetched.set()
 
     def close(self) -> None:
         if os.getpid() != self._owner:
@@ -85,26 +87,41 @@ class Lookout:
             if done or time.monotonic() > deadline:
                 return
 
-    def _await(self, request: _Request) -> bool:
-        """Whether the other ranks have answered."""
+    def _share(self, failure: str | None, request: _Request | None) -> str | None:
+        """The failure of any rank, as far as the others answer."""
+        if request is None:
+            with self._unless_lost():
+                return self._first_failure(failure)
+            return None
+        request.failure = failure
         request.fetched.set()
         if request.answered.wait(self._patience) or (request.met and request.answered.wait()):
-            return True
+            return request.failure
         _unanswered.add(self._channel)
-        return False
+        return None
 
-    def _compare_notes(self, request: _Request) -> None:
+    def _first_failure(self, own: str | None) -> str | None:
+        return next(filter(None, self._exchange.all_gather(own))) if self._exchange.any(own is not None) else None
+
+    def _meet(self, request: _Request) -> None:
         try:
-            while len(set(self._exchange.all_gather(request.place))) > 1:
-                # A rank that went on alone is heard late. Its next request may be for this batch, so ask again.
-                left, self._patience = request.left, PATIENCE_SECONDS
-                if not any(self._exchange.all_gather(left)) or left:
-                    return
-            request.met, self._patience = True, None
-            _unanswered.discard(self._channel)
-            request.fetched.wait()
-            request.failure = next(filter(None, self._exchange.all_gather(request.failure)), None)
-        except (TopologyError, ValueError):  # torch raises the second once the process group is destroyed.
-            self._patience = 0.0  # A rank has left its loop or died. The next batch looks for it without waiting.
+            with self._unless_lost():
+                while len(set(self._exchange.all_gather(request.place))) > 1:
+                    # A rank that went on alone is heard late. Its next request may be for this batch, so ask again.
+                    left, self._patience = request.left, PATIENCE_SECONDS
+                    if not self._exchange.any(left) or left:
+                        return
+                request.met = self._together = True
+                _unanswered.discard(self._channel)
+                request.fetched.wait()
+                request.failure = self._first_failure(request.failure)
         finally:
             request.answered.set()
+
+    @contextmanager
+    def _unless_lost(self) -> Iterator[None]:
+        try:
+            yield
+        except (TopologyError, ValueError):  # torch raises the second once the process group is destroyed.
+            # A rank has left its loop or died. The next batch looks for it without waiting.
+            self._together, self._patience = False, 0.0

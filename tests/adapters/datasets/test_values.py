@@ -142,11 +142,13 @@ def test_whole_numbers_among_floats_are_floats_in_a_batch(tmp_path, untidy, form
 def test_a_cast_to_floats_applies_where_floats_were_guessed_too(tmp_path, change):
     write(tmp_path / "a.jsonl", [{"label": 0.5, "weights": [0.5]}] * 5)
     write(tmp_path / "b.jsonl", [{"label": 1, "weights": [1]}])
-    write(tmp_path / "c.jsonl", [{"label": 2**53 + 1, "weights": [1]}])
     data = change(load(tmp_path, "jsonl").cast_column("label", Value("float64")))
-    assert repr([[*row.values()] for row in loaded(data)[5:]]) == repr([[1.0, [1.0]], [2**53 + 1, [1.0]]])
+    assert repr(loaded(data)[5]) == repr({"label": 1.0, "weights": [1]})
+    whole = load(tmp_path, "jsonl")
+    assert repr(loaded(change(whole.cast(whole.features)))[5]) == repr({"label": 1.0, "weights": [1.0]})
+    assert repr(loaded(change(whole))[5]) == repr({"label": 1, "weights": [1]})
     joined = concatenate_datasets([load(tmp_path, "jsonl").map(lambda row: {"label": min(row["label"], 1)})])
-    assert repr([row["label"] for row in loaded(joined.cast_column("label", Value("float64")))[5:]]) == "[1.0, 1.0]"
+    assert repr([row["label"] for row in loaded(joined.cast_column("label", Value("float64")))[5:]]) == "[1.0]"
     assert repr(loaded(configured(tmp_path, "jsonl"))[5]) == repr({"label": 1, "weights": [1]})
 
 

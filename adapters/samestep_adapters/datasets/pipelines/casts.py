@@ -8,8 +8,6 @@ import pyarrow as pa
 from datasets import Features
 from datasets.features.features import require_decoding
 
-from samestep.rows.columns import untyped
-from samestep.rows.objects import exact, is_objects
 from samestep.rows.tables import as_list
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.schemas import CAST_ERRORS, cast, cast_where_possible, for_format
@@ -19,8 +17,6 @@ from samestep_adapters.datasets.internals import Node
 class Declared(Features):  # type: ignore[misc]
     """The features of some columns, and the guesses that apply to some others. The rest pass unchanged."""
 
-    floats: set[str]
-    """Columns whose integers become floats."""
     where_possible: dict[str, Any]
     """Features that are applied to the values that fit them."""
 
@@ -29,13 +25,12 @@ class Declared(Features):  # type: ignore[misc]
 
     def __bool__(self) -> bool:
         """`datasets` does not encode rows under features that are false."""
-        return bool(len(self) or self.floats or self.where_possible)
+        return bool(len(self) or self.where_possible)
 
     def encode_example(self, example: Any) -> Any:
-        example = example | {name: _as_floats(example[name]) for name in self.floats if name in example}
         for name in self.where_possible.keys() & example.keys():
             with suppress(*CAST_ERRORS, AttributeError):
-                example |= Features({name: self.where_possible[name]}).encode_example({name: example[name]})
+                example = example | Features({name: self.where_possible[name]}).encode_example({name: example[name]})
         return example | super().encode_example(self._own(example))
 
     def decode_example(self, example: Any, token_per_repo_id: Any = None) -> Any:
@@ -72,11 +67,6 @@ class DeclaredCast(internals.OwnCast):
         for name in self.names:
             if table.schema.get_field_index(name) < 0:
                 table = table.append_column(name, pa.nulls(len(table)))
-        for name in self.features.floats.intersection(self.names):
-            place = table.schema.get_field_index(name)
-            if is_objects(column := table.column(place)) or "int64" in str(column.type):
-                column = exact(_as_floats(column.to_pylist()))
-                table = table.set_column(place, untyped(name, column.type), column)
         if self.features.where_possible:
             table = cast_where_possible(table, Features(self.features.where_possible).arrow_schema)
         if self._schema:
@@ -86,9 +76,3 @@ class DeclaredCast(internals.OwnCast):
         if table.column_names[: len(self.names)] != self.names:
             table = table.select([*self.names, *(name for name in table.column_names if name not in self.names)])
         return for_format(table, is_table=self.formatting.is_table) if self._format else table
-
-
-def _as_floats(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_as_floats, value))
-    return float(value) if type(value) is int and abs(value) <= 2**53 else value

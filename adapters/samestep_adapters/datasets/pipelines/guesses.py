@@ -1,6 +1,7 @@
 """Tells the types that `datasets` guessed from the first rows from those that the user declared.
 
-`datasets` does not record which is which. So a type counts as declared if it differs from what would be guessed.
+`datasets` does not record which is which. So a type counts as declared if it differs from what would be guessed, or if
+the script has cast to it.
 """
 
 from collections.abc import Iterator
@@ -8,7 +9,6 @@ from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
-from datasets import List, Value
 from datasets.features.features import require_decoding
 
 from samestep.runtime.seeding import seeded_call
@@ -17,6 +17,7 @@ from samestep_adapters.datasets.formats.csv_files import SEPARATORS
 from samestep_adapters.datasets.formats.schemas import is_guess
 from samestep_adapters.datasets.internals import Node, children, kind, walk
 from samestep_adapters.datasets.pipelines.casts import Declared, DeclaredCast
+from samestep_adapters.datasets_casts import is_cast
 
 _JOINS = ("concatenate", "interleave", "zip")
 
@@ -44,12 +45,10 @@ class Guesses:
         if not _reads_guessed_files(below):
             return features
         guesses = list(self._above(below))
-        guessed = {name: each for name, each in (features or {}).items() if (name, each) in guesses}
+        guessed = {
+            name: each for name, each in (features or {}).items() if (name, each) in guesses and not is_cast(each)
+        }
         kept = Declared({name: each for name, each in (features or {}).items() if name not in guessed})
-        # The user may have cast to the very float type that was guessed, and a loss function would notice integers.
-        # Not so for CSV, whose reader gives floats itself, and where `datasets` takes integers with gaps for floats.
-        has_csv = "csv" in map(_format_if_guessed, walk(below))
-        kept.floats = {name for name, each in guessed.items() if _holds_floats(each) and not has_csv}
         kept.where_possible = {
             name: each for name, each in guessed.items() if self._applied and not require_decoding(each)
         }
@@ -92,10 +91,6 @@ def _from_first_rows(node: Node) -> Any:
     with suppress(pa.ArrowException, TypeError, ValueError):
         return seeded_call(0, internals.guess_features, node)
     return {}
-
-
-def _holds_floats(feature: Any) -> bool:
-    return _holds_floats(feature.feature) if isinstance(feature, List) else bool(feature == Value("float64"))
 
 
 def _input_key(node: Node) -> tuple[int, int]:

@@ -1,6 +1,5 @@
 """Runs one rank's lanes: on the calling thread, or ahead of it in workers."""
 
-import ctypes
 import multiprocessing
 import os
 import pickle
@@ -12,6 +11,7 @@ from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
 from multiprocessing.pool import ThreadPool
+from types import SimpleNamespace
 from typing import Any, Protocol, cast
 
 import torch
@@ -19,7 +19,7 @@ import torch
 from samestep.errors import DataError, SamestepError
 from samestep.feeds.stream.lanes import Block, Lanes, Reading, Request
 from samestep.rows.wire import dumps
-from samestep.runtime.progress import Stalled, Watchdog, listening
+from samestep.runtime.progress import Stalled, Watchdog, listening, stall_error
 from samestep.runtime.workers import process_context, starting_workers, tie_to_parent
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.1, 5.0
@@ -52,7 +52,7 @@ class Readers:
             try:
                 return listening(self._tick, partial(self._watchdog.call, partial(self._lanes.read, request)))
             except Stalled:
-                return self._stalled("The loader", request)
+                return stall_error("The loader", self._timeout, self._place(request))
         self.read_ahead(request)
         worker, future = self._pending.pop((request.source, request.lane))
         progress, since = worker.progress.value, time.monotonic()
@@ -60,7 +60,7 @@ class Readers:
             if worker.progress.value != progress:
                 progress, since = worker.progress.value, time.monotonic()
             elif time.monotonic() - since > self._timeout:
-                return self._stalled("A worker", request)
+                return stall_error("A worker", self._timeout, self._place(request))
             self._tick()
         try:
             result: Block | SamestepError | bytes = future.result()
@@ -84,12 +84,6 @@ class Readers:
         for worker in workers:
             worker.join(deadline)
 
-    def _stalled(self, who: str, request: Request) -> DataError:
-        return DataError(
-            f"{who} has read nothing for {self._timeout:g} s, near {self._place(request)}. "
-            "Check the storage and the transforms, or raise `timeout`."
-        )
-
     def _place(self, request: Request) -> str:
         reading = self._readings[request.source]
         unit = reading.units_of(request.lane, request.pass_index)[request.cursor.units_done]
@@ -108,7 +102,7 @@ class _Worker(Protocol):
 
 class _Thread:
     def __init__(self, readings: list[Reading]) -> None:
-        self.progress, self._interrupted = ctypes.c_int64(), False
+        self.progress, self._interrupted = SimpleNamespace(value=0), False
         self._lanes = Lanes(readings)
         # Not a ThreadPoolExecutor: a thread of that which hangs on storage would keep the process from ever ending.
         self._pool = ThreadPool(1)
@@ -138,7 +132,7 @@ class _Thread:
 
 class _Process:
     def __init__(self, readings: list[Reading]) -> None:
-        self.progress = multiprocessing.RawValue(ctypes.c_int64)
+        self.progress = multiprocessing.RawValue("q")
         arguments = readings, self.progress, os.getpid()
         self._executor = cast(Any, ProcessPoolExecutor(1, process_context(), _start_process, arguments))
         with starting_workers():
