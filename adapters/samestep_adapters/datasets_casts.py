@@ -1,29 +1,28 @@
 """Notes which features a script has cast to. `datasets` keeps no trace of a cast to the type that it had guessed.
 
-This runs as soon as both libraries are imported, so it imports nothing else.
+This runs as soon as both libraries are imported, so it imports nothing heavy.
 """
 
 import copy
-import functools
 from typing import Any
+
+from samestep.imports import patch_function
 
 _MARK = "declared_by_cast"
 
 
 def install(module: Any) -> None:
     """Wrap `cast` and `cast_column` of `datasets.IterableDataset`. Their results stay equal to the stock ones."""
-    kind = module.IterableDataset
-    stock_cast, stock_cast_column = kind.cast, kind.cast_column
+    patch_function(module.IterableDataset, "cast", _cast)
+    patch_function(module.IterableDataset, "cast_column", _cast_column)
 
-    @functools.wraps(stock_cast)
-    def cast(data: Any, features: Any) -> Any:
-        return stock_cast(data, _marked(features))
 
-    @functools.wraps(stock_cast_column)
-    def cast_column(data: Any, column: str, feature: Any) -> Any:
-        return stock_cast_column(data, column, _marked(feature))
+def _cast(stock: Any, data: Any, features: Any) -> Any:
+    return stock(data, _marked(features))
 
-    kind.cast, kind.cast_column = cast, cast_column
+
+def _cast_column(stock: Any, data: Any, column: str, feature: Any) -> Any:
+    return stock(data, column, _marked(feature))
 
 
 def is_cast(feature: Any) -> bool:

@@ -1,5 +1,6 @@
-"""Puts off imports, so that `import samestep` is cheap and loads no framework."""
+"""Puts off imports and patches, so that `import samestep` is cheap and loads no framework."""
 
+import functools
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,17 @@ def after_import(name: str, patch: str, *args: Any) -> None:
         apply(sys.modules[name])
     else:
         sys.meta_path.insert(0, _ImportWatcher(name, apply))
+
+
+def patch_function(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Route each call of a class's or a module's function through `wrapper(original, ...)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, patched)
 
 
 class _ImportWatcher:

@@ -1,18 +1,15 @@
 """For `samestep run`: turns the plugin on in `deepspeed.initialize`."""
 
-import functools
 from typing import Any
 
 from samestep.hooks.switch import Switch
+from samestep.imports import patch_function
 
 
 def install(deepspeed: Any, switch: Switch) -> None:
-    original = deepspeed.initialize
-
-    @functools.wraps(original)
-    def initialize(*args: Any, **kwargs: Any) -> Any:
+    def initialize(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         from samestep.deepspeed.start import start
 
         return start(original, args, kwargs, switch)
 
-    deepspeed.initialize = initialize
+    patch_function(deepspeed, "initialize", initialize)

@@ -1,9 +1,9 @@
 """Under `samestep run`, stops a script that would train without samestep."""
 
-import functools
 from typing import Any
 
 from samestep.errors import ConfigError
+from samestep.imports import patch_function
 
 
 class Switch:
@@ -29,11 +29,8 @@ def watch_optimizers(module: Any, switch: Switch) -> None:
 
 
 def watch_loaders(module: Any, switch: Switch) -> None:
-    original = module.BaseLoader.__init__
-
-    @functools.wraps(original)
-    def init(*args: Any, **kwargs: Any) -> None:
+    def init(original: Any, /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         switch.on = True
 
-    module.BaseLoader.__init__ = init
+    patch_function(module.BaseLoader, "__init__", init)

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from contextvars import ContextVar
 from typing import Any
 
+from samestep.imports import patch_function
 from samestep.lightning.positions import held_back, rewound
 
 _evaluation: ContextVar[ExitStack | None] = ContextVar("evaluation", default=None)
@@ -25,13 +26,8 @@ def install(pytorch: Any) -> None:
 
 
 def _wrap(cls: type, name: str, wrapper: Callable[..., Any]) -> None:
-    if method := getattr(cls, name, None):
-
-        @functools.wraps(method)
-        def wrapped(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(method, *args, **kwargs)
-
-        setattr(cls, name, wrapped)
+    if hasattr(cls, name):
+        patch_function(cls, name, wrapper)
 
 
 def _evaluating(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

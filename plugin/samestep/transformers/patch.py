@@ -1,17 +1,14 @@
 """For `samestep run`: makes a samestep Trainer of each Trainer whose DeepSpeed config has the section."""
 
-import functools
 from typing import Any
 
 from samestep.hooks.switch import Switch
+from samestep.imports import patch_function
 
 
 def install(module: Any, switch: Switch) -> None:
-    original = module.Trainer.__init__
-
     # The class itself is changed, not its name, so that subclasses are covered wherever they are defined.
-    @functools.wraps(original)
-    def init(trainer: Any, model: Any = None, args: Any = None, *more: Any, **kwargs: Any) -> None:
+    def init(original: Any, /, trainer: Any, model: Any = None, args: Any = None, *more: Any, **kwargs: Any) -> None:
         from samestep.hooks.section import has_section
         from samestep.transformers.trainer import Trainer, TrainerMixin
 
@@ -26,4 +23,4 @@ def install(module: Any, switch: Switch) -> None:
         if not isinstance(trainer, TrainerMixin) and trainer.train_dataset is not None:
             switch.require_on("The script builds a Trainer with a train_dataset")
 
-    module.Trainer.__init__ = init
+    patch_function(module.Trainer, "__init__", init)
