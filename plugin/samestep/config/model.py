@@ -1,6 +1,8 @@
 """The `"samestep"` section of a DeepSpeed config, which Megatron's `--samestep-config` and the CLI read too."""
 
+import difflib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -51,6 +53,15 @@ class Config(LoaderOptions, PrepareOptions):
                 'schedule of positions and such numbers, such as {"0": 0.3, "1000000": 0.7}.'
             )
         return super().describe(problem)
+
+
+def has_section(document: Mapping[str, Any]) -> bool:
+    """Whether a DeepSpeed config turns the plugin on. DeepSpeed would ignore a misspelt section, so that is refused."""
+    if SECTION not in document:
+        for name in map(str, document):
+            if difflib.SequenceMatcher(None, name.lower(), SECTION).ratio() > 0.85 and name[0].isalpha():
+                raise ConfigError(f"Unknown key {name!r} in the DeepSpeed config. Did you mean {SECTION!r}?")
+    return SECTION in document
 
 
 def parse_config(section: Any) -> Config:

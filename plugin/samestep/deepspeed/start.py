@@ -12,7 +12,7 @@ from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 from torch.utils.data import DataLoader
 
 from samestep.config.build import build_loader
-from samestep.config.model import SECTION, Config, parse_config
+from samestep.config.model import SECTION, Config, has_section, parse_config
 from samestep.deepspeed.checkpoints import carry_state
 from samestep.deepspeed.framework import FRAMEWORK
 from samestep.deepspeed.modes import mode_of
@@ -20,7 +20,6 @@ from samestep.deepspeed.steps import Steps
 from samestep.errors import ConfigError
 from samestep.hooks.borders import check_ulysses, keep_borders, requires_borders
 from samestep.hooks.framework import Launch
-from samestep.hooks.section import has_section
 from samestep.hooks.switch import Switch
 from samestep.loader.base import BaseLoader
 

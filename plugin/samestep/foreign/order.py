@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from samestep.runtime.agreement import require_agreement
+from samestep.runtime.exchange import require_agreement
 
 
 class OrderPlace(NamedTuple):

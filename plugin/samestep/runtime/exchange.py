@@ -176,6 +176,17 @@ class GlooExchange(Exchange):
             ) from error
 
 
+def require_agreement(everyone: list[dict[str, Any]], remedy: str) -> None:
+    """Refuse ranks whose facts differ. `everyone` holds each rank's facts."""
+    for rank, theirs in enumerate(everyone):
+        for name in everyone[0] | theirs:
+            if (first := everyone[0].get(name)) != (other := theirs.get(name)):
+                raise TopologyError(
+                    f"The ranks differ in {name}: rank 0 has {first!r:.300} and rank {rank} has {other!r:.300}. "
+                    + remedy
+                )
+
+
 def _numbers(values: list[int]) -> torch.Tensor:
     return torch.from_numpy(np.array(values, np.int64))  # On the CPU, whatever torch's default device is.
 

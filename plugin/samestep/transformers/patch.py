@@ -9,7 +9,7 @@ from samestep.imports import patch_function
 def install(module: Any, switch: Switch) -> None:
     # The class itself is changed, not its name, so that subclasses are covered wherever they are defined.
     def init(original: Any, /, trainer: Any, model: Any = None, args: Any = None, *more: Any, **kwargs: Any) -> None:
-        from samestep.hooks.section import has_section
+        from samestep.config.model import has_section
         from samestep.transformers.trainer import Trainer, TrainerMixin
 
         if getattr(args, "hf_deepspeed_config", None) is not None and has_section(args.hf_deepspeed_config.config):

@@ -14,12 +14,11 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler
 from transformers.trainer_utils import RemoveColumnsCollator, has_length
 
 from samestep.config.build import build_loader
-from samestep.config.model import SECTION, Config, parse_config, read_config
+from samestep.config.model import SECTION, Config, has_section, parse_config, read_config
 from samestep.errors import ConfigError
 from samestep.hooks.accelerator.mesh import follow_mesh, topology_of
 from samestep.hooks.borders import keep_borders, pretrained_models, requires_borders
 from samestep.hooks.framework import Launch
-from samestep.hooks.section import has_section
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
 from samestep.order.mixing import Mix

@@ -18,8 +18,7 @@ from samestep.order.keys import key
 from samestep.order.mixing import Mix
 from samestep.order.steps import MicroStep, StepPlan
 from samestep.rows.nested import pin
-from samestep.runtime.agreement import require_agreement
-from samestep.runtime.exchange import Exchange, LocalExchange
+from samestep.runtime.exchange import Exchange, LocalExchange, require_agreement
 from samestep.runtime.settings import Settings
 from samestep.sources.fingerprint import Recogniser
 from samestep.sources.opening import open_stream
