@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.pool import ThreadPool
 from types import SimpleNamespace
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import torch
 
@@ -90,16 +90,6 @@ class Readers:
         return f"row {request.cursor.row} of {reading.stream.unit_name(unit)}"
 
 
-class _Worker(Protocol):
-    """A pool of one, so that a lane always comes back to the worker that has it open."""
-
-    progress: Any
-
-    def submit(self, request: Request) -> Future[Any]: ...
-    def interrupt(self) -> None: ...
-    def join(self, deadline: float) -> None: ...
-
-
 class _Thread:
     def __init__(self, readings: list[Reading]) -> None:
         self.progress, self._interrupted = SimpleNamespace(value=0), False
@@ -162,6 +152,9 @@ class _Process:
         self._executor.shutdown()
         self._process.close()
 
+
+_Worker = _Thread | _Process
+"""A pool of one, so that a lane always comes back to the worker that has it open."""
 
 _read: Callable[[Request], Block | SamestepError]
 

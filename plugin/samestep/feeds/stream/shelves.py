@@ -1,6 +1,5 @@
 """A shelf holds the samples that have arrived on this rank, and cuts batches from them by slot."""
 
-from abc import ABC, abstractmethod
 from copy import deepcopy
 from functools import cached_property, lru_cache
 from typing import Any
@@ -19,17 +18,7 @@ from samestep.rows.tables import concat, take
 from samestep.sources import Stream
 
 
-class Shelf(ABC):
-    @abstractmethod
-    def batch(self, start: int, stop: int) -> Any:
-        """These slots as a batch."""
-
-    @abstractmethod
-    def rows(self, start: int, stop: int) -> list[Any]:
-        """These slots as rows for a `collate_fn`."""
-
-
-class RowShelf(Shelf):
+class RowShelf:
     def __init__(self, parcels: list[RowParcel], streams: list[Stream]) -> None:
         self._parcels, self._streams = parcels, streams
 
@@ -68,7 +57,7 @@ class RowShelf(Shelf):
         return groups
 
 
-class PackedShelf(Shelf):
+class PackedShelf:
     """Gives transformers' form of a packed batch: position ids restart at each document, and no label crosses one."""
 
     def __init__(self, parcels: list[TokenParcel], pack: Pack, slot_count: int, masks: list[str]) -> None:
@@ -107,6 +96,10 @@ class PackedShelf(Shelf):
     def rows(self, start: int, stop: int) -> list[Any]:
         batch = self.batch(start, stop)
         return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+
+Shelf = RowShelf | PackedShelf
+"""`batch` gives some slots as a batch, and `rows` gives them as rows for a `collate_fn`."""
 
 
 def _column(parcel: TokenParcel, name: str, pack: Pack) -> Spans:
