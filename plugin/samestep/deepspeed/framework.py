@@ -1,22 +1,19 @@
 """What the hook and the command line know about DeepSpeed."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samestep.deepspeed.saved import find_checkpoint
+from samestep.deepspeed.saved import find_checkpoints
 from samestep.errors import ConfigError
 from samestep.hooks.deepspeed_sizes import BATCH_KEYS, configured_sizes
 from samestep.hooks.framework import BatchSizes, Framework, Launch
-from samestep.hooks.resume import Checkpoint
 
 if TYPE_CHECKING:
     from samestep.config.model import Config
 
 
 class DeepSpeedFramework(Framework):
-    def find_checkpoints(self, folder: Path) -> list[Checkpoint]:
-        return [found] if (found := find_checkpoint(folder)) else []
+    find_checkpoints = staticmethod(find_checkpoints)
 
     def parse_document(self, text: str) -> Any:
         import hjson  # DeepSpeed's own reader, which allows comments.

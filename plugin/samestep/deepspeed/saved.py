@@ -54,22 +54,21 @@ def read_state(directory: str | PathLike[str]) -> dict[str, Any] | None:
 
     `directory` holds `latest` or `latest_universal`, or is one tag's folder. Nothing is unpickled.
     """
-    found = find_checkpoint(Path(directory))
-    return found.state if found else None
+    return next((found.state for found in find_checkpoints(Path(directory))), None)
 
 
-def find_checkpoint(directory: Path) -> Checkpoint | None:
+def find_checkpoints(directory: Path) -> list[Checkpoint]:
     """The checkpoint in a tag's folder, or the one that `directory` points to."""
     folder = _tag_folder(directory)
     files = folder.glob("*mp_rank_*_model_states.pt")
     file = min((file for file in files if file.name.startswith(("mp_rank_", "zero_pp_rank_"))), default=None)
     if file is None:
-        return None
+        return []
     try:
         text = _find_text(file)
     except Exception as error:  # A damaged zip or pickle can fail in many ways.
         raise StateError(f"Cannot read {file}: {error!r:.200}. Use another checkpoint.") from None
-    return decode(folder, text)
+    return [decode(folder, text)]
 
 
 def _tag_folder(directory: Path) -> Path:

@@ -58,7 +58,7 @@ class Framework:
     patches: Mapping[str, str] = field(default_factory=dict)
     """For `samestep run`: by a module's name, the "module:function" that gets it and the `Switch` after its import."""
 
-    def find_checkpoints(self, folder: Path) -> list[Checkpoint]:
+    def find_checkpoints(self, folder: Path, /) -> list[Checkpoint]:
         """The checkpoint in `folder`, or the latest below it, once per loader. Empty if it is not this framework's."""
         return []
 

@@ -1,20 +1,17 @@
 """What the hook and the command line know about Megatron."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samestep.errors import ConfigError
 from samestep.hooks.framework import Framework, Launch
-from samestep.hooks.resume import Checkpoint
-from samestep.megatron.saved import FILE_NAME, find_checkpoint
+from samestep.megatron.saved import FILE_NAME, find_checkpoints
 
 if TYPE_CHECKING:
     from samestep.config.model import Config
 
 
 class MegatronFramework(Framework):
-    def find_checkpoints(self, folder: Path) -> list[Checkpoint]:
-        return [found] if (found := find_checkpoint(folder)) else []
+    find_checkpoints = staticmethod(find_checkpoints)
 
     def check(self, config: "Config", launch: Launch) -> None:
         if config.batch_size_schedule is not None:

@@ -32,17 +32,16 @@ def iteration_folder(root: Path, iteration: int | None) -> Path:
 
 def read_state(directory: str | Path) -> dict[str, Any] | None:
     """The training loader's state in an iteration's folder, or in the latest complete one under `directory`."""
-    found = find_checkpoint(Path(directory))
-    return found.state if found else None
+    return next((found.state for found in find_checkpoints(Path(directory))), None)
 
 
-def find_checkpoint(directory: Path) -> Checkpoint | None:
+def find_checkpoints(directory: Path) -> list[Checkpoint]:
     """The checkpoint in an iteration's folder, or the latest complete one under `directory`."""
     folder = find_folder(directory)
     file, iteration = find_file(folder), re.fullmatch(r"iter_(\d+)", folder.resolve().name)
     if not folder.is_dir() or not (file or iteration or folder.name == "release"):
-        return None
-    return Checkpoint(folder, read(file).train if file else None, int(iteration[1]) if iteration else None)
+        return []
+    return [Checkpoint(folder, read(file).train if file else None, int(iteration[1]) if iteration else None)]
 
 
 def find_folder(directory: Path) -> Path:

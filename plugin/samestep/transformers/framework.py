@@ -1,21 +1,18 @@
 """What the hook and the command line know about Trainer."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from samestep.hooks.deepspeed_sizes import BATCH_KEYS, configured_sizes
 from samestep.hooks.framework import BatchSizes, Framework, Launch
-from samestep.hooks.resume import Checkpoint
-from samestep.transformers.saved import FILE, find_checkpoint
+from samestep.transformers.saved import FILE, find_checkpoints
 
 if TYPE_CHECKING:
     from samestep.config.model import Config
 
 
 class TrainerFramework(Framework):
-    def find_checkpoints(self, folder: Path) -> list[Checkpoint]:
-        return [found] if (found := find_checkpoint(folder)) else []
+    find_checkpoints = staticmethod(find_checkpoints)
 
     def claims(self, document: Mapping[str, Any]) -> bool:
         return "auto" in map(document.get, BATCH_KEYS)

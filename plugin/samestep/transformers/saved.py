@@ -45,7 +45,7 @@ def read_checkpoint(folder: Path) -> tuple[Checkpoint, float | None]:
     return Checkpoint(folder, None, step, "a Trainer without samestep saved it"), None
 
 
-def find_checkpoint(directory: Path) -> Checkpoint | None:
+def find_checkpoints(directory: Path) -> list[Checkpoint]:
     """The checkpoint in a folder or, in an output folder, the one that `resume_from_checkpoint=True` takes."""
     numbered = [
         (int(match[1]), path)
@@ -53,11 +53,10 @@ def find_checkpoint(directory: Path) -> Checkpoint | None:
         if (match := re.fullmatch(r"checkpoint-(\d+)", path.name)) and path.is_dir()
     ]
     if not (numbered or (directory / FILE).exists()):
-        return None
-    return read_checkpoint(max(numbered)[1] if numbered else directory)[0]
+        return []
+    return [read_checkpoint(max(numbered)[1] if numbered else directory)[0]]
 
 
 def read_state(directory: str | PathLike[str]) -> dict[str, Any] | None:
     """The loader's state in a Trainer's checkpoint or output folder. None if it is neither, or holds no state."""
-    found = find_checkpoint(Path(directory))
-    return found.state if found else None
+    return next((found.state for found in find_checkpoints(Path(directory))), None)
