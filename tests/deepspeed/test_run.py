@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from samestep import ConfigError, SamestepError
+from samestep import SamestepError
 from samestep.cli import main
-from samestep.cli.run import run
 from tests.deepspeed.jobs import config, order
 from tests.support.ranks import free_port, run_processes
 
@@ -131,8 +130,3 @@ def test_a_script_starts_as_under_python_with_no_framework_imported(tmp_path):
     )
     command = [sys.executable, "-m", "samestep", "--local_rank=3", "run", "script.py", "--help", "--", "run"]
     assert subprocess.run(command, cwd=tmp_path).returncode == 7
-
-
-def test_a_missing_script_is_named():
-    with pytest.raises(ConfigError, match=r"no script at 'nowhere\.py'"):
-        run("nowhere.py", [])

@@ -72,12 +72,10 @@ def _fail(error: Exception, options: Namespace) -> int:
 def _run_script(options: Namespace, words: list[str]) -> int:
     from samestep.cli.run import run
 
-    start, found = words.index("run"), Path(options.script).is_file()
-    try:
-        # Taken from the words themselves, because argparse drops a "--".
-        run(options.script, words[:start] + words[words.index(options.script, start + 1) + 1 :])
-    except ConfigError as error:
-        if found:
-            raise  # It comes from the script, whose traceback its author needs.
-        return _fail(error, options)
+    if not Path(options.script).is_file():
+        usage = "Usage: samestep run SCRIPT [ARGUMENTS...]"
+        return _fail(ConfigError(f"There is no script at {options.script!r}. {usage}"), options)
+    # Taken from the words themselves, because argparse drops a "--".
+    start = words.index("run")
+    run(options.script, words[:start] + words[words.index(options.script, start + 1) + 1 :])
     return 0

@@ -22,7 +22,7 @@ class Job:
     def __init__(self, options: Namespace) -> None:
         self.options = options
         document = _read(Path(options.config))
-        of_config = _claimant(document)
+        of_config = next((framework for framework in frameworks().values() if framework.claims(document)), None)
         if of_config and SECTION not in document:
             raise ConfigError(
                 f'{options.config} has no "{SECTION}" section, so {of_config.title} would train without samestep. Add '
@@ -81,10 +81,6 @@ def _named(name: str | None) -> Framework | None:
     if framework and not framework.builds_loader:
         raise ConfigError(f"Under {framework.title} the script builds the loader itself. Leave --framework out.")
     return framework
-
-
-def _claimant(document: dict[str, Any]) -> Framework | None:
-    return next((framework for framework in frameworks().values() if framework.claims(document)), None)
 
 
 def _unknown() -> Framework:

@@ -4,7 +4,6 @@ import runpy
 import sys
 from pathlib import Path
 
-from samestep.errors import ConfigError
 from samestep.hooks.framework import frameworks
 from samestep.hooks.switch import Switch
 from samestep.imports import after_import
@@ -12,8 +11,6 @@ from samestep.imports import after_import
 
 def run(script: str, arguments: list[str]) -> None:
     """Run `script` as `python script *arguments` would. The patches last for the process."""
-    if not Path(script).is_file():
-        raise ConfigError(f"There is no script at {script!r}. Usage: samestep run SCRIPT [ARGUMENTS...]")
     switch = Switch()
     after_import("samestep.loader.base", "samestep.hooks.switch:watch_loaders", switch)
     after_import("torch.optim.optimizer", "samestep.hooks.switch:watch_optimizers", switch)
