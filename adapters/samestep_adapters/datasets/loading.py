@@ -51,9 +51,9 @@ def _load(path: str, arguments: dict[str, Any]) -> Any:
         arguments["features"] = _features(arguments["features"])
     if filters := arguments.get("filters"):
         arguments["filters"] = _with_tuples(filters)
-    _check_path(path, arguments)
     if path in _FORMATS:
         _check_names(arguments, internals.config_class(path))
+    _check_path(path, arguments)
     found = {}
     if path in _FORMATS + _FOLDER_FORMATS or Path(path).is_dir():
         base = Path("" if path in _FORMATS + _FOLDER_FORMATS else path, arguments.get("data_dir") or "")
@@ -84,7 +84,6 @@ def _check_path(path: str, arguments: dict[str, Any]) -> None:
     """Stop what `datasets` would take for the name of a repository, or for "all files in the current folder"."""
     if path in _FORMATS:
         if not (arguments.get("data_files") or arguments.get("data_dir")):
-            _check_names(arguments, internals.config_class(path))
             raise ConfigError(f'The {path} data has no files. Add "data_files": a path, a pattern or a list of them.')
     elif (
         path in ("jsonl", "txt", "tsv")

@@ -128,11 +128,8 @@ class DatasetStream(Stream):
 
     def to_rows(self, table: pa.Table) -> list[Any]:
         if self._format is None:
-            return (
-                [self._formatter.python_features_decoder.decode_row(row) for row in as_list(table)]
-                if self._decodes
-                else as_list(table)
-            )
+            rows = as_list(table)
+            return list(map(self._formatter.python_features_decoder.decode_row, rows)) if self._decodes else rows
         return [self._formatter.format_row(table.slice(index, 1)) for index in range(len(table))]
 
 

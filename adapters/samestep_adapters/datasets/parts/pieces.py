@@ -65,18 +65,18 @@ class RowReader:
             self._advance(piece, 0)
         return True
 
-    def take(self, count: int | None, *, whole_pieces: bool = False) -> Rows:
-        """The next `count` rows, or all for None. With `whole_pieces` the last piece is not cut."""
+    def take(self, count: int, *, whole_pieces: bool = False) -> Rows:
+        """The next `count` rows. With `whole_pieces` the last piece is not cut."""
         return concat(list(self.runs(count, whole_pieces=whole_pieces)))
 
-    def runs(self, count: int | None, *, whole_pieces: bool = False) -> Iterator[Rows]:
+    def runs(self, count: int, *, whole_pieces: bool = False) -> Iterator[Rows]:
         """What `take` gives, piece by piece."""
-        while (count is None or count > 0) and self.has_rows():
+        while count > 0 and self.has_rows():
             assert self._piece is not None
-            rows = self._piece.rows[self._used : None if count is None or whole_pieces else self._used + count]
+            rows = self._piece.rows[self._used : None if whole_pieces else self._used + count]
             self._advance(self._piece, len(rows))
             yield rows
-            count = None if count is None else count - len(rows)
+            count -= len(rows)
 
     def _advance(self, piece: Piece, count: int) -> None:
         self._used += count

@@ -15,6 +15,7 @@ from samestep_adapters.datasets.formats.leaves import Leaves
 from samestep_adapters.datasets.internals import Node, children, kind, walk
 from samestep_adapters.datasets.parts import Format1, Part
 from samestep_adapters.datasets.parts.orders import EACH_ROW_ONCE, Buffered, Interleaved, Zipped
+from samestep_adapters.datasets.parts.pieces import compact
 from samestep_adapters.datasets.parts.steps import (
     Changed,
     Concatenated,
@@ -58,7 +59,7 @@ class PartBuilder:
         self.guesses = Guesses(root, applied=format_1 is Format1.ROWS_AND_VALUES)
         self._leaves = Leaves(sum(node.num_shards for node in walk(root) if kind(node) == "leaf"), format_1)
         # A shuffle's order depends on whether it gets tables or rows, so nothing may change where one is kept.
-        self._keeps_shuffle = any(_holds(node, "shuffle") for node in _topmost_in_order(root))
+        self._keeps_shuffle = any(kind(each) == "shuffle" for top in _topmost_in_order(root) for each in walk(top))
         self.root = root if self._keeps_shuffle else simplified(root)
 
     def plan(self, root: Node) -> Part:
@@ -117,11 +118,10 @@ class PartBuilder:
             return self._plan(node.ex_iterable, needs)
         # A node that gets tables can run alone. One that gives rows must run with the nodes that batch them.
         alone = needs.tables and node.ex_iterable.iter_arrow
-        chain, child = (
-            ([self.guesses.removed_from(node)], self._plan(node.ex_iterable, _below(node, needs)))
-            if alone
-            else self._chain(node, needs)
-        )
+        if alone:
+            chain, child = [self.guesses.removed_from(node)], self._plan(node.ex_iterable, _below(node, needs))
+        else:
+            chain, child = self._chain(node, needs)
         run = functools.partial(running.run, chain, needs.tables)
         if alone and isinstance(chain[0], DeclaredCast):
             return Changed(child, chain[0].fitted)
@@ -221,10 +221,6 @@ def _topmost_in_order(node: Node) -> Iterator[Node]:
             yield from _topmost_in_order(child)
 
 
-def _holds(node: Node, wanted: str) -> bool:
-    return any(kind(each) == wanted for each in walk(node))
-
-
 def _is_seeded(generator: Any, needs: _Needs, call: str) -> bool:
     bits = getattr(generator, "bit_generator", None)
     # Without a seed, NumPy takes 128 bits from the operating system.
@@ -242,4 +238,5 @@ def _unless_it_fits(schema: Any, cast: Callable[[Rows], Rows], table: Any) -> Ro
 
 
 def _zip(node: Node, as_tables: bool, runs: list[Rows]) -> Rows:
-    return running.collect(internals.fed(node, [[rows] for rows in runs]), as_tables)
+    found = list(internals.items(internals.fed(node, [[rows] for rows in runs]), as_tables))
+    return compact(found) if as_tables else found

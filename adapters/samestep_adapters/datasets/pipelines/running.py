@@ -8,29 +8,16 @@ from typing import Any
 
 from samestep.rows import Rows
 from samestep.runtime.faults import is_damage
-from samestep_adapters.datasets.internals import (
-    FILTER_MASK,
-    Node,
-    column_change,
-    fed,
-    items,
-    kind,
-    own_event_loops,
-    with_children,
-)
+from samestep_adapters.datasets import internals
+from samestep_adapters.datasets.internals import Node, kind
 from samestep_adapters.datasets.parts.pieces import compact
 from samestep_adapters.datasets.parts.salvage import CutShort, count_good
-
-
-def collect(node: Node, as_tables: bool) -> Rows:
-    found = list(items(node, as_tables))
-    return compact(found) if as_tables else found
 
 
 def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0) -> Rows:
     """`rows` after a chain of nodes, given from the top down. Only the top one may run user code."""
     node = _over(chain, rows)
-    known = {name for each in chain[1:2] for name in getattr(each, "names", ())} - {FILTER_MASK}
+    known = {name for each in chain[1:2] for name in getattr(each, "names", ())} - {internals.FILTER_MASK}
     if kind(node) == "map" and node.remove_columns and known and known <= set(node.remove_columns):
         # `remove_columns=data.column_names` means all of them, also the keys that only these rows have.
         names = set().union(*rows) if isinstance(rows, list) else rows.column_names
@@ -39,11 +26,11 @@ def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0
         node.function = _with_offset(node.function, first_index)
     found: list[Any] = []
     try:
-        with own_event_loops(node):
-            found.extend(items(node, as_tables))
+        with internals.own_event_loops(node):
+            found.extend(internals.items(node, as_tables))
         return compact(found) if as_tables else found
     except Exception as error:
-        if not is_damage(error) or kind(node) not in ("map", "filter") or column_change(node) is not None:
+        if not is_damage(error) or kind(node) not in ("map", "filter") or internals.column_change(node) is not None:
             raise
         start, stop = _unseen(chain, rows)
         rest = run(chain, as_tables, rows[start:stop], first_index + start) if start < stop else []
@@ -51,9 +38,9 @@ def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0
 
 
 def _over(chain: Sequence[Node], rows: Rows) -> Node:
-    node = fed(chain[-1], [[rows]])
+    node = internals.fed(chain[-1], [[rows]])
     for upper in reversed(chain[:-1]):
-        node = with_children(upper, [node])
+        node = internals.with_children(upper, [node])
     return node
 
 
@@ -64,7 +51,7 @@ def _unseen(chain: Sequence[Node], rows: Rows) -> tuple[int, int]:
         return 0, 0
     given: list[Any] = []
     with contextlib.suppress(Exception):
-        given.extend(items(_over(passive, rows), False))
+        given.extend(internals.items(_over(passive, rows), False))
     batch_size = (top.batch_size if (top.batch_size or 0) > 0 else len(rows)) if top.batched else 1
     return len(given) // batch_size * batch_size, good
 
