@@ -271,12 +271,10 @@ class SamplerOrder(ForeignOrder):
         count = len if self._parts.batched else self._count
         if self._size == 1:
             return ((indices, count(indices), None) for indices in yields)
+        if self._sharded and self._sized:
+            return self._sized.follow(yields, start.samples)
         if self._sharded:
-            return (
-                self._sized.follow(yields, start.samples)
-                if self._sized
-                else self._negotiate(yields, start.batches, spare)
-            )
+            return self._negotiate(yields, start.batches, spare)
         if self._splits:
             return split(yields, self._rank, self._size)
         return deal(yields, self._rank, self._size, count, self._info.drop_last)

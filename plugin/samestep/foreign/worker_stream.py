@@ -104,10 +104,8 @@ class _ShareReader:
 
     def __init__(self, parts: LoaderParts, seeds: Seeds, size: int) -> None:
         self._data, self._seeds, self._size = parts.dataset, seeds, size
-        self._persistent, self._history = (
-            bool(parts.worker_options.get("persistent_workers")),
-            History[LocalPass](parts.dataset),
-        )
+        self._persistent = bool(parts.worker_options.get("persistent_workers"))
+        self._history = History[LocalPass](parts.dataset)
 
     def read(self, worker: StreamWorker, pass_index: int) -> Iterator[list[WorkerTurn]]:
         size, begin = self._size, partial(self._begin, worker)

@@ -49,8 +49,6 @@ def _fetching(method: Callable[[Any], Any], fetcher: Any) -> Any:
 def _around(fetcher: Any, loader: Any, batches: Iterator[Any]) -> Iterator[Any]:
     if (undo := _evaluation.get()) is not None:
         undo.enter_context(rewound(loader))
-        yield from batches
     elif getattr(fetcher, "prefetch_batches", 0) and fetcher.length is None:
-        yield from held_back(loader, batches)
-    else:
-        yield from batches
+        batches = held_back(loader, batches)
+    yield from batches
