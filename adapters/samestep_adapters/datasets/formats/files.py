@@ -4,8 +4,7 @@ import codecs
 import contextlib
 import io
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator
 from typing import IO, Any, TypeVar
 
 import pyarrow as pa
@@ -71,13 +70,6 @@ class Files(Part):
 
     def name(self, unit: int) -> str:
         return self.storage.name(unit)
-
-    def files(self) -> Sequence[tuple[str, str]]:
-        return self._files
-
-    @cached_property
-    def _files(self) -> Sequence[tuple[str, str]]:
-        return self.storage.files()
 
 
 class LineFiles(Files):

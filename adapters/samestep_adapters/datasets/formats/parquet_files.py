@@ -31,6 +31,7 @@ class ParquetFiles(Files):
     """A unit is a file. Where there are few, it is a run of row groups, which costs reading every footer at once."""
 
     label = "parquet"
+    _row_groups: Sequence[Sequence[int] | None] = ()
 
     def __init__(
         self, storage: Storage, builder: Any, features: Any, columns: list[str] | None, _: object = None
@@ -43,16 +44,19 @@ class ParquetFiles(Files):
 
     def divide(self, row_groups: Sequence[Sequence[int] | None], all_files: int | None) -> None:
         """Set the units. `row_groups` holds what `reshard()` chose in each file; without `all_files` none is split."""
-        self._units = []
+        self._units, self._row_groups = [], row_groups
         for index, groups in enumerate(row_groups):
             if groups is None and all_files and all_files < _SPLIT_BELOW_FILES:
                 self._units += [(index, run) for run in self._split(index, _MOST_UNITS // all_files)]
             else:
                 self._units.append((index, groups))
         self.units = len(self._units)
-        if any(row_groups):
-            pairs = zip(self.storage.files(), row_groups, strict=True)
-            self._files = [(f"{name} {list(groups or ())}", size) for (name, size), groups in pairs]
+
+    def files(self) -> Sequence[tuple[str, str]]:
+        if not any(self._row_groups):
+            return super().files()
+        pairs = zip(super().files(), self._row_groups, strict=True)
+        return [(f"{name} {list(groups or ())}", size) for (name, size), groups in pairs]
 
     def file_of(self, unit: int) -> int:
         return self._units[unit][0]

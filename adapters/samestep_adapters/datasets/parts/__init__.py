@@ -48,7 +48,7 @@ class Part(ABC):
         return self.name(unit), row
 
     def files(self) -> Sequence[tuple[str, str]]:
-        return ()
+        return self.storage.files() if self.storage else ()
 
     def walk(self) -> Iterator["Part"]:
         """This part, then all beneath it."""

@@ -171,9 +171,6 @@ class Replayed(Part):
     children: Sequence[Part] = ()
     storage: Storage | None = None
 
-    def files(self) -> Sequence[tuple[str, str]]:
-        return self.storage.files() if self.storage else ()
-
     def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         return cut(lambda inner: counted(self._runs(unit, size, seed), inner), mark, size)
 
