@@ -13,6 +13,8 @@ _MARK = "declared_by_cast"
 
 def install(module: Any) -> None:
     """Wrap `cast` and `cast_column` of `datasets.IterableDataset`. Their results stay equal to the stock ones."""
+    if not hasattr(getattr(module, "IterableDataset", None), "cast_column"):
+        return  # A project may have a package of its own by this name.
     patch_function(module.IterableDataset, "cast", _cast)
     patch_function(module.IterableDataset, "cast_column", _cast_column)
 

@@ -143,7 +143,7 @@ def test_a_checkpoint_resumes_on_other_ranks_but_not_with_other_settings(cli, tm
 
 
 def test_changed_rows_are_found_also_in_a_source_that_the_first_step_does_not_use(cli, tmp_path):
-    rows = [{"number": number, "labels": 0} for number in range(100, 140)]
+    rows = [{"number": number, "labels": 0} for number in range(100, 300)]
     section = numbers(tmp_path, repeat=True, shuffle_buffer=100)
     section["data"] |= {"rare": write_rows(tmp_path / "rare.jsonl", rows) | {"weight": 0.03}}
     section["data"] |= {"later": section["data"]["numbers"] | {"weight": {0: 0, 10**6: 1}}}
@@ -152,7 +152,8 @@ def test_changed_rows_are_found_also_in_a_source_that_the_first_step_does_not_us
     assert max(steps[step + 1]) < 100
     words = "check", deepspeed_config(section), "--ranks", 2, "--checkpoint", states[step]
     assert "take nothing from later," in cli.text(*words)
-    write_rows(tmp_path / "rare.jsonl", [row | {"labels": 1} for row in rows])  # The size stays the same.
+    # The size stays the same, and so does the middle of the file, of which the state has a digest.
+    write_rows(tmp_path / "rare.jsonl", [rows[0] | {"labels": 1}, *rows[1:]])
     assert "rare.jsonl are not those that the state was saved with" in cli.error(*words)
     status, out, _ = cli(*words, "--json")
     assert status == 1 and "digest" in json.loads(out)["error"]

@@ -29,7 +29,7 @@ def test_a_plan_has_each_position_once_and_pads_only_from_the_last_step(start, c
     assert list(chain.from_iterable(real[place] for place in sorted(real))) == list(range(start, start + count))
     assert len(plan.counts) % sizes.grad_accum_steps == 0
     assert all(start + count - count % sizes.step <= position < start + count for position in padding)
-    assert sum(each.samples for each in plan.micro_steps()) == count
+    assert sum(each.samples for each in plan.micro_steps(0)) == count
 
 
 def deal_backwards_and_unevenly(start, end, sizes):
@@ -57,7 +57,7 @@ def test_both_feeds_follow_another_way_to_deal_also_across_a_resume_inside_a_ste
         batches, state = [], None
         for count in (3, 5):
             loader = job.loader(data, topology, repeat=True, **options)
-            loader._use(loader.settings.model_copy(update={"deal": deal_backwards_and_unevenly}))
+            loader.change_settings(deal=deal_backwards_and_unevenly)
             if state:
                 loader.load_state_dict(state)
             batches += map(samples_of, islice(loader, count))
@@ -70,6 +70,15 @@ def test_both_feeds_follow_another_way_to_deal_also_across_a_resume_inside_a_ste
     order = Job().run(data, 48, repeat=True, **options)[0]
     expected = [sample for step in range(4) for sample in reversed(order[12 * step : 12 * step + 12])]
     assert [sample for pair in zip(first, second, strict=True) for sample in chain(*pair)] == expected
+
+
+def test_gather_follows_another_way_to_deal():
+    def evaluate(topology):
+        loader = Loader(range(12), 3, shuffle=False, drop_last=False, topology=topology)
+        loader.change_settings(deal=deal_backwards_and_unevenly)
+        return [loader.gather(batch).tolist() for batch in loader]
+
+    assert run_threads(2, evaluate) == [[[5, 4, 3, 2, 1, 0], [11, 10, 9, 8, 7, 6]]] * 2
 
 
 @pytest.mark.parametrize("data", [list(range(10)), Files([10])], ids=["indexed", "stream"])

@@ -11,7 +11,7 @@ from samestep.imports import patch_function
 def install(module: Any) -> None:
     """Wrapping `prepare` alone would miss a call whose own arguments are the first to import samestep."""
     for name in PREPARING:
-        if hasattr(module.Accelerator, name):
+        if hasattr(getattr(module, "Accelerator", None), name):
             patch_function(module.Accelerator, name, _tie_and_call)
 
 

@@ -99,7 +99,7 @@ class IndexedFeed(Feed):
             plan = settings.deal(step.start, end, step.sizes).after(step.done)
             indices = settings.skips.indices(plan.of_ranks(slice(step.rank, step.rank + 1)))
             rows = self._rows_at(indices)
-            micro_steps += plan.micro_steps()
+            micro_steps += plan.micro_steps(step.rank)
             yield from ((indices[batch], rows[batch]) for batch in plan.batches(step.rank))
             step = step._replace(start=end, done=0)
 

@@ -289,10 +289,12 @@ class Prepared(BaseLoader):
         self._stop()
         self._order.stream_workers, self._order.reseeds_stream = state.stream_workers, state.reseeds_stream
         steps = self.grad_accum_steps
-        width = (self._order.batch_size or 0) * self.topology.size * steps
+        step = state.step
+        if step is None:  # Where the passes' length is unknown too, the count starts with the current pass.
+            step = (place.pass_index * (self._order.batches_left(OrderPlace()) or 0) + place.batches) // steps
         self._clock = Clock(
             state.position,
-            step=state.step if state.step is not None else width and state.position // width,
+            step=step,
             handed=0 if change else state.batches_in_step % steps,
             epoch=state.epoch,
             epoch_batches=place.batches - place.batches % steps if change else state.batches_in_epoch,

@@ -41,7 +41,8 @@ class PreparedStream(Loader):
             pin_memory=parts.pin_memory,
             **options,
         )
-        self._settings = self._settings.model_copy(update={"applies_masks": False, "deal": deal_with_short_tail})
+        self.change_settings(applies_masks=False, deal=deal_with_short_tail)
+        self.collates_rows = parts.batched
         self._parts, self._batch_size = parts, info.batch_size
         self._samples_per_row = 1 if parts.batched else info.batch_size
         self.configure()
@@ -67,8 +68,7 @@ class PreparedStream(Loader):
         super().seek(rows)
 
     def gather(self, values: Any) -> Any:
-        is_padded = self._parts.batched and self.topology.size > 1
-        return super().gather(values) if is_padded else BaseLoader.gather(self, values)
+        return super().gather(values) if self._parts.batched else BaseLoader.gather(self, values)
 
     def close(self) -> None:
         super().close()

@@ -17,7 +17,9 @@ _evaluation: ContextVar[ExitStack | None] = ContextVar("evaluation", default=Non
 
 
 def install(pytorch: Any) -> None:
-    loops = pytorch.loops
+    loops: Any = getattr(pytorch, "loops", None)
+    if not hasattr(loops, "fetchers"):
+        return  # Lightning 1 is laid out otherwise. Importing it must still work.
     for name in ("__iter__", "__next__"):
         _wrap(loops.fetchers._DataFetcher, name, _fetching)
     for name in ("run", "increment_progress_to_evaluation_end"):

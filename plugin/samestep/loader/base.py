@@ -54,6 +54,8 @@ class BaseLoader(ABC):
 
     joins_passes = False
     """True if, with `repeat`, the next pass fills up a pass's last batch, so that none is ever short or padded."""
+    collates_rows = False
+    """True if samestep makes the batches from single rows, so that a hook may give it another `collate_fn`."""
     samples_per_pass: int | None = None
     """None unless samestep owns the order of indexed data."""
     device: torch.device | None = None
@@ -145,10 +147,10 @@ class BaseLoader(ABC):
     def collate_fn(self) -> Callable[[list[Any]], Any] | None:
         return self._settings.collate_fn
 
-    def change_settings(self, *, repeat: bool | None = None, collate_fn: Any = ...) -> None:
+    def change_settings(self, **changes: Any) -> None:
         """For hooks: go on from here with settings that are derived from the present ones."""
-        changes = {"repeat": self.repeat if repeat is None else repeat}
-        changes |= {} if collate_fn is ... else {"collate_fn": collate_fn}
+        if fixed := changes.keys() - {"repeat", "collate_fn", "applies_masks", "deal"}:
+            raise ConfigError(f"{sorted(fixed)} cannot be changed on a loader. Build a new one.")
         self._interrupt()
         self._use(Settings.of({name: getattr(self._settings, name) for name in Settings.model_fields} | changes))
 

@@ -33,7 +33,7 @@ class Loader(BaseLoader):
     those of the config. The order settings are `seed`, `shuffle`, `lanes`, `shuffle_buffer`, `pack` and `skip`.
     """
 
-    joins_passes = True
+    joins_passes = collates_rows = True
 
     @takes(LoaderOptions)
     def __init__(
@@ -46,7 +46,7 @@ class Loader(BaseLoader):
         topology: Topology | None = None,
         **options: Any,
     ) -> None:
-        given = LoaderOptions.from_code(options)
+        given = LoaderOptions.from_code(options | {"pin_memory": bool(options.get("pin_memory"))})
         self.micro_batch_size = whole_number("micro_batch_size", micro_batch_size)
         self._data = data if isinstance(data, Mix) else open_data(data)
         derived = {
@@ -118,7 +118,7 @@ class Loader(BaseLoader):
 
     def gather(self, values: Any) -> Any:
         if not self.drop_last:
-            require_entries(values, self.micro_batch_size)
+            require_entries(values, self._clock.latest.own or self.micro_batch_size)
         return super().gather(values)
 
     def stats(self) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Step plans: which samples go to which micro-batch of which rank, and which of them are padding."""
 
 from collections.abc import Callable
+from itertools import repeat
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -30,6 +31,8 @@ class MicroStep(NamedTuple):
     """Over all ranks, without padding."""
     real: tuple[int | None, ...] | None = None
     """If there is padding: how many leading samples of each rank's batch are real, or None for all of them."""
+    own: int | None = None
+    """The samples in this rank's batch, with padding. None where it is not known."""
 
 
 class StepPlan(NamedTuple):
@@ -57,8 +60,8 @@ class StepPlan(NamedTuple):
         offsets = offsets_of(self.counts[:, rank]).tolist()
         return list(map(slice, offsets, offsets[1:]))
 
-    def micro_steps(self) -> list[MicroStep]:
-        steps = list(map(MicroStep, self.real.sum(axis=1).tolist()))
+    def micro_steps(self, rank: int) -> list[MicroStep]:
+        steps = list(map(MicroStep, self.real.sum(axis=1).tolist(), repeat(None), self.counts[:, rank].tolist()))
         for padded in np.flatnonzero((self.real < self.counts).any(axis=1)).tolist():
             steps[padded] = steps[padded]._replace(real=tuple(self.real[padded].tolist()))
         return steps

@@ -7,7 +7,6 @@ from samestep.config.model import Config
 from samestep.errors import ConfigError
 from samestep.hooks.accelerator.gathering import announce, mend_gathering
 from samestep.loader.base import BaseLoader
-from samestep.loader.loader import Loader
 from samestep.order.keys import key
 from samestep.order.mixing import Mix
 from samestep.rows.collate import collate
@@ -19,9 +18,9 @@ from samestep.transforms.tokenizing import IDS, tokenize
 
 def for_evaluation(config: Config, data: Any) -> tuple[Config, Any]:
     """The options for one pass in the data's own order, and the data, tokenized if it needs the config's tokenizer."""
-    if isinstance(data, Mix) or (isinstance(data, BaseLoader) and not isinstance(data, Loader)):
+    if isinstance(data, Mix) or (isinstance(data, BaseLoader) and not data.collates_rows):
         raise ConfigError("Evaluation takes a data set, a stream or a samestep.Loader that ends, so no mix or sampler.")
-    if isinstance(data, Loader):
+    if isinstance(data, BaseLoader):
         return Config(), data
     if config.tokenizer and not isinstance(data, Stream) and IDS not in (columns := _columns(data)):
         names = [source.text_column for source in (config.data or {}).values()]
@@ -44,12 +43,12 @@ class Evaluation:
     batches of one size. So the rows after the last whole batch come alone, to all ranks, and are counted once.
     """
 
-    def __init__(self, accelerator: Any, loader: Loader, dataset: Any) -> None:
+    def __init__(self, accelerator: Any, loader: BaseLoader, dataset: Any) -> None:
         if loader.repeat or loader.drop_last:
             raise ConfigError("Evaluation needs a loader that ends with its last row: drop_last=False and no repeat.")
         mend_gathering(accelerator)
         self._accelerator, self.loader, self.dataset = accelerator, loader, dataset
-        self.batch_size = loader.micro_batch_size
+        self.batch_size = loader.batch_layout().batch_size
 
     def __bool__(self) -> bool:
         return True

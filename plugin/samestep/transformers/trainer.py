@@ -20,7 +20,6 @@ from samestep.hooks.accelerator.mesh import follow_mesh, topology_of
 from samestep.hooks.borders import keep_borders, pretrained_models, requires_borders
 from samestep.hooks.framework import Launch
 from samestep.loader.base import BaseLoader
-from samestep.loader.loader import Loader
 from samestep.order.mixing import Mix
 from samestep.rows.borders import KeepsPositions
 from samestep.rows.collate import AfterCollate
@@ -233,7 +232,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(dataloader, Loader):
+        if isinstance(dataloader, BaseLoader) and dataloader.collates_rows:
             follow_mesh(self.accelerator, dataloader, self.get_tp_size())
             dataloader.configure(micro_batch_size=self.args.eval_batch_size, grad_accum_steps=1)
             dataloader = Evaluation(self.accelerator, dataloader, None)

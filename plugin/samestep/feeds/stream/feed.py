@@ -236,7 +236,7 @@ class StreamFeed(Feed):
 
 def _cut(shelf: Shelf, plan: StepPlan, rank: int, settings: Settings) -> Generator[tuple[MicroStep, Any], None, None]:
     indices = settings.skips.indices(plan.of_ranks(slice(rank, rank + 1)))
-    for micro_step, each in zip(plan.micro_steps(), plan.batches(rank), strict=True):
+    for micro_step, each in zip(plan.micro_steps(rank), plan.batches(rank), strict=True):
         slots = each.start, each.stop
         batch = finish(settings, int(indices[each.start]), partial(shelf.batch, *slots), partial(shelf.rows, *slots))
         yield micro_step, pin(batch) if settings.pin_memory else batch
