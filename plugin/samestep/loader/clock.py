@@ -30,13 +30,11 @@ class Clock(NamedTuple):
 
     def after_batch(self, micro_step: MicroStep, width: int, grad_accum_steps: int) -> "Clock":
         """The clock after one more batch on every rank, which counts as `width` in `handed`."""
-        moved = self._replace(
-            position=self.position + micro_step.samples,
-            handed=self.handed + width,
-            epoch_batches=self.epoch_batches + 1,
-            latest=micro_step,
-        )
-        return moved.after_step() if moved.handed == width * grad_accum_steps else moved
+        position, handed = self.position + micro_step.samples, self.handed + width
+        ends_step = handed == width * grad_accum_steps
+        step = (self.step + 1, position, 0) if ends_step else (self.step, self.step_start, handed)
+        epoch = self.epoch, self.epoch_start, self.epoch_batches + 1
+        return Clock(position, *step, *epoch, self.next_epoch, micro_step, self.runs, self.place)
 
     def after_step(self) -> "Clock":
         return self._replace(step=self.step + 1, step_start=self.position, handed=0)

@@ -240,9 +240,11 @@ class Loader(BaseLoader):
         try:
             self._feed.start(self._agreement(), clock.step_start)
             self._clock = clock._replace(epoch=max(clock.epoch, int(self.fractional_epoch)))
+            last = known_for = None
             while not self.ends_epoch:
                 clock, sizes = self._clock, self._sizes
-                last = None if self.repeat else self._last_step(clock.step_start)
+                if not self.repeat and (last is None or sizes != known_for):
+                    last, known_for = self._last_step(clock.step_start), sizes
                 if last and last.start < clock.step_start:
                     self._clock = clock.in_epoch(clock.epoch + 1)
                     return

@@ -16,6 +16,12 @@ from samestep.errors import DataError
 T = TypeVar("T")
 
 _BAR_AFTER_SECONDS = 2.0
+_SIGNAL = signal.SIGURG
+"""Processes ignore it by default, so a late one does no harm. SIGALRM is often taken by user code."""
+_watching: "list[Watchdog]" = []
+"""The watchdogs whose calls are under way, from the outside in."""
+_handlers: list[Any] = []
+"""For each open watchdog, the signal's handler from before it. The first is the script's own."""
 _listener: ContextVar[Callable[[], None]] = ContextVar("listener", default=lambda: None)
 
 
@@ -82,9 +88,6 @@ class Watchdog:
     It uses a signal, which Python delivers only to the main thread. On other threads a call has no time limit.
     """
 
-    # Processes ignore this signal by default, so a late one does no harm. SIGALRM is often taken by user code.
-    _SIGNAL = signal.SIGURG
-
     def __init__(self, timeout: float) -> None:
         self._timeout, self._deadline = timeout, math.inf
         self._closed = threading.Event()
@@ -95,6 +98,7 @@ class Watchdog:
         if threading.current_thread() is not threading.main_thread():
             return function()
         if self._thread is None:
+            _handlers.append(signal.signal(_SIGNAL, _interrupt_if_stalled))
             self._thread = threading.Thread(target=self._watch, daemon=True)
             self._thread.start()
         outer = _listener.get()
@@ -104,23 +108,33 @@ class Watchdog:
             outer()
             self._deadline = time.monotonic() + self._timeout
 
-        previous = signal.signal(self._SIGNAL, self._interrupt)
+        depth = len(_watching)
         try:
+            _watching.append(self)
             self._deadline = time.monotonic() + self._timeout
             return listening(listener, function)
         finally:
             self._deadline = math.inf
-            signal.signal(self._SIGNAL, previous or signal.SIG_DFL)
+            del _watching[depth:]
 
     def close(self) -> None:
+        if self._thread and not self._closed.is_set():
+            previous = _handlers.pop()
+            if threading.current_thread() is threading.main_thread():
+                signal.signal(_SIGNAL, previous or signal.SIG_DFL)
         self._closed.set()
 
     def _watch(self) -> None:
         while not self._closed.wait(min(self._timeout / 10, 1.0)):
             if time.monotonic() > self._deadline:
-                signal.pthread_kill(threading.main_thread().ident or 0, self._SIGNAL)
+                signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)
 
-    def _interrupt(self, *_: Any) -> None:
+    def check(self) -> None:
         if (now := time.monotonic()) > self._deadline:
             self._deadline = now + self._timeout  # The reading code gets time to clean up.
             raise Stalled
+
+
+def _interrupt_if_stalled(*_: Any) -> None:
+    if _watching:
+        _watching[-1].check()
