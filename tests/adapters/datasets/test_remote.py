@@ -108,9 +108,9 @@ def test_three_ranks_fetch_each_byte_about_once(server, tmp_path, suffix, shape)
     assert 0.95 * size <= sum(server.sent) <= 1.1 * size + samples_for_types
 
 
-@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
-def test_a_state_resumes_after_a_move_to_a_bucket_whatever_lies_late_in_a_file(server, tmp_path, suffix):
-    rows = [{"id": number, "answer": "yes" if number == 1500 else number} for number in range(2000)]
+@pytest.mark.parametrize(("suffix", "width"), [("csv", 1), ("csv", 1600), ("jsonl", 1)])
+def test_a_state_resumes_after_a_move_to_a_bucket_whatever_lies_late_in_a_file(server, tmp_path, suffix, width):
+    rows = [{"id": n, "answer": "yes" if n == 1500 else n, "text": "w" * width} for n in range(2000)]
     rows[1500] |= {"rare": 1} if suffix == "jsonl" else {}
     key = f"{tmp_path.name}/a.{suffix}"
     server.client.put_object(Bucket="bucket", Key=key, Body=write(tmp_path / f"a.{suffix}", rows).read_bytes())

@@ -256,18 +256,39 @@ def test_csv_text_stays_as_written_and_numbers_are_numbers(tmp_path, source, sep
 
 
 @both_ways
-def test_one_text_cell_makes_a_csv_column_text_or_is_refused_beyond_the_sample(tmp_path, monkeypatch, source):
+def test_one_text_cell_makes_a_csv_column_text_or_alone_stays_text_beyond_the_sample(tmp_path, monkeypatch, source):
     cells = [["1.50", "007"] if number == 1 else ["1"] for number in range(17)]
     for number, column in enumerate(cells):
         write(tmp_path / f"{number:02}.csv", [{"n": each, "big": 2**64 if number == 1 else 1} for each in column])
     written = [each for column in cells for each in column]
     assert [row["n"] for row in loaded(source(tmp_path, "csv"))] == written
     monkeypatch.setattr(csv_files, "SAMPLE_BYTES", 0)
-    with pytest.raises(DataError, match=r"01\.csv: Its column 'n' holds the text '007', but was taken for numbers"):
-        loaded(source(tmp_path, "csv"))
+    assert repr([row["n"] for row in loaded(source(tmp_path, "csv"))]) == repr([1, 1.5, "007", *[1] * 15])
     assert [row["n"] for row in loaded(source(tmp_path, "csv", features=Features(n=Value("string"))))] == written
     assert [row["n"] for row in loaded(source(tmp_path, "csv", na_values=["007"]))][:3] == [1, 1.5, None]
     assert [row["big"] for row in loaded(load(tmp_path, "csv").select_columns("big"))][:2] == [1, 2**64]
+
+
+@both_ways
+def test_text_far_down_a_csv_column_of_numbers_stops_nothing_unless_numbers_are_declared(tmp_path, source):
+    rows = [{"text": "w" * 500, "code": number, "ok": True} for number in range(5000)]
+    for row, text in zip(rows[4700::100], ["N1 9GU", "007", "n/a yet"], strict=True):
+        row.update(code=text, ok=text)
+    assert write(tmp_path / "a.csv", rows).stat().st_size > files.SAMPLE_BYTES
+    data = source(tmp_path, "csv")
+    for size in 7, 4096:
+        assert repr(read_all(data, size)) == repr(rows)
+    assert [code for batch in Loader(data, 100, shuffle=False) for code in batch["code"]] == [r["code"] for r in rows]
+    assert len(loaded(tokenize(data, GPT2))) == len(rows)
+    with pytest.raises(DataError, match="'code' does not fit the declared type"):
+        loaded(source(tmp_path, "csv", features=Features(code=Value("int64"))))
+
+
+def test_a_batched_map_under_numpy_gets_mixed_and_uneven_values_as_they_are(tmp_path):
+    rows = [{"answer": [1, "a", "7"][n % 3], "chat": [{"role": "user"}, {"tool": "x"}][: n % 2 + 1]} for n in range(6)]
+    write(tmp_path / "a.jsonl", rows)
+    found = loaded(load(tmp_path, "jsonl").with_format("numpy").map(dict, batched=True))
+    assert [{"answer": row["answer"], "chat": list(row["chat"])} for row in found] == rows
 
 
 JOINS = [

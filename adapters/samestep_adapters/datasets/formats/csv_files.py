@@ -28,7 +28,7 @@ _SHAPE = "If the header comes later, pass `skiprows`; otherwise check `sep` and 
 
 
 class CsvFiles(LineFiles):
-    """A column holds numbers or booleans if all of its sampled cells do. Text beyond the sample is then an error."""
+    """A column holds numbers or booleans if all of its sampled cells do. Text beyond the sample stays text."""
 
     label = "csv"
     values_changed_since_format_1 = True
@@ -175,10 +175,7 @@ class CsvFiles(LineFiles):
     def _read(self, reader: Cells, name: str, cells: list[str]) -> pa.Array:
         kind = self.schema.field(name).type if name in self.schema.names else pa.string()
         if not self.declared and kind in (pa.string(), pa.bool_(), pa.int64(), pa.float64()):
-            values = reader.read(cells, kind)
-            if kind != pa.string() and values.type != kind and not self.has_format_1_values:
-                _refuse_text(name, values.to_pylist(), "booleans" if kind == pa.bool_() else "numbers")
-            return values
+            return reader.read(cells, kind)
         has_word_label = not reader.missing.isdisjoint(getattr(self.features[name], "names", ()))
         if has_word_label or pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_decimal(kind):
             return reader.read(cells, pa.string())
@@ -202,16 +199,6 @@ class CsvFiles(LineFiles):
         return {
             name: [cell for row, cell in enumerate(cells) if row not in unwanted] for name, cells in columns.items()
         }
-
-
-def _refuse_text(name: str, values: list[Any], taken_for: str) -> None:
-    """If the column is text, the cells before this one were converted by mistake: "1.50" gave 1.5, and "NA" None."""
-    if text := next((value for value in values if isinstance(value, str)), None):
-        raise DataError(
-            f"Its column {name!r} holds the text {text!r:.80}, but was taken for {taken_for}, as it has only those at "
-            "the starts of the files. Declare its type in `features`, or name that text in `na_values` if it stands "
-            "for no value, or keep only the columns that you need (`columns` in a config, or select_columns)."
-        )
 
 
 class _Lines(io.TextIOBase):

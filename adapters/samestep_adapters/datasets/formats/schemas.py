@@ -1,9 +1,11 @@
 """Brings a table to the stream's columns. Only a type that the user declared may change a value."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
+from types import NoneType
 from typing import Any
 
 import pyarrow as pa
@@ -21,6 +23,8 @@ from samestep.rows.tables import kind_of
 CAST_ERRORS = (TypeError, ValueError, NotImplementedError, OverflowError)
 _UNTYPED_MEMBERS = ("json", "jsn", "json.gz", "mp", "msg", "msgpack", "cbor")
 _GUESSED_FROM_TEXT = ("null", "bool", "int64", "uint64", "float64", "string", "large_string", "timestamp[s]")
+_as_json = partial(json.dumps, ensure_ascii=False)
+_unless_json = partial(json_encode_field, json_field_path=[])
 REMEDY = "Make the files agree, or declare `features`, or keep only the columns that you need (`columns` in a config)."
 
 
@@ -107,14 +111,16 @@ def cast(table: pa.Table, schema: pa.Schema) -> pa.Table:
     return pa.Table.from_arrays(columns, schema=schema)
 
 
-def cast_where_possible(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Casts each of the schema's columns that fits its type, as format 1 did. No other value becomes text."""
+def cast_where_possible(table: pa.Table, schema: pa.Schema, *, to_json: bool = False) -> pa.Table:
+    """Casts each of the schema's columns that fits its type, as format 1 did. Only `to_json` makes values text."""
     for field in schema:
-        if (place := table.schema.get_field_index(field.name)) >= 0 and "arrow.json" not in str(field.type):
+        if (place := table.schema.get_field_index(field.name)) >= 0 and (
+            to_json or "arrow.json" not in str(field.type)
+        ):
             column = table.column(place)
             with suppress(*CAST_ERRORS):
                 if column.null_count == len(column) or kind_of(field.type) not in (None, "text", ["text"]):
-                    column = _cast_any(column, field, schema)
+                    column = _cast_any(column, field, schema, _as_json)
             if column.type == field.type:
                 table = table.set_column(place, field, column)
     return table
@@ -124,7 +130,7 @@ def for_format(table: pa.Table, *, is_table: bool) -> pa.Table:
     """Prepares columns of objects for `with_format`, which needs one type for each. JSON text is the last resort."""
     for place, field in enumerate(table.schema):
         if is_objects(field):
-            column = as_numbers(table.column(place))
+            column = _as_unsigned(as_numbers(table.column(place)))
             if is_table and is_objects(column):
                 try:
                     column = pa.array(values := column.to_pylist())
@@ -132,6 +138,14 @@ def for_format(table: pa.Table, *, is_table: bool) -> pa.Table:
                     column = pa.array([None if value is None else json.dumps(value, default=str) for value in values])
             table = table.set_column(place, field.with_type(column.type), column)
     return table
+
+
+def _as_unsigned(column: Any) -> Any:
+    """Integers that are too large for int64, such as hashes, in uint64 if that holds them."""
+    if is_objects(column) and set(map(type, values := column.to_pylist())) - {NoneType} == {int}:
+        with suppress(*CAST_ERRORS):
+            return pa.array(values, pa.uint64())
+    return column
 
 
 def _cast(column: Any, field: pa.Field, schema: pa.Schema) -> Any:
@@ -142,11 +156,11 @@ def _cast(column: Any, field: pa.Field, schema: pa.Schema) -> Any:
     return table_cast(pa.table({field.name: column}), pa.schema([field], schema.metadata))[field.name]
 
 
-def _cast_any(column: Any, field: pa.Field, schema: pa.Schema) -> Any:
+def _cast_any(column: Any, field: pa.Field, schema: pa.Schema, encode: Callable[[Any], Any] = _unless_json) -> Any:
     if column.type == field.type or not (is_objects(column) or "arrow.json" in str(field.type)):
         with suppress(*CAST_ERRORS):
             return _cast(column, field, schema)
-    values = [_prepared(value, field.type) for value in column.to_pylist()]
+    values = [_prepared(value, field.type, encode) for value in column.to_pylist()]
     try:
         column = pa.array(values)
     except (OverflowError, pa.ArrowInvalid):
@@ -156,20 +170,20 @@ def _cast_any(column: Any, field: pa.Field, schema: pa.Schema) -> Any:
     return _cast(column, field, schema)
 
 
-def _prepared(value: Any, kind: pa.DataType) -> Any:
+def _prepared(value: Any, kind: pa.DataType, encode: Callable[[Any], Any]) -> Any:
     """A Python value in a form that Arrow can cast to a declared type."""
     if value is None or (value != value and not pa.types.is_floating(kind)):  # pandas writes NaN for a missing value.
         return None
     if kind == pa.json_():
-        return json_encode_field(value, [])
+        return encode(value)
     if isinstance(value, dict) and pa.types.is_struct(kind):
-        return {field.name: _prepared(value.get(field.name), field.type) for field in kind}
+        return {field.name: _prepared(value.get(field.name), field.type, encode) for field in kind}
     if isinstance(value, list) and is_list(kind):
-        return [_prepared(item, kind.value_type) for item in value]
+        return [_prepared(item, kind.value_type, encode) for item in value]
     if isinstance(value, str) and pa.types.is_timestamp(kind):
         return datetime.fromisoformat(value)
     if isinstance(value, int | float | dict | list) and (pa.types.is_string(kind) or pa.types.is_large_string(kind)):
-        return json.dumps(value, ensure_ascii=False)
+        return _as_json(value)
     return float(value) if isinstance(value, int) and pa.types.is_floating(kind) else value
 
 

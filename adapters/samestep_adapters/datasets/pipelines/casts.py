@@ -7,7 +7,9 @@ from typing import Any
 import pyarrow as pa
 from datasets import Features
 from datasets.features.features import require_decoding
+from datasets.formatting import get_formatter
 
+from samestep.rows.objects import is_objects
 from samestep.rows.tables import as_list
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.schemas import CAST_ERRORS, cast, cast_where_possible, for_format
@@ -60,15 +62,28 @@ class DeclaredCast(internals.OwnCast):
     def __iter__(self) -> Iterator[tuple[Any, Any]]:
         if self.ex_iterable.iter_arrow and not (self._format or self._decodes):
             return ((key, row) for key, table in self.ex_iterable.iter_arrow() for row in as_list(self.fitted(table)))
+        if self.ex_iterable.iter_arrow and self._format and not self.formatting.is_table:
+            return self._as_tensors()
         missing = {} if self.ex_iterable.is_typed else dict.fromkeys(self.names)
         return ((key, missing | row) for key, row in super().__iter__())
+
+    def _as_tensors(self) -> Iterator[tuple[Any, Any]]:
+        """Objects are formatted one by one. NumPy would turn 1 beside "a" into text, and refuse uneven lists."""
+        features = None if self.ex_iterable.is_typed else self.features
+        formatter = get_formatter(self._format, features=features, token_per_repo_id=self.token_per_repo_id)
+        for key, table in self._iter_arrow():
+            names, uneven = table.column_names, [field.name for field in table.schema if is_objects(field)]
+            batch = formatter.format_batch(table.drop_columns(uneven))
+            batch |= {name: map(formatter.recursive_tensorize, table[name].to_pylist()) for name in uneven}
+            for values in zip(*(batch[name] for name in names), strict=True):
+                yield key, dict(zip(names, values, strict=True))
 
     def fitted(self, table: pa.Table) -> pa.Table:
         for name in self.names:
             if table.schema.get_field_index(name) < 0:
                 table = table.append_column(name, pa.nulls(len(table)))
         if self.features.where_possible:
-            table = cast_where_possible(table, Features(self.features.where_possible).arrow_schema)
+            table = cast_where_possible(table, Features(self.features.where_possible).arrow_schema, to_json=True)
         if self._schema:
             typed = cast(table, self._schema)
             for field, column in zip(typed.schema, typed.columns, strict=True):

@@ -28,6 +28,9 @@ class Guesses:
     def __init__(self, root: Node, *, applied: bool) -> None:
         """`applied` asks for the casts to the guesses that format 1 made."""
         self._applied = applied
+        # Format 1 held uneven values as JSON text, which shows only in a function under `with_format`.
+        formats = (node.formatting.format_type for node in walk(root) if kind(node) == "format" and node.formatting)
+        self._holds_json = applied and any(formats)
         # Joining data sets makes `datasets` guess the types of an input that has none, such as CSV or a map's result.
         # No node keeps that guess, so it is made again. If a shuffle has split the input, from its first file.
         self._at_joins: dict[tuple[int, int], Any] = {}
@@ -48,8 +51,9 @@ class Guesses:
         guessed = {
             name: each for name, each in (features or {}).items() if (name, each) in guesses and not is_cast(each)
         }
-        kept = Declared({name: each for name, each in (features or {}).items() if name not in guessed})
-        kept.where_possible = {
+        as_json = {name: each for name, each in guessed.items() if self._holds_json and require_decoding(each)}
+        kept = Declared({name: each for name, each in (features or {}).items() if name not in guessed} | as_json)
+        kept.where_possible = as_json | {
             name: each for name, each in guessed.items() if self._applied and not require_decoding(each)
         }
         return kept
