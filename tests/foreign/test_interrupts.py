@@ -2,10 +2,8 @@
 
 import copy
 import pickle
-import random
 import threading
 from contextlib import suppress
-from itertools import islice
 
 import pytest
 import torch.distributed as dist
@@ -17,6 +15,7 @@ from tests.foreign.helpers import TokenBudget, generator_states, over, plain, ta
 from tests.foreign.test_resume import Restless, seeded
 from tests.support.epochs import across_epochs
 from tests.support.faults import Holed, at_call, interrupt, picky, train
+from tests.support.interrupts import count_harmless_interrupts, count_sound_saves
 from tests.support.ranks import run_processes, run_threads
 
 STREAMS = {
@@ -38,37 +37,12 @@ def endless(loader):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_loop_that_goes_on_after_an_interrupt_gets_the_same_batches(name):
-    expected, draw, interrupts = list(islice(endless(LOADERS[name]()), 20)), random.Random(0), 0
-    for _ in range(40):
-        loader, got = LOADERS[name](), []
-        while len(got) < len(expected):
-            try:
-                with at_call(draw.randrange(1, 2500), interrupt):
-                    for each in islice(endless(loader), len(expected) - len(got)):
-                        got.append(each)
-            except KeyboardInterrupt:
-                interrupts += 1
-        assert got == expected
-    assert interrupts > 10
+    assert count_harmless_interrupts(LOADERS[name], endless, length=20, runs=40, calls=2500) > 10
 
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_state_saved_in_a_signal_handler_goes_on_with_the_batch_that_was_being_made(name):
-    expected, draw, saves = list(islice(endless(LOADERS[name]()), 30)), random.Random(1), []
-
-    def run():
-        loader, got = LOADERS[name](), []
-        with at_call(draw.randrange(1, 1200), lambda: saves.append((len(got), loader.state_dict()))):
-            for each in islice(endless(loader), 20):
-                got.append(each)
-        return got
-
-    assert all(run() == expected[:20] for _ in range(40))
-    assert len(saves) > 10
-    for done, state in saves:
-        resumed = LOADERS[name]()
-        resumed.load_state_dict(state)
-        assert list(islice(endless(resumed), 10)) == expected[done : done + 10]
+    assert count_sound_saves(LOADERS[name], endless, length=20, runs=40, calls=1200) > 10
 
 
 @pytest.mark.parametrize("sampler_splits", [False, True])

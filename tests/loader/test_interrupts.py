@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -13,7 +12,7 @@ import torch
 from samestep import DataError, Loader, Pack, SamestepError, StateError, mix
 from tests.support.data import Files, NoisyRows, document, samples_of
 from tests.support.epochs import across_epochs
-from tests.support.faults import at_call, interrupt
+from tests.support.interrupts import count_harmless_interrupts, count_sound_saves
 
 ROWS = [document(n) for n in range(37)]
 
@@ -44,37 +43,12 @@ def endless(loader):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_loop_that_goes_on_after_an_interrupt_gets_the_same_batches(name):
-    expected, draw, interrupts = list(islice(endless(LOADERS[name]()), 30)), random.Random(0), 0
-    for _ in range(20):
-        loader, got = LOADERS[name](), []
-        while len(got) < len(expected):
-            try:
-                with at_call(draw.randrange(1, 1500), interrupt):
-                    for each in islice(endless(loader), len(expected) - len(got)):
-                        got.append(each)
-            except KeyboardInterrupt:
-                interrupts += 1
-        assert got == expected
-    assert interrupts > 5
+    assert count_harmless_interrupts(LOADERS[name], endless, length=30, runs=20, calls=1500) > 5
 
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_state_saved_in_a_signal_handler_goes_on_with_the_batch_that_was_being_made(name):
-    expected, draw, saves = list(islice(endless(LOADERS[name]()), 40)), random.Random(1), []
-
-    def run():
-        loader, got = LOADERS[name](), []
-        with at_call(draw.randrange(1, 2500), lambda: saves.append((len(got), loader.state_dict()))):
-            for each in islice(endless(loader), 30):
-                got.append(each)
-        return got
-
-    assert all(run() == expected[:30] for _ in range(60))
-    assert len(saves) > 10
-    for done, state in saves:
-        resumed = LOADERS[name]()
-        resumed.load_state_dict(state)
-        assert list(islice(endless(resumed), 10)) == expected[done : done + 10]
+    assert count_sound_saves(LOADERS[name], endless, length=30, runs=60, calls=2500) > 10
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])

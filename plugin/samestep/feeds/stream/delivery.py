@@ -37,11 +37,11 @@ def deliver(
     all_ranks, all_slots = np.arange(len(totals)).repeat(totals), ranges(np.zeros_like(totals), totals)
     for source in np.flatnonzero(np.bincount(sources)).tolist():
         size, of_source = all_rounds[source].sample_cells, sources == source
-        ranks, slots = all_ranks[of_source], all_slots[of_source]
+        ranks, slots, wanted = all_ranks[of_source], all_slots[of_source], samples[of_source]
         for content in (each.content for each in all_rounds[source].planned):
             if content is None or not len(content.rows):
                 continue
-            for rank, chosen, segments in _held_segments(content, size, samples[of_source], ranks):
+            for rank, chosen, segments in _held_segments(content, size, wanted, ranks):
                 rows, picks = content.rows, content.held[segments]
                 if packed:
                     _, offsets, lengths, cells = (values[segments] for values in content.segments)
