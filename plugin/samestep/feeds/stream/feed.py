@@ -1,7 +1,6 @@
 """The feed of streams, packed data and mixes."""
 
 from collections.abc import Callable, Generator, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,15 +8,13 @@ from tqdm import tqdm
 
 from samestep.errors import SamestepError, StateError
 from samestep.feeds.feed import Feed, NextStep, Sample, SourcePlan
-from samestep.feeds.finishing import finish
+from samestep.feeds.stream.batches import batches_of, rows_at
 from samestep.feeds.stream.lanes import Reading
 from samestep.feeds.stream.planner import Planner
 from samestep.feeds.stream.rounds import Rounds
-from samestep.feeds.stream.shelves import Shelf
 from samestep.order.keys import key
 from samestep.order.mixing import Mix
-from samestep.order.steps import MicroStep, StepPlan
-from samestep.rows.nested import pin
+from samestep.order.steps import MicroStep
 from samestep.runtime.exchange import Exchange, LocalExchange, require_agreement
 from samestep.runtime.settings import Settings
 from samestep.sources.fingerprint import Recogniser
@@ -98,12 +95,8 @@ class StreamFeed(Feed):
             self._plan(step.start, step.end_of(1))
             # All whole steps that the rounds now cover are sent at once.
             end = step.end_of(max((self._planned_to - step.start) // step.sizes.step, 1))
-            plan = settings.deal(step.start, end, step.sizes).after(step.done)
-            own = slice(step.rank, step.rank + 1)
-            ranks = slice(None) if self._connect().size > 1 else own  # A simulated rank has nobody to send to.
-            indices, totals = settings.skips.indices(plan.of_ranks(ranks)), plan.counts[:, ranks].sum(axis=0)
-            shelf = self._planner.shelf(indices, totals, any_columns=settings.collate_fn is not None)
-            self._batches, self._delivered_to, self._ending = _cut(shelf, plan, step.rank, settings), end, step.ending
+            self._batches = batches_of(self._planner, self._connect(), step, end, settings)
+            self._delivered_to, self._ending = end, step.ending
         return self._batches
 
     def stop(self) -> None:
@@ -169,7 +162,7 @@ class StreamFeed(Feed):
             _replay(planner, start, show_progress=True)
             planner.plan(start, [(start, stop)])
             indices = np.arange(start, stop)
-            rows = planner.shelf(indices, np.array([len(indices)]), any_columns=True).rows(0, stop - start)
+            rows = rows_at(planner, indices, self._settings)
         finally:
             planner.stop()
         found = list(map(Rounds.origins, planner.rounds, planner.turns.counts(start), planner.turns.counts(stop)))
@@ -232,14 +225,6 @@ class StreamFeed(Feed):
     def _use(self, planner: Planner) -> None:
         self.stop()
         self._planner, self._planned_to, self._before_planning = planner, 0, None
-
-
-def _cut(shelf: Shelf, plan: StepPlan, rank: int, settings: Settings) -> Generator[tuple[MicroStep, Any], None, None]:
-    indices = settings.skips.indices(plan.of_ranks(slice(rank, rank + 1)))
-    for micro_step, each in zip(plan.micro_steps(rank), plan.batches(rank), strict=True):
-        slots = each.start, each.stop
-        batch = finish(settings, int(indices[each.start]), partial(shelf.batch, *slots), partial(shelf.rows, *slots))
-        yield micro_step, pin(batch) if settings.pin_memory else batch
 
 
 def _reading(name: str, data: Any, settings: Settings, source_count: int) -> Reading:

@@ -4,16 +4,11 @@ from collections.abc import Callable
 from itertools import accumulate
 
 from samestep.errors import DataError, SamestepError
-from samestep.feeds.stream.delivery import deliver
 from samestep.feeds.stream.lanes import Reading, Report, Request
 from samestep.feeds.stream.readers import Readers
 from samestep.feeds.stream.rounds import Rounds
-from samestep.feeds.stream.shelves import PackedShelf, RowShelf, Shelf
-from samestep.order.arrays import Ints
 from samestep.order.mixing import Phase, Turns
 from samestep.rows import Rows
-from samestep.rows.columns import agreed
-from samestep.rows.labels import MASKS
 from samestep.rows.tables import concat
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.settings import Settings
@@ -63,20 +58,6 @@ class Planner:
     def covered(self, stop: int) -> int:
         """The first index that is not planned, given that those before `stop` are."""
         return self.turns.covered([max(each.complete - self._spare, 0) for each in self.rounds], stop + _MIX_HORIZON)
-
-    def shelf(self, indices: Ints, totals: Ints, any_columns: bool) -> Shelf:
-        """This rank's samples, when the exchange's first rank gets the first `totals[0]` of `indices`, and so on.
-
-        With `any_columns`, the sources of a mix need not have the same columns unless they are packed.
-        """
-        pack, exchange = self._settings.pack, self._connect()
-        if pack or not any_columns:
-            self._check_columns()
-        parcels = deliver(exchange, self.rounds, *self.turns.at(indices), totals, packed=pack is not None)
-        if pack:
-            masks = [name for name in MASKS if any(name in (each.columns or ()) for each in self.rounds)]
-            return PackedShelf(parcels, pack, int(totals[exchange.rank]), masks)
-        return RowShelf(parcels, [reading.stream for reading in self._readings])
 
     def reader(self, source: int, lane: int, size: int) -> int:
         """The rank that reads a lane. The lanes of all sources are dealt out in turn."""
@@ -136,11 +117,3 @@ class Planner:
                 return DataError(f"In {self._readings[source].name!r}: {error}")
             held[source] = {lane: block.report for lane, block in blocks.items()}, rows
         return held
-
-    def _check_columns(self) -> None:
-        """In a mix, what a batch holds must not depend on which sources happen to be in it."""
-        pack = self._settings.pack
-        known = [(f"the source {each.reading.name!r}", each.columns) for each in self.rounds if each.columns]
-        known = [(place, kinds | dict.fromkeys(("labels", *MASKS)) if pack else kinds) for place, kinds in known]
-        for place, kinds in known[1:]:
-            known[0] = known[0][0], agreed(known[0][1], known[0][0], kinds, place)
