@@ -105,7 +105,7 @@ def test_the_memory_estimate_is_near_what_a_loader_holds(cli, tmp_path):
     config = deepspeed_config({"data": {"web": entry}, "shuffle_buffer": 4096}, 8)
     one, four = (cli.json("check", config, "--ranks", ranks)["readers"][0]["memory_bytes"] for ranks in (1, 4))
     before = pa.total_allocated_bytes()
-    with samestep.Loader(samestep.config.model.SourceConfig(**entry), 8, shuffle_buffer=4096) as loader:
+    with samestep.Loader(samestep.config.source.SourceConfig(**entry), 8, shuffle_buffer=4096) as loader:
         held = max(pa.total_allocated_bytes() for _ in loader) - before
     assert held / 1.5 < one < held * 3 and four == pytest.approx(one / 4, rel=0.01)
 

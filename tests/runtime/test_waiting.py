@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from samestep import DataError, Loader, prepare
-from samestep.config.model import SourceConfig
+from samestep.config.source import SourceConfig
 from samestep.runtime import progress
 from samestep_adapters.datasets.storage import compressed
 from tests.support.data import KINDS, Files, Job, Rows, in_order, samples_of

@@ -11,7 +11,7 @@ import datasets
 import pytest
 
 from samestep import Pack, mix, tokenize
-from samestep.config.model import SourceConfig
+from samestep.config.source import SourceConfig
 from tests.support.data import Job, document
 
 GOLDEN = Path(__file__).parent / "golden"

@@ -26,7 +26,7 @@ class IterableDatasetAdapter(DataAdapter):
 class SourceConfigAdapter(DataAdapter):
     """Streams an entry of the config's `data`."""
 
-    classes = ("samestep.config.model.SourceConfig",)
+    classes = ("samestep.config.source.SourceConfig",)
 
     def open(self, data: Any) -> Stream:
         if find_spec("datasets") is None:

@@ -11,7 +11,7 @@ import datasets
 from datasets.data_files import resolve_pattern
 
 from samestep.checks import suggest
-from samestep.config.model import SourceConfig
+from samestep.config.source import SourceConfig
 from samestep.errors import ConfigError, DataError, SamestepError
 from samestep.runtime.faults import public
 from samestep_adapters.datasets import internals

@@ -6,32 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from samestep.checks import check_size
+from samestep.config.source import Position, SourceConfig
 from samestep.errors import ConfigError
 from samestep.runtime.settings import LoaderOptions, PrepareOptions
-from samestep.runtime.validation import Model, Natural, Positive
+from samestep.runtime.validation import Natural, Positive
 
 SECTION = "samestep"
 MAX_CONFIG_BYTES = 16 << 20
-
-Position = Annotated[int, Field(ge=0, lt=2**62, strict=False)]  # JSON keys are strings.
-Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-
-
-class SourceConfig(Model):
-    """One entry of `data`: the arguments of `datasets.load_dataset`, and how the source is used."""
-
-    model_config = ConfigDict(extra="allow")
-
-    path: str
-    weight: Weight | dict[Position, Weight] = 1.0
-    text_column: str = "text"
-
-    def __repr_args__(self) -> Any:
-        # The other arguments may hold credentials.
-        return [("weight", self.weight)]
 
 
 class Config(LoaderOptions, PrepareOptions):

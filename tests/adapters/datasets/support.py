@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from samestep import Loader
-from samestep.config.model import SourceConfig
+from samestep.config.source import SourceConfig
 from samestep.order.keys import key
 from samestep.runtime.seeding import seed_generators
 from samestep.sources.opening import open_data

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from samestep.config.model import SourceConfig
+from samestep.config.source import SourceConfig
 from samestep.errors import ConfigError, DataError
 from samestep.sources.opening import open_data
 from tests.adapters.datasets.support import FORMATS, configured, load, read_all, write

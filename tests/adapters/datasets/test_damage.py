@@ -18,7 +18,7 @@ import zstandard
 from PIL import Image
 
 from samestep import DataError, Loader, StateError
-from samestep.config.model import SourceConfig
+from samestep.config.source import SourceConfig
 from samestep.runtime.progress import listening
 from samestep.sources.opening import open_data
 from samestep_adapters.datasets.parts import orders

@@ -16,7 +16,7 @@ import pytest
 from datasets import ClassLabel, Features, Value
 from PIL import Image
 
-from samestep.config.model import SourceConfig
+from samestep.config.source import SourceConfig
 from samestep.errors import DataError
 from samestep.runtime.faults import is_damage
 from samestep.sources.opening import open_data

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from samestep import Loader
-from samestep.config.model import SourceConfig
+from samestep.config.source import SourceConfig
 from samestep.errors import StateError
 from samestep.sources.opening import open_data
 from tests.adapters.datasets.support import check_marks, read_all, write, write_tar

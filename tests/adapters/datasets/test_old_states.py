@@ -13,7 +13,7 @@ import datasets
 import pytest
 
 from samestep import Loader
-from samestep.config.model import SourceConfig
+from samestep.config.source import SourceConfig
 from samestep.errors import StateError
 
 RECORD = Path(__file__).with_name("old_states.json")

@@ -20,7 +20,7 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
 from samestep import Loader
-from samestep.config.model import SourceConfig
+from samestep.config.source import SourceConfig
 from samestep.errors import DataError, SamestepError
 from samestep.runtime import faults
 from samestep.sources.opening import open_data

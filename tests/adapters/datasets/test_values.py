@@ -20,7 +20,7 @@ from datasets import Features, List, Value, concatenate_datasets, interleave_dat
 from PIL import Image
 
 from samestep import Loader, Pack, mix, tokenize
-from samestep.config.model import SourceConfig
+from samestep.config.source import SourceConfig
 from samestep.errors import Damaged, DataError
 from samestep.runtime.faults import is_damage
 from samestep.sources.opening import open_data

@@ -1,5 +1,6 @@
 """Rows as packing needs them: a table of the token column and the columns that are aligned with it."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow as pa
 
 from samestep.errors import DataError
 from samestep.order.arrays import Ints
+from samestep.order.packing import Pack
 from samestep.rows import Rows
 from samestep.rows.columns import is_optional, untyped
 from samestep.rows.labels import MASKS
@@ -18,8 +20,9 @@ from samestep.rows.tables import columns_of
 _REMADE = ("attention_mask", "position_ids")
 
 
-def documents(rows: Rows, column: str) -> tuple[pa.Table, Ints]:
-    """The columns that get packed, and each document's length."""
+def documents(rows: Rows, pack: Pack) -> tuple[pa.Table, Ints, Counter[str]]:
+    """The columns that get packed, each document's length, and how many are truncated or left out."""
+    column = pack.column
     table = _from_dicts(rows, column) if isinstance(rows, list) else _without_objects(rows)
     _require(column, table.column_names)
     if table[column].type == pa.list_(pa.null()):  # All documents are empty.
@@ -39,7 +42,7 @@ def documents(rows: Rows, column: str) -> tuple[pa.Table, Ints]:
             )
         if name == "attention_mask" and not spans.joined().all():
             raise DataError("The documents are padded already (attention_mask has zeros). Tokenize without padding.")
-    return table.select([column, *(name for name in others if name not in _REMADE)]), tokens.lengths
+    return table.select([column, *(name for name in others if name not in _REMADE)]), tokens.lengths, Counter()
 
 
 def _without_objects(table: pa.Table) -> pa.Table:

@@ -241,7 +241,7 @@ def _reading(name: str, data: Any, settings: Settings, source_count: int) -> Rea
         round_rows=round_rows,
         read_retries=settings.read_retries,
         skip_bad_units=settings.skip_bad_units,
-        token_column=settings.pack.column if settings.pack else None,
+        pack=settings.pack,
     )
 
 

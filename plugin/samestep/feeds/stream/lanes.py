@@ -1,5 +1,6 @@
 """Reads blocks of rows from a lane. Lane l of n goes through the units l, l + n, ... of the pass's shuffled queue."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ from samestep.feeds.stream.bad_units import last_rows
 from samestep.feeds.stream.documents import documents
 from samestep.order.arrays import Ints
 from samestep.order.keys import key, permute
+from samestep.order.packing import Pack
 from samestep.rows import Rows
 from samestep.rows.columns import Kinds, agreed, kinds_of
 from samestep.rows.digest import digest
@@ -37,7 +39,7 @@ class Reading:
     round_rows: int
     read_retries: int
     skip_bad_units: bool = False
-    token_column: str | None = None
+    pack: Pack | None = None
 
     def units_of(self, lane: int, pass_index: int) -> list[int]:
         units = np.arange(lane, self.stream.units, self.lanes)
@@ -73,6 +75,8 @@ class Report(NamedTuple):
     digest: str
     cursor: Cursor | None
     bad_units: list[BadUnit]
+    tally: Counter[str]
+    """How many rows packing truncated or left out, under the names that `stats()` gives them."""
 
 
 class Block(NamedTuple):
@@ -156,17 +160,17 @@ class _Lane:
     def _block(
         self, parts: list[Rows], runs: list[tuple[int, int, int]], cursor: Cursor | None, bad_units: list[BadUnit]
     ) -> Block:
-        lengths = None
+        lengths, tally = None, Counter[str]()
         try:
             tables = [kinds_of(part) or {} for part in parts if len(parts) > 1 and not isinstance(part, list)]
             for found in tables[1:]:
                 tables[0] = agreed(tables[0], "its start", found, "a later part")
             rows = concat(parts)
-            if self._reading.token_column and runs:
-                rows, lengths = documents(rows, self._reading.token_column)
+            if self._reading.pack and runs:
+                rows, lengths, tally = documents(rows, self._reading.pack)
             columns = kinds_of(rows) if lengths is None or lengths.any() else None
             is_table = not isinstance(rows, list)
-            return Block(rows, Report(runs, lengths, columns, is_table, digest(rows), cursor, bad_units))
+            return Block(rows, Report(runs, lengths, columns, is_table, digest(rows), cursor, bad_units, tally))
         except Exception as error:
             place = f"{self._reading.stream.unit_name(runs[0][0])}, from row {runs[0][1]} on"
             if isinstance(error, DataError):

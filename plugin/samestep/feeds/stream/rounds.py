@@ -1,6 +1,6 @@
 """One source's rounds. From the same reports every rank derives the same plan; there is no I/O here."""
 
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, takewhile
@@ -86,6 +86,7 @@ class Rounds:
         self.finished_passes: dict[int, tuple[int, int]] = {}
         """For recent passes, how many samples each has and how many there are up to its end."""
         self._tokens = self._cells = 0
+        self._tally = Counter[str]()
 
     @property
     def complete(self) -> int:
@@ -135,6 +136,8 @@ class Rounds:
             self.bad_units += [bad for lane in lanes for bad in reports[lane].bad_units]
         self._tokens += int(segments.lengths.sum())
         self._cells += self.next.cells - start.cells
+        for report in reports.values():
+            self._tally.update(report.tally)
 
     def release(self, samples: int) -> None:
         """Drop the rounds that hold nothing from this sample on."""
@@ -166,7 +169,7 @@ class Rounds:
         return start.pass_index + (min(done, length - 1) / length if length else 0.0)
 
     def progress(self, samples: int) -> dict[str, float]:
-        figures = {"samples": samples, "passes": self.passes(samples)}
+        figures = {"samples": samples, "passes": self.passes(samples), **self._tally}
         if self._settings.pack and self._cells:
             figures["fill"] = self._tokens / self._cells
         if self.bad_units:
