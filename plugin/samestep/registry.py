@@ -1,5 +1,6 @@
-"""Finds the adapter for a foreign object through the `samestep.adapters` entry points."""
+"""Loads entry points, and finds the adapter for a foreign object among those of `samestep.adapters`."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar, TypeVar
@@ -34,27 +35,32 @@ class Registration:
 
 
 A = TypeVar("A", bound=Adapter)
+T = TypeVar("T")
 
 
-@cache
-def registrations() -> tuple[Registration, ...]:
-    """All installed adapters, loaded at the first call."""
+def installed(group: str, kind: type[T], *, several: bool = False) -> Iterator[tuple[T, str, str]]:
+    """Each instance that a group's entry points name, alone or `several` in a sequence, with its name and package."""
     from importlib.metadata import entry_points
 
-    found: list[Registration] = []
-    for point in entry_points(group=GROUP):
+    for point in entry_points(group=group):
         package = point.dist.name if point.dist else "an unknown package"
         try:
-            adapters = list(point.load())
-            if not all(isinstance(adapter, Adapter) for adapter in adapters):
-                raise TypeError("it must name a sequence of adapter instances")
+            found = list(point.load()) if several else [point.load()]
+            if not all(isinstance(each, kind) for each in found):
+                name = kind.__name__.lower()
+                raise TypeError(f"it must name a sequence of {name} instances" if several else f"it must name a {name}")
         except Exception as error:
             raise AdapterError(
                 f"The entry point {point.name} = {point.value!r} of package {package!r} is broken: "
                 f"{type(error).__name__}: {error}. Repair or uninstall {package!r}."
             ) from error
-        found += [Registration(adapter, point.name, package) for adapter in adapters]
-    return tuple(found)
+        yield from ((each, point.name, package) for each in found)
+
+
+@cache
+def registrations() -> tuple[Registration, ...]:
+    """All installed adapters, loaded at the first call."""
+    return tuple(Registration(*each) for each in installed(GROUP, Adapter, several=True))
 
 
 def find_adapter(obj: Any, kind: type[A]) -> A | None:

@@ -37,7 +37,9 @@ def endless(loader):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_loop_that_goes_on_after_an_interrupt_gets_the_same_batches(name):
-    assert count_harmless_interrupts(LOADERS[name], endless, length=20, runs=40, calls=2500) > 10
+    # After each interrupt a stream reads its round again, which must often fit between two interrupts.
+    calls = 5000 if name == "stream of batches" else 2500
+    assert count_harmless_interrupts(LOADERS[name], endless, length=20, runs=40, calls=calls) > 10
 
 
 @pytest.mark.parametrize("name", LOADERS)

@@ -26,7 +26,7 @@ examples:
   samestep show ds_config.json --step 1195-1205 --checkpoint checkpoints --range-only"""
 _STATE = """\
 Print the data state in a checkpoint: step, position, passes and shares. It needs neither the data nor the
-framework, and unpickles nothing."""
+framework, and runs no code from the checkpoint."""
 _RUN = """\
 Run an unchanged script. The "samestep" section of its DeepSpeed config turns the plugin on.
 

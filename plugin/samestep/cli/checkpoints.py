@@ -12,23 +12,25 @@ from samestep.state.loader import LoaderState
 def find_checkpoints(name: str) -> tuple[Framework | None, list[Checkpoint]]:
     """The framework that built the loaders, if any did, and the checkpoint of each loader.
 
-    `name` is a checkpoint's folder, the folder that a framework would resume from, or a JSON state file.
+    `name` is a checkpoint's folder or file, the folder that a framework would resume from, or a JSON state file.
     """
-    path, installed = Path(name), frameworks().values()
+    path, installed = Path(name), list(frameworks().values())
     if not path.exists():
         raise StateError(f"There is no checkpoint at {path}: it does not exist.")
-    if not path.is_dir() and not any(path.name in framework.state_files for framework in installed):
-        try:
-            return None, [Checkpoint(path, read_state_file(path))]
-        except StateError as error:
-            raise StateError(f"Expected a JSON state. For a checkpoint, pass its folder. {error}") from None
-    folder = path if path.is_dir() else path.parent
+    if not path.is_dir():
+        if any(path.name in framework.state_files for framework in installed):
+            path = path.parent
+        elif not (installed := [framework for framework in installed if framework.checkpoint_suffix == path.suffix]):
+            try:
+                return None, [Checkpoint(path, read_state_file(path))]
+            except StateError as error:
+                raise StateError(f"Expected a JSON state. For a checkpoint, pass its folder. {error}") from None
     for framework in installed:
-        if found := framework.find_checkpoints(folder):
+        if found := framework.find_checkpoints(path):
             return framework if framework.builds_loader else None, found
     raise StateError(
-        f"{folder} is not a checkpoint of any of {', '.join(sorted(each.title for each in installed))}. Pass the "
-        "folder that the job saves to, one checkpoint's folder, or a JSON file with loader.state_dict()."
+        f"{path} is not a checkpoint of any of {', '.join(sorted(each.title for each in installed))}. Pass the "
+        "folder that the job saves to, one checkpoint's folder or file, or a JSON file with loader.state_dict()."
     )
 
 
@@ -36,10 +38,9 @@ def find_checkpoint(name: str) -> tuple[Framework | None, Checkpoint]:
     """The same for a job with one loader."""
     framework, found = find_checkpoints(name)
     if len(found) > 1:
-        names = ", ".join(each.path.name for each in found)
         raise StateError(
-            f"{found[0].path.parent} holds the states of several loaders: {names}. Pass the file of the one that "
-            "trains; `samestep state` shows them all."
+            f"{name} holds the states of {len(found)} loaders, which `samestep state` shows. Pass the file of the one "
+            "that trains, or a JSON file with its state_dict()."
         )
     return framework, found[0]
 

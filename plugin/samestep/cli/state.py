@@ -9,8 +9,9 @@ from samestep.cli.checkpoints import find_checkpoints, loader_state
 from samestep.cli.terminal import table
 from samestep.errors import StateError
 from samestep.hooks.resume import Checkpoint
-from samestep.state.envelope import verify
+from samestep.state.envelope import unseal, verify
 from samestep.state.loader import SourceState
+from samestep.state.prepared import KIND, PreparedState
 
 
 def report(options: Namespace) -> dict[str, Any]:
@@ -26,12 +27,13 @@ def _of_checkpoint(checkpoint: Checkpoint, framework: str | None) -> dict[str, A
     except StateError as error:
         raise StateError(f"{checkpoint.path}: {error}") from None
     result = {"path": str(checkpoint.path), "framework": framework, "kind": content.get("kind")}
-    return result | (_of_prepare(checkpoint, content) if result["kind"] == "prepare" else _of_loader(checkpoint))
+    return result | (_of_prepare(checkpoint) if result["kind"] == KIND else _of_loader(checkpoint))
 
 
-def _of_prepare(checkpoint: Checkpoint, content: dict[str, Any]) -> dict[str, Any]:
+def _of_prepare(checkpoint: Checkpoint) -> dict[str, Any]:
+    saved = unseal(checkpoint.state, KIND, PreparedState)
     names = ("position", "epoch", "batches_in_epoch", "ranks", "batch_size", "settings")
-    return {"step": checkpoint.step, "passes": content["pass_index"], **{name: content[name] for name in names}}
+    return {"step": checkpoint.step, "passes": saved.pass_index, **{name: getattr(saved, name) for name in names}}
 
 
 def _of_loader(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -80,7 +82,7 @@ def _lines_of_loader(report: dict[str, Any]) -> Iterator[str]:
         ("epoch", report["epoch"]),
         ("settings", json.dumps(report["settings"], ensure_ascii=False)),
     ]
-    if report["kind"] == "prepare":
+    if report["kind"] == KIND:
         rows += [
             (name.replace("_", " "), report[name]) for name in ("passes", "batches_in_epoch", "ranks", "batch_size")
         ]

@@ -101,6 +101,14 @@ class LoaderParts:
     repeat: bool = False
     device: torch.device | None = None
 
+    @property
+    def persistent_workers(self) -> bool:
+        return bool(self.worker_options.get("persistent_workers"))
+
+    def rows_per_batch(self, info: SamplerInfo) -> int:
+        """The items of a stream that make one batch."""
+        return (info.batch_size or 1) if self.batched else 1
+
     @classmethod
     def of(cls, loader: Any) -> Self:
         """The parts of a torch DataLoader."""

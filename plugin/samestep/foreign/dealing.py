@@ -1,15 +1,16 @@
 """Who gets which indices of a foreign sampler. Pure arithmetic."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
 from typing import Any, TypeAlias
 
 from samestep.errors import ConfigError, DataError
 from samestep.foreign.adapters import SamplerInfo
+from samestep.order.steps import MicroStep
 
-Share: TypeAlias = tuple[Any, int, tuple[int | None, ...] | None]
-"""This rank's indices in one micro-step, followed by `PlannedBatch.samples` and `PlannedBatch.real`."""
+Share: TypeAlias = tuple[Any, MicroStep]
+"""This rank's indices in one micro-step, and the samples of that micro-step over all ranks."""
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,11 @@ class SizedPass:
                     raise DataError(
                         f"The sampler ended after {start} of its {self.samples} samples. Was it changed during a pass?"
                     )
-                yield indices, width, None
+                yield indices, MicroStep(width)
             else:
                 # A rank that is left with nothing must still take part in the step.
-                yield indices if len(indices) else [0], left, tuple(self._real(left, r) for r in range(self.size))
+                real = tuple(self._real(left, rank) for rank in range(self.size))
+                yield indices if len(indices) else [0], MicroStep(left, real)
 
     def _real(self, left: int, rank: int) -> int:
         if self.info.interleaved:
@@ -60,7 +62,7 @@ def deal(
 ) -> Iterator[Share]:
     """The ranks take the yields in turn. The last ones are cut up only if the sampler says `drop_last=False`."""
     while len(group := list(islice(yields, size))) == size:
-        yield group[rank], sum(map(count, group)), None
+        yield group[rank], MicroStep(sum(map(count, group)))
     if group and not drop_last:
         yield _spread(group, rank, size, sum(map(count, group)), cuts_up=drop_last is False)
 
@@ -73,7 +75,14 @@ def split(yields: Iterator[Any], rank: int, size: int) -> Iterator[Share]:
         else:
             part, rest = divmod(samples, size)
             start = rank * part + min(rank, rest)
-            yield indices[start : start + part + (rank < rest)], samples, None
+            yield indices[start : start + part + (rank < rest)], MicroStep(samples)
+
+
+def uneven_step(counts: Sequence[int], size: int) -> MicroStep:
+    """The micro-step in which each rank has so many samples of its own. A rank with none gets padding."""
+    real = None if all(counts) else tuple(None if each else 0 for each in counts)
+    # A simulated rank has only its own count, and lets it stand for the others'.
+    return MicroStep(sum(counts) * size // len(counts), real)
 
 
 def rank_batch_size(batch_size: int | None, size: int, split_batches: bool) -> int | None:
@@ -105,4 +114,4 @@ def _spread(group: list[Any], rank: int, size: int, samples: int, cuts_up: bool 
             for start, stop in pairwise(len(indices) * i // parts for i in range(parts + 1))
         ]
     real = tuple(None if r < len(group) else 0 for r in range(size)) if len(group) < size else None
-    return group[rank % len(group)], samples, real
+    return group[rank % len(group)], MicroStep(samples, real)

@@ -2,25 +2,22 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sized
 from dataclasses import replace
-from itertools import chain, islice, zip_longest
+from itertools import chain, islice
 from typing import Any
 
-import xxhash
-
-from samestep.errors import ConfigError, DataError, StateError, TopologyError
+from samestep.errors import ConfigError, StateError, TopologyError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, describe
 from samestep.foreign.dealing import Share, SizedPass, deal, holds_indices, rank_batch_size, split
 from samestep.foreign.fetching import Fetcher
-from samestep.foreign.order import ForeignOrder, OrderPlace, PlannedBatch, require_one_order
-from samestep.foreign.sampling import SamplerRun
+from samestep.foreign.negotiation import Negotiation
+from samestep.foreign.order import ForeignOrder, OrderPlace, PlannedBatch, failure_on_rank, require_one_order
+from samestep.foreign.sampling import SamplerRun, digest_of_yields
 from samestep.order.keys import key
-from samestep.rows.digest import digest
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.topology import Topology
+from samestep.state.prepared import PreparedState
 
 _COMPARED_YIELDS = 8
-_AGREED_YIELDS = 256
-_SPARE_YIELDS = 4096
 _REPEATED_PROBES = 32
 _SEED_STRIDE = 0x9E3779B97F4A7C15
 
@@ -46,36 +43,32 @@ class SamplerOrder(ForeignOrder):
         self._name = type(parts.sampler).__name__
         self._check_split(info, already_sharded)
         # The user says that the data is split, but the sampler is not. Each rank then has a data set of its own.
-        self._private = bool(already_sharded) and info.sharded_over < self._size
-        self._sharded = self._private or info.sharded_over > 1
-        self._info = info = replace(info, samples=None, portable=False, settings={}) if self._private else info
+        private = bool(already_sharded) and info.sharded_over < self._size
+        self._sharded = private or info.sharded_over > 1
+        self._info = info = replace(info, samples=None, portable=False, settings={}) if private else info
         self._trusted = bool(already_sharded)
         self._splits = parts.split_batches and self._size > 1
         self.batch_size = rank_batch_size(info.batch_size, self._size, self._splits)
         self.drop_last = bool(info.drop_last)
-        self.workers_end_with_loop = parts.num_workers > 0 and not parts.worker_options.get("persistent_workers")
+        self.workers_end_with_loop = parts.num_workers > 0 and not parts.persistent_workers
         self._sized: SizedPass | None = None
         if info.samples is not None and self.batch_size:
             self._sized = SizedPass(info, info.samples, self.batch_size, self._size)
-        self.needs_ranks_to_go_on = self._negotiates = self._sharded and self._sized is None
-        """True for a split sampler of unknown length, whose ranks must tell each other how many batches they have."""
+        self._negotiation: Negotiation | None = None
+        if self._sharded and not self._sized:
+            self._negotiation = Negotiation(exchange, self._size, self._length(0), self._count, self._take)
+        self.needs_ranks_to_go_on = self._negotiation is not None
         self._compared: tuple[int, str] | None = None
         """The pass that the ranks have agreed on, and the digest of this rank's first yields in it."""
         self.settings = {"seed": seed, **{f"sampler {name}": value for name, value in info.settings.items()}}
-        if isinstance(parts.dataset, Sized) and not self._negotiates:
+        if isinstance(parts.dataset, Sized) and not self._negotiation:
             self.settings["rows"] = len(parts.dataset)
-        self.data_digest = None if self._trusted or self._negotiates else data_digest
-        self._lengths: list[int | None] = []
-        self._lengths_pass = 0
-        self._all_lengths: set[int | None] = set()
-        if self._negotiates:
-            # Gather the lengths here, because len() may later be called on one rank alone.
-            self._lengths = exchange().all_gather(self._length(0))
+        self.data_digest = None if self._trusted or self._negotiation else data_digest
 
     def plan(self, start: OrderPlace) -> Iterator[PlannedBatch]:
         is_new = self._compared is None or self._compared[0] != start.pass_index
         if is_new and not start.batches and start.bookmark not in ((), self.end_bookmark):
-            # The state was saved between two passes, so its bookmark checks the earlier one. That is replayed anyway.
+            # A state from between two passes has the earlier pass's bookmark, so replay that pass to check it.
             for _ in self._plan(OrderPlace(start.pass_index - 1), start.bookmark):
                 pass
         yield from self._plan(start, start.bookmark if start.batches else ())
@@ -90,25 +83,20 @@ class SamplerOrder(ForeignOrder):
             return self._sized.batches_after(start.samples)
         if (length := self._length(start.pass_index)) is None:
             return None
-        if self._negotiates:
-            # Until a pass has begun, the other ranks' lengths are those of an earlier one.
-            varies = not self.batch_size and len(self._all_lengths.union(self._lengths)) > 1
-            stale = varies or length != self._lengths[self._exchange().rank]
-            if None in self._lengths or (stale and start.pass_index != self._lengths_pass):
-                return None
-            length = (min if self.drop_last else max)(each or 0 for each in self._lengths)
+        if self._negotiation:
+            length = self._negotiation.length(start.pass_index, length, bool(self.batch_size), self.drop_last)
         elif not self._splits:
             length = length // self._size if self.drop_last else -(-length // self._size)
-        return max(length - start.batches, 0)
+        return None if length is None else max(length - start.batches, 0)
 
-    def locate(self, position: int) -> OrderPlace | None:
+    def find(self, position: int) -> tuple[OrderPlace, int, bool]:
         if not (sized := self._sized) or not sized.batches_after(0):
-            return None
+            return super().find(position)
         pass_index, samples = divmod(position, min(sized.samples, sized.batches_after(0) * sized.width))
-        samples -= samples % (self._info.granularity or sized.width)
-        return OrderPlace(pass_index, samples // sized.width, samples)
+        place = OrderPlace(pass_index, samples // sized.width, samples)
+        return place, self.batches_before(place), not samples % (self._info.granularity or sized.width)
 
-    def adopt(self, saved: OrderPlace) -> OrderPlace | str:
+    def adopt(self, saved: PreparedState) -> OrderPlace | str:
         if not (self._sized and self._info.portable):
             return f"the order of {self._name} depends on them, or no adapter says that it does not"
         if saved.samples % (granularity := self._info.granularity or self._sized.width):
@@ -137,27 +125,22 @@ class SamplerOrder(ForeignOrder):
         chunks = self._run.chunks(pass_index, skipped, done) if self._sized else self._run.chunks(pass_index)
         yields: Iterator[Any] = chain.from_iterable(map(self._checked, chunks))
         head = self._take(yields, _COMPARED_YIELDS)
-        # A rank may come back into a pass alone, as after an interrupt. It then cannot ask the others.
-        compared = pass_index, "" if self._sized else _digest(head)
-        if self._negotiates or self._compared is None or self._compared[0] != pass_index:
+        # After an interrupt a rank may restart a pass alone, so it compares only with its own first yields.
+        compared = pass_index, "" if self._sized else digest_of_yields(head)
+        if self._negotiation or self._compared is None or self._compared[0] != pass_index:
             bookmark = self._compare(start, head, saved)
-            if not (self._trusted or self._negotiates or pass_index or done or saved) and self._exchange().size > 1:
+            if not (self._trusted or self._negotiation or pass_index or done or saved) and self._exchange().size > 1:
                 self._compare_data(head[:1])
             self.end_bookmark, self._compared = bookmark, compared
         elif self._compared != compared:
             raise self._other_indices(pass_index)
         bookmark = self.end_bookmark
-        yields, spare = chain(head, yields), list[Any]()
-        if not self._sized:
-            yields = islice(_noting(yields, spare) if self._negotiates else yields, skipped, None)
         # Draws depend on where a batch starts in the pass, so they are the same for any rank count.
         first_seed = key(self._seed, "batch", pass_index, 0 if self.batch_size else self._rank)
         first_seed += self._rank * (self.batch_size or 0) * _SEED_STRIDE
-        for indices, samples, real in self._shares(yields, start, spare):
-            yield PlannedBatch(
-                (indices, (first_seed + done * _SEED_STRIDE) % 2**64, pass_index), samples, real, bookmark
-            )
-            done += samples
+        for indices, micro_step in self._shares(chain(head, yields), start, skipped):
+            yield PlannedBatch((indices, (first_seed + done * _SEED_STRIDE) % 2**64, pass_index), micro_step, bookmark)
+            done += micro_step.samples
         if self._sharded and not self._info.stateless:
             # Run the sampler to its end, so that later passes do not depend on where the shortest rank cut this one.
             for _ in chunks:
@@ -193,7 +176,7 @@ class SamplerOrder(ForeignOrder):
         return len(item) if self._parts.batched or holds_indices(item) else self._info.batch_size or 1
 
     def _checked(self, chunk: list[Any]) -> list[Any]:
-        """The yields that hold something, once it is clear that none is larger than declared."""
+        """The chunk without its empty yields. Refuses yields of the wrong kind, or larger than declared."""
         if self._splits and not all(map(holds_indices, chunk)):
             raise ConfigError(f"split_batches=True cannot cut the single indices of {self._name}. Leave it out.")
         if self._parts.batched and chunk and not isinstance(chunk[0], Sized):
@@ -201,7 +184,7 @@ class SamplerOrder(ForeignOrder):
                 f"As a batch_sampler, {self._name} must yield lists of indices, but yielded {chunk[0]!r:.100}. "
                 "Pass a sampler of single indices as sampler=."
             )
-        counts = list(map(len if self._parts.batched else self._count, chunk))
+        counts = list(map(self._count, chunk))
         if (limit := self._info.batch_size) and max(counts, default=0) > limit:
             raise ConfigError(
                 f"{self._name} yielded a batch of {max(counts)} samples, but its batch size is said to be {limit}. "
@@ -210,36 +193,38 @@ class SamplerOrder(ForeignOrder):
         return chunk if all(counts) else [item for item, count in zip(chunk, counts, strict=True) if count]
 
     def _take(self, yields: Iterator[Any], count: int) -> list[Any]:
-        """Some yields, just before a collective. After a failure, that collective gives the other ranks the error."""
+        """The next yields. The other ranks go on to an `all_gather`, so a failure is sent to them through that."""
         try:
             return list(islice(yields, count))
         except Exception as error:
             if self._exchange().size > 1:
-                failure = DataError(f"{self._name} failed on rank {self._rank}: {type(error).__name__}: {error}")
+                failure = failure_on_rank(self._name, self._rank, error)
                 self._exchange().all_gather(error if isinstance(error, ConfigError) else failure)
             raise
 
     def _compare(self, start: OrderPlace, head: list[Any], saved: tuple[str, ...]) -> tuple[str, ...]:
         """Check a pass's first yields against the other ranks' and the saved ones. The result is the bookmark."""
         facts = {**self.settings, "batch size": self.batch_size, "pass": start.pass_index, "position": start.samples}
-        length = self._length(start.pass_index) if self._negotiates else None
-        all_facts, heads, lengths = zip(*self._exchange().all_gather((facts, _digest(head), length)), strict=True)
+        length = self._length(start.pass_index) if self._negotiation else None
+        all_facts, heads, lengths = zip(
+            *self._exchange().all_gather((facts, digest_of_yields(head), length)), strict=True
+        )
         require_one_order(list(all_facts))
-        self._all_lengths.update(self._lengths)
-        self._lengths, self._lengths_pass = list(lengths), start.pass_index
+        if self._negotiation:
+            self._negotiation.note_lengths(start.pass_index, lengths)
         if not self._sharded and len(set(heads)) > 1:
             raise TopologyError(
                 f"{self._name} yields other indices on each rank. If it splits the data by rank itself, pass "
                 "already_sharded=True to prepare(). If it should not, seed it equally on all ranks."
             )
-        if self._negotiates and not self._trusted and head and len(heads) > 1 and len(set(heads)) == 1:
+        if self._negotiation and not self._trusted and head and len(heads) > 1 and len(set(heads)) == 1:
             raise TopologyError(
                 f"{self._name} is said to be split over the ranks, but yields the same indices on all of them. Leave "
                 "the split to samestep, or pass already_sharded=True if each rank has a data set of its own."
             )
         if self._sized or (self._sharded and len(heads) < self._size):
             return ()
-        bookmark = (_digest(heads if self._sharded else heads[:1]),)
+        bookmark = (digest_of_yields(heads if self._sharded else heads[:1]),)
         if saved not in ((), bookmark):
             raise self._other_indices(start.pass_index)
         return bookmark
@@ -256,7 +241,7 @@ class SamplerOrder(ForeignOrder):
         first = firsts[0] if self._sharded else first
         if None not in known and len(set(known)) == 1:
             return
-        # The second round rules out a transform with a generator of its own, which gives another row each time.
+        # Rows may also differ through a transform's own generator. Reading the row many times shows that.
         for times in (1, _REPEATED_PROBES) if None in known else ():
             digests = set(self._exchange().all_gather(self._fetcher.row_digest(first[0], times) if first else None))
             if None in digests or len(digests) == 1:
@@ -267,53 +252,14 @@ class SamplerOrder(ForeignOrder):
             "that is not split."
         )
 
-    def _shares(self, yields: Iterator[Any], start: OrderPlace, spare: list[Any]) -> Iterator[Share]:
-        count = len if self._parts.batched else self._count
-        if self._size == 1:
-            return ((indices, count(indices), None) for indices in yields)
-        if self._sharded and self._sized:
+    def _shares(self, yields: Iterator[Any], start: OrderPlace, skipped: int) -> Iterator[Share]:
+        """A pass of known length is at `start` already. Of any other, the first `skipped` yields are left out here."""
+        if self._negotiation:
+            return self._negotiation.shares(yields, skipped, self.drop_last)
+        if not self._sized:
+            yields = islice(yields, skipped, None)
+        elif self._sharded:
             return self._sized.follow(yields, start.samples)
-        if self._sharded:
-            return self._negotiate(yields, start.batches, spare)
         if self._splits:
             return split(yields, self._rank, self._size)
-        return deal(yields, self._rank, self._size, count, self._info.drop_last)
-
-    def _negotiate(self, yields: Iterator[Any], number: int, spare: list[Any]) -> Iterator[Share]:
-        """The yields of a split sampler of unknown length. A rank that ends early goes through its `spare` ones."""
-        while True:
-            mine = self._take(yields, _AGREED_YIELDS)
-            counts, have_spare = zip(
-                *self._exchange().all_gather((list(map(self._count, mine)), bool(spare))), strict=True
-            )
-            if not all(have_spare):
-                return
-            steps = list(zip(*counts, strict=False) if self.drop_last else zip_longest(*counts, fillvalue=0))
-            for place, step in enumerate(steps):
-                indices = mine[place] if place < len(mine) else spare[(number + place) % len(spare)]
-                # A simulated rank has only its own counts, and lets them stand for the others'.
-                total = sum(step) * self._size // len(step)
-                yield indices, total, None if all(step) else tuple(None if each else 0 for each in step)
-            if len(steps) < _AGREED_YIELDS:
-                return
-            number += len(steps)
-
-
-def _noting(yields: Iterator[Any], first: list[Any]) -> Iterator[Any]:
-    for indices in yields:
-        if len(first) < _SPARE_YIELDS:
-            first.append(indices)
-        yield indices
-
-
-def _digest(yields: Any) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(_plain(yields)).encode())
-
-
-def _plain(value: Any) -> Any:
-    """Indices in a form whose `repr` is the same in every process and release."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if holds_indices(value):
-        return [_plain(item) for item in value]
-    return value if isinstance(value, int | float | str | slice) else digest([value])
+        return deal(yields, self._rank, self._size, self._count, self._info.drop_last)

@@ -2,20 +2,21 @@
 
 import copy
 import json
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
 from samestep.errors import StateError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo
-from samestep.foreign.shares import Role, StreamWorker, WorkerTurn
+from samestep.foreign.share_reader import ShareReader, WorkerTurn
 from samestep.order.keys import key
 from samestep.rows.digest import digest
 from samestep.runtime.seeding import seeded_call
 from samestep.runtime.topology import Topology
-from samestep.sources.passes import History, LocalPass
+from samestep.sources.passes import LocalPass, Seeds
 from samestep.state.envelope import MAX_STATE_BYTES, parse
 
 
@@ -28,7 +29,7 @@ class BatchPlace(NamedTuple):
 
 
 class PassRequest(NamedTuple):
-    """A pass from a place on, or from just `after` it."""
+    """Asks for the batches of a pass from `place` on. If `after` is set, the batch at `place` is left out."""
 
     pass_index: int
     place: BatchPlace
@@ -37,34 +38,41 @@ class PassRequest(NamedTuple):
     """Whether the generators are seeded anew for each batch, as in format 1."""
 
 
-class OwnStream:
+class _BatchSeeds(Seeds):
+    """Equal on all ranks: a stream may shuffle its files before it takes its share of them."""
+
+    def _start(self, pass_index: int) -> int:
+        return key(self.seed, self.name, pass_index, "open")
+
+    def _renewed(self, pass_index: int, number: int) -> int:
+        return key(self.seed, self.name, pass_index, f"read {number}")
+
+
+class BatchReader(ShareReader):
     """Goes to a saved place by the stream's own `load_state_dict` where that works, and otherwise by reading."""
 
     def __init__(self, parts: LoaderParts, info: SamplerInfo, seed: int, topology: Topology) -> None:
-        self._dataset, self._batched, self._collate = parts.dataset, parts.batched, parts.collate_fn
-        self._info, self._seed, self._rank = info, seed, topology.rank
-        self._rows_per_batch = (info.batch_size or 1) if parts.batched else 1
+        self._rows_per_batch = parts.rows_per_batch(info)
+        self._stateful = hasattr(parts.dataset, "state_dict") and hasattr(parts.dataset, "load_state_dict")
+        super().__init__(parts, _BatchSeeds(seed, "stream", self._rows_per_batch), rewinds=self._stateful)
+        self._batched, self._collate, self._info, self._rank = parts.batched, parts.collate_fn, info, topology.rank
         self._max_state_bytes = MAX_STATE_BYTES // 8 // topology.size // max(parts.num_workers, 1)
-        self._stateful = hasattr(self._dataset, "state_dict") and hasattr(self._dataset, "load_state_dict")
         self._first_state: Any = None
-        self._persistent = bool(parts.worker_options.get("persistent_workers"))
+        self._has_begun = False
         self._keeps_history = (
             (not parts.num_workers or self._persistent)
             # A pass that ends with the shortest rank cannot be repeated alone.
             and not (info.drop_last and topology.size > 1)
             # A stream with both a state and set_epoch() begins every pass from its first state.
-            and not (self._stateful and hasattr(self._dataset, "set_epoch"))
+            and not (self._stateful and hasattr(self._stream, "set_epoch"))
         )
-        self._history = History[LocalPass](self._dataset, rewinds=self._stateful)
-        self._reseeds = self._is_set_up = False
-        self._worker: StreamWorker | None = None
 
-    def read(self, worker: StreamWorker | None, request: PassRequest) -> Iterator[list[WorkerTurn]]:
-        """One batch per message. Empty messages show progress."""
+    def read(self, request: PassRequest) -> Iterator[list[WorkerTurn]]:
+        """One batch per message."""
         pass_index, place, after, reseeds = request
-        if reseeds != self._reseeds:
+        if reseeds != self._seeds.as_in_format_1:
             self._history.first_digests.clear()  # Other seeds give other rows.
-        self._worker, self._reseeds = worker, reseeds
+            self._seeds = replace(self._seeds, as_in_format_1=reseeds)
         found, rows = BatchPlace(), list[Any]()
         if place.state and self._stateful:
             batches = self._batches(self._history.open(pass_index, partial(self._jump, place)), place)
@@ -87,10 +95,6 @@ class OwnStream:
     def close(self) -> None:
         self._history.close()
 
-    @property
-    def _role(self) -> Role:
-        return self._worker.role if self._worker else Role(0, 1)
-
     def _batches(self, current: LocalPass, start: BatchPlace) -> Iterator[tuple[BatchPlace, list[Any]]]:
         """The rows of each batch from `start` on, where `current` stands."""
         size = self._rows_per_batch
@@ -107,7 +111,7 @@ class OwnStream:
     def _collated(self, pass_index: int, place: BatchPlace, rows: list[Any]) -> WorkerTurn:
         role = self._role
         purpose = f"collate {place.number} {self._rank}" + (f" {role.number}" if role.number else "")
-        seed = key(self._seed, "stream", pass_index, purpose)
+        seed = key(self._seeds.seed, "stream", pass_index, purpose)
         batch = seeded_call(seed, self._collate, rows if self._batched else rows[0])
         samples = len(rows) if self._batched else self._info.batch_size or 1
         return WorkerTurn((batch, samples, place), place.digest, role)
@@ -118,60 +122,41 @@ class OwnStream:
         if self._stateful and not (latest and latest.has_ended and latest.index < pass_index):
             self.close()
             self._history.latest, self._history.due = None, 0  # The stream starts again from its first state.
-        if self._keeps_history:
-            yield from ([] for _ in self._history.catch_up(pass_index, self._begin))
-        current = self._history.open(pass_index, self._begin)
-        yield from ([] for _ in current.skip_to(batches * self._rows_per_batch))
-        return current
+        return (yield from self._open(pass_index, batches * self._rows_per_batch))
 
     def _begin(self, pass_index: int) -> LocalPass:
         if self._stateful and self._keeps_history and pass_index:
-            current = self._new_pass(pass_index, 0, self._carry_state_over)
+            current = self._new_pass(pass_index, self._carry_state_over)
             if current.peek(1):
                 return current
-            # This stream stays at its end until it is given its first state.
-        return self._new_pass(pass_index, 0, self._rewind)
+            # The pass is empty, so this stream gives rows again only after it is rewound.
+        return self._new_pass(pass_index, self._rewind)
 
     def _jump(self, place: BatchPlace, pass_index: int) -> LocalPass:
-        current = self._new_pass(pass_index, place.number, self._rewind)
-        current.generators.call(self._dataset.load_state_dict, parse(place.state))
+        current = self._new_pass(pass_index, self._rewind, place.number * self._rows_per_batch)
+        current.generators.call(self._stream.load_state_dict, parse(place.state))
         return current
-
-    def _new_pass(self, pass_index: int, first_batch: int, set_up: Callable[[], None]) -> LocalPass:
-        role, reseeds, size = self._role, self._reseeds, self._rows_per_batch
-
-        def seed_for(purpose: str, index: int = pass_index) -> int:
-            # Equal on all ranks: a stream may shuffle its files before it takes its share of them.
-            return key(self._seed, "stream", index, f"{purpose} {role.number}" if role.own_seed else purpose)
-
-        def seed_before(row: int) -> int | None:
-            return seed_for(f"read {first_batch + row // size}") if reseeds and not row % size else None
-
-        if self._worker and self._persistent and pass_index:
-            seeded_call(seed_for("open", 0), self._worker.set_up)  # In an unbroken run, pass 0 would have done it.
-        return LocalPass(self._dataset, pass_index, seed_for("open"), seed_before, set_up)
 
     def _rewind(self) -> None:
         """Give the stream the state that it had before its first pass."""
-        if not self._is_set_up:
-            if self._worker:
-                self._worker.set_up()
+        if not self._has_begun:
+            self._init_worker()
             with suppress(AttributeError):  # Some streams have a state only once they run, and then rewind themselves.
-                self._first_state = copy.deepcopy(self._dataset.state_dict()) if self._stateful else None
-            self._is_set_up = True
+                self._first_state = copy.deepcopy(self._stream.state_dict()) if self._stateful else None
+            self._has_begun = True
         elif self._first_state is not None:
-            self._dataset.load_state_dict(copy.deepcopy(self._first_state))
+            self._stream.load_state_dict(copy.deepcopy(self._first_state))
 
     def _carry_state_over(self) -> None:
         """Some streams begin each `iter()` at the state that was loaded last, which may be that of a resume."""
-        self._dataset.load_state_dict(self._dataset.state_dict())
+        self._stream.load_state_dict(self._stream.state_dict())
 
     def _own_state(self, current: LocalPass) -> str:
         """The stream's state, if it has one that comes back unchanged from JSON of a sensible size."""
-        # A jump could not bring the global generators to where the stream's draws have taken them.
-        if not self._stateful or (current.draws and not self._reseeds):
+        # Loading a state would not restore the global generators, so a stream that draws from them is replayed.
+        if not self._stateful or (current.draws and not self._seeds.as_in_format_1):
             return ""
-        state = self._dataset.state_dict()
+        state = self._stream.state_dict()
         try:
             text = json.dumps(state, separators=(",", ":"))
             return text if len(text) <= self._max_state_bytes and json.loads(text) == state else ""

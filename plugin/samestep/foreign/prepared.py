@@ -1,52 +1,22 @@
 """The loader that `prepare` returns: epochs, steps and state on top of a foreign order."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any, NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 from weakref import finalize, proxy
 
-from pydantic import Field
-
 from samestep.checks import whole_number
-from samestep.errors import ConfigError, DataError, StateError
+from samestep.errors import ConfigError, DataError
 from samestep.foreign.adapters import check_micro_batch_size, size_not_found
-from samestep.foreign.order import ForeignOrder, OrderPlace, PlannedBatch
-from samestep.foreign.shares import MAX_WORKERS
+from samestep.foreign.order import ForeignOrder, Lookahead, OrderPlace, PlannedBatch
 from samestep.loader.base import BaseLoader, Batches
 from samestep.loader.clock import Clock
-from samestep.order.steps import MicroStep
 from samestep.protocols import BatchLayout
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.settings import Settings
 from samestep.runtime.topology import Topology
-from samestep.state.envelope import Count, Record, differences, require_same, seal, unseal
-
-KIND = "prepare"
-
-
-class _State(Record):
-    settings: dict[str, Any]
-    ranks: Count
-    batch_size: Count | None
-    position: Count
-    epoch: Count
-    batches_in_epoch: Count
-    batches_in_step: Count
-    pass_index: Count
-    batches: Count
-    samples: Count
-    bookmark: tuple[str, ...]
-    stream_workers: Annotated[int, Field(ge=1, le=MAX_WORKERS, strict=True)] = 1
-    reseeds_stream: bool = True
-    data_digest: str | None = None
-    step: Count | None = None
-    """Format 1 did not count steps."""
-
-    def contradiction(self) -> str | None:
-        # No pass is empty, which also bounds the passes that a resume replays.
-        if self.pass_index + self.samples > self.position or self.epoch > self.pass_index + 1:
-            return "its passes do not fit its position"
-        return None
+from samestep.state.envelope import seal, unseal
+from samestep.state.prepared import KIND, PreparedState
 
 
 class _NoCopy(ConfigError, TypeError):
@@ -74,7 +44,7 @@ class Prepared(BaseLoader):
         self._order = make_order(self.topology, self._peers.exchange)
         finalize(self, self._order.close)
         self._clock = Clock(place=OrderPlace())
-        # Without workers this outlives a `for` loop, because coming back into a foreign order may mean replaying it.
+        # Kept from one `for` loop to the next unless it has workers, because a new one may have to replay the pass.
         self._under_way: Batches | None = None
         if start:
             self.seek(start)
@@ -103,18 +73,14 @@ class Prepared(BaseLoader):
         return seal(KIND, self._state())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._restore(unseal(state, KIND, _State))
+        self._restore(unseal(state, KIND, PreparedState))
 
     def seek(self, position: int) -> None:
         width = self._batch_size("seek()") * self.topology.size
         position = whole_number("position", position, 0)
         self._stop()
-        if place := self._order.locate(position):
-            before = place.pass_index * (self._order.batches_left(OrderPlace()) or 0)
-            reached = not position or self._order.locate(position - 1) != place
-        else:
-            place, before, reached = self._walk(position)
-            self._order.compare_again()
+        place, before, reached = self._order.find(position)
+        self._order.compare_again()
         if not reached:
             raise ConfigError(
                 f"Cannot seek to position {position}, which is inside a micro-step of {width} samples. Seek to a "
@@ -175,7 +141,7 @@ class Prepared(BaseLoader):
     def _passes(self) -> Batches:
         while True:
             place = self._clock.place
-            ahead = _Lookahead(self._order.plan(place))
+            ahead = Lookahead(self._order.plan(place))
             coming = ahead.coming
             if not ahead.extend(self.grad_accum_steps):
                 self._leave_empty_pass()
@@ -200,20 +166,13 @@ class Prepared(BaseLoader):
 
     def _advanced(self, coming: deque[PlannedBatch]) -> Clock:
         """The clock after the first of the `coming` batches, which is taken out."""
-        _, samples, real, _ = coming.popleft()
-        place = self._clock.place
-        if coming:
-            after = OrderPlace(place.pass_index, place.batches + 1, place.samples + samples, coming[0].bookmark)
-        else:
-            after = self._after(place)
-        clock = self._clock.after_batch(MicroStep(samples, real), 1, self.grad_accum_steps)._replace(place=after)
+        micro_step, place = coming.popleft().micro_step, self._clock.place
+        after = place.after_batch(micro_step, coming[0].bookmark) if coming else self._order.after_pass(place)
+        clock = self._clock.after_batch(micro_step, 1, self.grad_accum_steps)._replace(place=after)
         pass_is_spent = not coming or (self._order.drop_last and len(coming) < self.grad_accum_steps)
         if clock.handed or (epoch := place.pass_index + pass_is_spent) <= clock.epoch:
             return clock
         return clock.in_epoch(epoch) if self.repeat else clock._replace(next_epoch=epoch)
-
-    def _after(self, place: OrderPlace) -> OrderPlace:
-        return OrderPlace(place.pass_index + 1, bookmark=self._order.end_bookmark)
 
     def _leave_empty_pass(self) -> None:
         place = self._clock.place
@@ -223,7 +182,7 @@ class Prepared(BaseLoader):
                 f"{self.topology.size} ranks a batch. Use more data or smaller batches, and a sampler or stream that "
                 "can be iterated more than once."
             )
-        self._clock = self._clock.in_epoch(place.pass_index + 1)._replace(place=self._after(place))
+        self._clock = self._clock.in_epoch(place.pass_index + 1)._replace(place=self._order.after_pass(place))
 
     def _settle(self) -> None:
         """After a jump: if the pass has no step left, the next epoch has begun."""
@@ -233,27 +192,13 @@ class Prepared(BaseLoader):
             if left is not None and not self._whole_steps(left):
                 self._clock = self._clock.in_epoch(self.epoch + 1)
 
-    def _walk(self, position: int) -> tuple[OrderPlace, int, bool]:
-        """Go through the order up to a position: the place, the batches in earlier passes, and whether it is exact."""
-        place, before, left = OrderPlace(), 0, position
-        while left > 0:
-            for planned in self._order.plan(place):
-                if left <= 0:
-                    return place._replace(bookmark=planned.bookmark), before, not left
-                place = OrderPlace(place.pass_index, place.batches + 1, place.samples + planned.samples)
-                left -= planned.samples
-            if not place.samples:
-                raise DataError(f"Cannot seek to position {position}: pass {place.pass_index} is empty.")
-            place, before = self._after(place), before + place.batches
-        return place, before, not left
-
     def _whole_steps(self, batches: int) -> int:
         steps = self.grad_accum_steps
         return batches - batches % steps if self._order.drop_last else batches + -batches % steps
 
-    def _state(self) -> _State:
+    def _state(self) -> PreparedState:
         clock = self._clock.after_loop()
-        return _State(
+        return PreparedState(
             settings=self._order.settings,
             ranks=self.topology.size,
             batch_size=self._order.batch_size,
@@ -268,39 +213,22 @@ class Prepared(BaseLoader):
             **clock.place._asdict(),
         )
 
-    def _restore(self, state: _State) -> None:
-        place = OrderPlace(state.pass_index, state.batches, state.samples, state.bookmark)
-        saved = {"the rank count": state.ranks, "the batch size": state.batch_size}
-        change = differences(saved, {"the rank count": self.topology.size, "the batch size": self._order.batch_size})
-        if change:
-            other_order = differences(state.settings, self._order.settings)
-            adopted = self._order.adopt(place)
-            if isinstance(adopted, str) or other_order:
-                reason = adopted if isinstance(adopted, str) else f"the order differs too: {other_order}"
-                raise StateError(
-                    f"Cannot resume: {change}, and {reason}. Resume as the state was saved, or train with "
-                    "samestep.Loader, whose order is the same for any rank count and batch size."
-                )
-            place = adopted
-        require_same("data or sampler settings", state.settings, self._order.settings)
-        if state.data_digest and self._order.data_digest:
-            name = "the digest of sample rows"
-            require_same("data", {name: state.data_digest}, {name: self._order.data_digest})
+    def _restore(self, state: PreparedState) -> None:
+        place, resized = self._order.resumed(state, self.topology.size)
         self._stop()
         self._order.stream_workers, self._order.reseeds_stream = state.stream_workers, state.reseeds_stream
-        steps = self.grad_accum_steps
-        step = state.step
-        if step is None:  # Where the passes' length is unknown too, the count starts with the current pass.
-            step = (place.pass_index * (self._order.batches_left(OrderPlace()) or 0) + place.batches) // steps
+        steps, step = self.grad_accum_steps, state.step
+        if step is None:  # Format 1. If the length of a pass is unknown, only the current pass's steps count.
+            step = (self._order.batches_before(place) + place.batches) // steps
         self._clock = Clock(
             state.position,
             step=step,
-            handed=0 if change else state.batches_in_step % steps,
+            handed=0 if resized else state.batches_in_step % steps,
             epoch=state.epoch,
-            epoch_batches=place.batches - place.batches % steps if change else state.batches_in_epoch,
+            epoch_batches=place.batches - place.batches % steps if resized else state.batches_in_epoch,
             place=place,
         )
-        if change:
+        if resized:
             self._settle()
 
     def _move(self, topology: Topology, micro_batch_size: int | None) -> None:
@@ -331,23 +259,3 @@ class Prepared(BaseLoader):
         passes, self._under_way = self._under_way, None
         if passes is not None:
             passes.close()
-
-
-class _Lookahead:
-    """The batches that are planned and not yet handed out. The workers look ahead, and so does an epoch's end."""
-
-    def __init__(self, plan: Iterator[PlannedBatch]) -> None:
-        self._plan = plan
-        self.coming: deque[PlannedBatch] = deque()
-        self._unsent: deque[Any] = deque()
-
-    def extend(self, count: int) -> int:
-        """Know `count` batches, if there are so many. The result is how many are known."""
-        while len(self.coming) < count and (planned := next(self._plan, None)):
-            self.coming.append(planned)
-            self._unsent.append(planned.work)
-        return len(self.coming)
-
-    def work(self) -> Iterator[Any]:
-        while self._unsent or (self.extend(len(self.coming) + 1) and self._unsent):
-            yield self._unsent.popleft()

@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.data import Sampler
 
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, resume
+from samestep.foreign.dealing import holds_indices
 from samestep.order.keys import key
+from samestep.rows.digest import digest
 from samestep.runtime.seeding import PrivateGenerators, seed_generators
 from samestep.sources.copies import copied
 
@@ -88,7 +91,7 @@ class SamplerRun:
 
     def _open(self, pass_index: int, yields: int, samples: int | None) -> Iterator[Any]:
         # A DataLoader takes its workers' seed from its generator, and so moves a sampler that has the same one.
-        if self._shares_generator and not (pass_index and self._parts.worker_options.get("persistent_workers")):
+        if self._shares_generator and not (pass_index and self._parts.persistent_workers):
             torch.empty((), dtype=torch.int64).random_(generator=self._parts.generator)
         rest = None if samples is None else resume(self._parts.sampler, pass_index, samples)
         return islice(self._parts.sampler, yields, None) if rest is None else rest
@@ -124,3 +127,16 @@ def _family(sampler: Any) -> list[Any]:
             if wrapped and not any(value is known for known in family):
                 family.append(value)
     return family
+
+
+def digest_of_yields(yields: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(repr(_plain(yields)).encode())
+
+
+def _plain(value: Any) -> Any:
+    """Indices in a form whose `repr` is the same in every process and release."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if holds_indices(value):
+        return [_plain(item) for item in value]
+    return value if isinstance(value, int | float | str | slice) else digest([value])

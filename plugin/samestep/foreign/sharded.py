@@ -9,16 +9,18 @@ from typing import Any
 
 from samestep.errors import ConfigError, DataError, SamestepError, StateError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo
+from samestep.foreign.dealing import uneven_step
 from samestep.foreign.fetching import pins
-from samestep.foreign.order import ForeignOrder, OrderPlace, PlannedBatch, require_one_order
-from samestep.foreign.own_stream import BatchPlace, OwnStream, PassRequest
-from samestep.foreign.shares import MAX_WORKERS, Role, StreamWorkers, WorkerTurn
+from samestep.foreign.order import ForeignOrder, OrderPlace, PlannedBatch, failure_on_rank, require_one_order
+from samestep.foreign.own_stream import BatchPlace, BatchReader, PassRequest
+from samestep.foreign.share_reader import Role, WorkerTurn
+from samestep.foreign.shares import StreamWorkers
 from samestep.order.keys import key
 from samestep.rows.nested import pin
 from samestep.runtime.exchange import Exchange
-from samestep.runtime.faults import public
 from samestep.runtime.progress import Stalled, Watchdog, listening, stall_error, tick
 from samestep.runtime.topology import Topology
+from samestep.state.prepared import MAX_WORKERS
 
 _SEVERAL = "*"
 
@@ -26,8 +28,8 @@ _SEVERAL = "*"
 class ShardedStreamOrder(ForeignOrder):
     """Each rank reads its own stream, and the ranks agree on every micro-step.
 
-    A bookmark has an entry per rank: the digest of the next batch's rows, a colon, and perhaps the stream's own state.
-    Where several workers take turns, a star and the places of all of them stand for that state.
+    A bookmark has one entry per rank, "digest:state". The digest is that of the next batch's rows, and the state is
+    the stream's own, or empty. Where several workers take turns, the state is "*" and a JSON list of their places.
     """
 
     needs_ranks_to_go_on = True
@@ -42,8 +44,8 @@ class ShardedStreamOrder(ForeignOrder):
         self.workers_end_with_loop, self.stream_workers = parts.num_workers > 0, max(parts.num_workers, 1)
         self.borrows_generators, self._timeout = not parts.num_workers, parts.worker_options["timeout"]
         self.settings = {"seed": seed, "stream": "already sharded"}
-        self._stream = OwnStream(parts, info, seed, topology)
-        self._workers = StreamWorkers(parts, self._stream.read)
+        self._reader = BatchReader(parts, info, seed, topology)
+        self._workers = StreamWorkers(parts, self._reader)
         self._opening = 0, ""
         """The latest pass that was begun, and the digest of its first batch."""
 
@@ -62,11 +64,8 @@ class ShardedStreamOrder(ForeignOrder):
                         "already_sharded is True, but the stream begins with the same rows on every rank. "
                         "Leave already_sharded out, and samestep splits the stream."
                     )
-                real = None if all(reports) else tuple(None if each else 0 for each in reports)
-                batch = self._lend(batch, reports) if real else batch
-                yield PlannedBatch(
-                    batch, sum(samples) * size // len(samples), real, bookmark if len(bookmark) == size else ()
-                )
+                batch = batch if all(reports) else self._lend(batch, reports)
+                yield PlannedBatch(batch, uneven_step(samples, size), bookmark if len(bookmark) == size else ())
 
     def load(self, work: Iterable[Any]) -> Iterator[Any]:
         return map(pin, work) if pins(self._parts) and not self._parts.num_workers else iter(work)
@@ -76,7 +75,7 @@ class ShardedStreamOrder(ForeignOrder):
 
     def close(self) -> None:
         self._workers.close()
-        self._stream.close()
+        self._reader.close()
 
     def _lend(self, batch: Any, reports: list[Any]) -> Any:
         """A rank whose stream has ended must still take part in the step, so it repeats the batch of another."""
@@ -95,10 +94,7 @@ class ShardedStreamOrder(ForeignOrder):
         except SamestepError as error:
             return None, error
         except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            failure = DataError(public(f"The stream failed on rank {self._topology.rank}: {cause}"))
-            failure.__cause__ = error
-            return None, failure
+            return None, failure_on_rank("The stream", self._topology.rank, error)
         return (found[0], found[1:]) if found else (None, None)
 
     def _batches(self, start: OrderPlace) -> Generator[tuple[Any, int, str], None, None]:
@@ -133,7 +129,7 @@ class ShardedStreamOrder(ForeignOrder):
             seed, roles = key(self._seed, "stream", start.pass_index), list(places) if several else []
             yield from self._workers.turns(self.stream_workers, seed, request, roles, begun=start.batches > 0)
         else:
-            for message in self._stream.read(None, request(Role(0, 1))):
+            for message in self._reader.read(request(Role(0, 1))):
                 tick()
                 yield from message
 

@@ -3,69 +3,19 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import count, repeat
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from samestep.foreign.adapters import LoaderParts
 from samestep.foreign.fetching import worker_pool
+from samestep.foreign.share_reader import Message, Role, ShareReader, WorkerTurn
 from samestep.runtime.progress import tick
-from samestep.runtime.torch_internals import WorkerInfo, set_worker_info
 from samestep.runtime.workers import WorkerPool
-
-MAX_WORKERS = 1024
-
-
-class Role(NamedTuple):
-    """What a worker is told about itself. With 0 `workers` it is told that it is no worker."""
-
-    number: int
-    workers: int
-    own_seed: bool = False
-    """Workers draw equal numbers, so that a stream can shuffle and then take its share, unless this is set."""
-
-
-class WorkerTurn(NamedTuple):
-    """What a worker gives when it is its turn: the rows of a batch, or the batch itself."""
-
-    value: Any
-    digest: str
-    role: Role
-
-
-ReadShare: TypeAlias = Callable[["StreamWorker", Any], Iterator[list[WorkerTurn]]]
-"""Gives a worker's turns for a request, one list per message. An empty list shows progress."""
-_Message: TypeAlias = tuple[list[WorkerTurn] | None, set[str]]
-"""Some turns, or None after the last, and what the stream has asked about its worker so far."""
-
-
-class StreamWorker:
-    """The side of a worker that runs in its process."""
-
-    def __init__(self, parts: LoaderParts, read: ReadShare, role: Role) -> None:
-        self.role, self.info = role, WorkerInfo(role.number, role.workers, parts.dataset)
-        self._init_fn = parts.worker_options.get("worker_init_fn") if role.workers else None
-        self._read = read
-        self._messages: Iterator[list[WorkerTurn]] = iter(())
-
-    def set_up(self) -> None:
-        """Call the DataLoader's `worker_init_fn`, if this worker has not done so yet."""
-        init_fn, self._init_fn = self._init_fn, None
-        if init_fn:
-            init_fn(self.role.number)
-
-    def answer(self, task: tuple[int, int, Any]) -> _Message:
-        """The next message. Task number 0 starts a pass."""
-        number, seed, request = task
-        if not number:
-            self.info.seed = (seed >> 2) + self.role.number
-            set_worker_info(self.info if self.role.workers else None)
-            self._messages = self._read(self, request)
-        return next(self._messages, None), set(self.info.asked)
 
 
 class _Share:
     """One worker's turns in one pass."""
 
-    def __init__(self, messages: Iterator[_Message], asked_by_all: set[str]) -> None:
+    def __init__(self, messages: Iterator[Message], asked_by_all: set[str]) -> None:
         self._messages, self._asked_by_all = messages, asked_by_all
         self._waiting: deque[WorkerTurn] = deque()
         self._has_ended = self.has_asked = False
@@ -89,10 +39,10 @@ _Start: TypeAlias = Callable[..., _Share]
 class StreamWorkers:
     """The workers of one DataLoader. Unless they are persistent, each pass has new ones."""
 
-    def __init__(self, parts: LoaderParts, read: ReadShare, **options: Any) -> None:
-        self._parts, self._read = parts, read
+    def __init__(self, parts: LoaderParts, reader: ShareReader, **options: Any) -> None:
+        self._parts, self._reader = parts, reader
         self._options = {"num_workers": 1, "persistent_workers": True, "worker_init_fn": None, **options}
-        self.has_init_fn = parts.worker_options.get("worker_init_fn") is not None
+        self.init_fn = parts.worker_options.get("worker_init_fn")
         self.asked: set[str] = set()
         """What the stream has asked about its worker in any pass."""
         self.roles: list[Role] = []
@@ -111,7 +61,7 @@ class StreamWorkers:
 
         def start(role: Role, at_place_of: Role | None = None) -> _Share:
             if role not in self._running:
-                worker = StreamWorker(self._parts, self._read, role)
+                worker = self._reader.for_worker(role, self.init_fn)
                 self._running[role] = worker_pool(self._parts, worker.answer, **self._options)
             tasks = zip(count(), repeat(seed), repeat(request(at_place_of or role)))
             return _Share(self._running[role].map(tasks), self.asked)
@@ -127,7 +77,7 @@ class StreamWorkers:
                 if turn := (share := waiting.popleft()).take():
                     yield turn
                     waiting.append(share)
-            if self._parts.worker_options.get("persistent_workers"):
+            if self._parts.persistent_workers:
                 self._unfinished = None
         finally:
             if self._unfinished is this_pass:
@@ -149,12 +99,12 @@ class StreamWorkers:
         workers = self.roles[0].workers
         others = [Role(number, workers) for number in range(1, workers)]
         turn = first.take()
-        # Only their rows show whether worker_init_fn has split the stream, so the other workers read along.
+        # worker_init_fn may have split the stream. To find out, the other workers' rows are compared with these.
         place = self.roles[0] if begun else None
-        readers_along = [start(role, place) for role in others if self.has_init_fn and not first.has_asked]
+        readers_along = [start(role, place) for role in others if self.init_fn and not first.has_asked]
         while not (others and first.has_asked) and all(_are_equal(turn, each.peek()) for each in readers_along):
             if not turn:
-                # Format 1 had one worker. A stream that goes by the id alone gave it one share, so the rest follows.
+                # Format 1 ran one worker. If the stream picks its rows by the id alone, the other shares come now.
                 is_partial = not others and self.asked == {"id"}
                 count = self._parts.num_workers if is_partial else 0
                 return [self._join(Role(number, count), start) for number in range(1, count)]
@@ -166,7 +116,7 @@ class StreamWorkers:
             shares, self.roles = readers_along, self.roles + others
         else:
             for role in others if readers_along else ():
-                self._running.pop(role).close()  # The rows that they had in common are their own after all.
+                self._running.pop(role).close()  # It has passed over rows that were its own, so it starts again.
             shares = [self._join(role, start, None if begun else turn) for role in others]
         if turn:
             yield turn

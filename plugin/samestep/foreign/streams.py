@@ -27,7 +27,7 @@ class PreparedStream(Loader):
             raise ConfigError("split_batches=True cannot cut the batches that a stream has made itself. Leave it out.")
         source = open_data(parts.dataset)
         if isinstance(source, IterableStream):
-            source = WorkerStream(parts, (info.batch_size or 1) if parts.batched else 1)
+            source = WorkerStream(parts, parts.rows_per_batch(info))
         shuffle = isinstance(source, Stream) and source.shuffled
         if not shuffle:
             options.setdefault("lanes", 1)  # One lane keeps the stream's own order.

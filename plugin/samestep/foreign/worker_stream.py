@@ -2,18 +2,19 @@
 
 import pickle
 from collections.abc import Generator, Iterator
-from functools import partial
 from itertools import count, islice
 from typing import Any, Self
 
 from samestep.errors import StateError
 from samestep.foreign.adapters import LoaderParts
-from samestep.foreign.shares import MAX_WORKERS, StreamWorker, StreamWorkers, WorkerTurn
+from samestep.foreign.share_reader import ShareReader, WorkerTurn
+from samestep.foreign.shares import StreamWorkers
 from samestep.rows.digest import digest
 from samestep.rows.wire import dumps
-from samestep.sources.iterables import IterableStream, Seeds
-from samestep.sources.passes import History, LocalPass, OpenPass
+from samestep.sources.iterables import IterableStream
+from samestep.sources.passes import OpenPass, Seeds
 from samestep.sources.snapshots import snapshot
+from samestep.state.prepared import MAX_WORKERS
 
 _MESSAGES_AHEAD, _ROWS_PER_MESSAGE = 8, 1024
 _WORKERS, _TURN = "workers", "rows per turn"
@@ -31,7 +32,7 @@ class WorkerStream(IterableStream):
 
     def identity(self) -> dict[str, Any]:
         identity = super().identity()
-        if identity and self._layout[0] and (self._workers.asked or self._workers.has_init_fn):
+        if identity and self._layout[0] and (self._workers.asked or self._workers.init_fn):
             identity |= zip((_WORKERS, _TURN), self._layout, strict=True)
         return identity
 
@@ -66,8 +67,8 @@ class WorkerStream(IterableStream):
 
     def _forget(self) -> None:
         super()._forget()
-        reader = _ShareReader(self._parts, self._seeds, self._layout[1])
-        self._workers = StreamWorkers(self._parts, reader.read, pin_memory=False, prefetch_factor=_MESSAGES_AHEAD)
+        reader = _RowReader(self._parts, self._seeds, self._layout[1])
+        self._workers = StreamWorkers(self._parts, reader, pin_memory=False, prefetch_factor=_MESSAGES_AHEAD)
 
     def _look(self) -> Any:
         # Forked workers share the offsets of open files with this process, and move them as they read ahead.
@@ -99,20 +100,16 @@ class _PassInWorkers(OpenPass):
             rows.extend(islice(self._rows, wanted - len(rows)))
 
 
-class _ShareReader:
-    """Reads one worker's rows, in turns of `size`. Each worker has a copy of it."""
+class _RowReader(ShareReader):
+    """Reads one worker's rows, in turns of `size`."""
 
     def __init__(self, parts: LoaderParts, seeds: Seeds, size: int) -> None:
-        self._data, self._seeds, self._size = parts.dataset, seeds, size
-        self._persistent = bool(parts.worker_options.get("persistent_workers"))
-        self._history = History[LocalPass](parts.dataset)
+        super().__init__(parts, seeds)
+        self._size = size
 
-    def read(self, worker: StreamWorker, pass_index: int) -> Iterator[list[WorkerTurn]]:
-        size, begin = self._size, partial(self._begin, worker)
-        if self._persistent:
-            yield from ([] for _ in self._history.catch_up(pass_index, begin))
-        current = self._history.open(pass_index, begin)
-        most_turns = max(_ROWS_PER_MESSAGE // (size * max(worker.role.workers, 1)), 1)
+    def read(self, pass_index: int) -> Iterator[list[WorkerTurn]]:
+        size, current = self._size, (yield from self._open(pass_index))
+        most_turns = max(_ROWS_PER_MESSAGE // (size * max(self._role.workers, 1)), 1)
         for number in count():
             # Messages start small and then double, since only one rank reads beyond the first rows.
             turns = min(2 ** min(max(number - _MESSAGES_AHEAD, 0), 10), most_turns)
@@ -120,10 +117,4 @@ class _ShareReader:
                 return
             # As bytes, because torch would spend a file descriptor on every tensor.
             parts = (rows[start : start + size] for start in range(0, len(rows), size))
-            yield [WorkerTurn(dumps((part, current.draws)), digest(part), worker.role) for part in parts]
-
-    def _begin(self, worker: StreamWorker, index: int) -> LocalPass:
-        role, seeds = worker.role, self._seeds
-        offset = role.number * (2**32 + 1) if role.own_seed else 0  # NumPy is seeded with the upper half alone.
-        seed_before = partial(seeds.before, index)
-        return LocalPass(self._data, index, (seeds.at(index) + offset) % 2**64, seed_before, worker.set_up)
+            yield [WorkerTurn(dumps((part, current.draws)), digest(part), self._role) for part in parts]

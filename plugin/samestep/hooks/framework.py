@@ -7,12 +7,12 @@ torch or NumPy.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from samestep.errors import AdapterError, ConfigError
+from samestep.errors import ConfigError
 from samestep.hooks.resume import Checkpoint
+from samestep.registry import installed
 
 if TYPE_CHECKING:
     from samestep.config.model import Config
@@ -48,6 +48,8 @@ class Framework:
     """Higher is asked first. A framework whose checkpoints or configs contain another's needs the higher one."""
     state_files: tuple[str, ...] = ()
     """Names of files that may be given in place of their checkpoint's folder."""
+    checkpoint_suffix: str | None = None
+    """Set if a checkpoint is one file. `find_checkpoints` then gets such a file too, in place of a folder."""
     builds_loader: bool = True
     """False if the script always builds the loader. Only `find_checkpoints` counts then."""
     has_seed: bool = True
@@ -87,16 +89,5 @@ class Framework:
 @cache
 def frameworks() -> dict[str, Framework]:
     """The installed frameworks by their entry points' names, in the order in which they are asked."""
-    found = {}
-    for point in entry_points(group=GROUP):
-        try:
-            found[point.name] = framework = point.load()
-            if not isinstance(framework, Framework):
-                raise TypeError("it must name an instance of Framework")
-        except Exception as error:
-            package = point.dist.name if point.dist else "an unknown package"
-            raise AdapterError(
-                f"The framework {point.name} = {point.value!r} of package {package!r} is broken: "
-                f"{type(error).__name__}: {error}. Repair or uninstall {package!r}."
-            ) from error
+    found = {name: framework for framework, name, _ in installed(GROUP, Framework)}
     return dict(sorted(found.items(), key=lambda item: (-item[1].priority, item[0])))

@@ -40,7 +40,7 @@ class _Request:
 
 
 class Lookout:
-    """Compares notes with the other ranks at every batch of one loop.
+    """Asks the other ranks, at every batch of one loop, whether any of them has failed.
 
     One rank may iterate indexed data alone, so the others may never answer. Until they have, the collectives run on a
     thread, which the caller can leave behind. From then on they need no thread: a rank that leaves the loop hangs up.
@@ -107,7 +107,7 @@ class Lookout:
         try:
             with self._unless_lost():
                 while len(set(self._exchange.all_gather(request.place))) > 1:
-                    # A rank that went on alone is heard late. Its next request may be for this batch, so ask again.
+                    # The places differ. If a rank has left its request behind, its next one may match, so ask again.
                     left, self._patience = request.left, PATIENCE_SECONDS
                     if not self._exchange.any(left) or left:
                         return

@@ -2,41 +2,22 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 from samestep.errors import DataError, SamestepError
-from samestep.order.keys import key
 from samestep.runtime.faults import read_error, retrying
 from samestep.runtime.progress import catching_up, tick
 from samestep.runtime.settings import Settings
 from samestep.runtime.torch_internals import WorkerInfo, set_worker_info
 from samestep.runtime.workers import in_one_worker
 from samestep.sources import Piece, Stream
-from samestep.sources.passes import History, LocalPass, OpenPass
+from samestep.sources.passes import History, LocalPass, OpenPass, Seeds
 from samestep.sources.snapshots import file_offsets, snapshot
 
 _MAX_PIECE_ROWS = 1024
 _DIGEST, _SEEDED = "digest of the first rows", "random generators"
-
-
-@dataclass(frozen=True)
-class Seeds:
-    """The seeds of the global generators. Saved orders depend on them."""
-
-    seed: int = 0
-    name: str = ""
-    rows: int = _MAX_PIECE_ROWS
-    as_in_format_1: bool = False
-    """If set, there is a new seed every `rows` rows, and not only one for each pass."""
-
-    def at(self, pass_index: int, row: int = 0) -> int:
-        return key(self.seed, self.name, "piece", pass_index, 0, row // self.rows)
-
-    def before(self, pass_index: int, row: int) -> int | None:
-        """The new seed for a row inside a pass, if it gets one."""
-        return self.at(pass_index, row) if self.as_in_format_1 and row and not row % self.rows else None
 
 
 class _FirstRows(NamedTuple):
@@ -62,7 +43,7 @@ class IterableStream(Stream):
     """The pass that is under way, and how the stream object looked when its latest rows had been read."""
 
     def __init__(self, data: Any) -> None:
-        self._data, self._seeds = data, Seeds()
+        self._data, self._seeds = data, Seeds(0, "", _MAX_PIECE_ROWS)
         self._settings: Settings | None = None
         self._forget()
 
@@ -132,7 +113,7 @@ class IterableStream(Stream):
         return snapshot(self._data), file_offsets(self._data)
 
     def _open_at(self, pass_index: int, taken: int) -> OpenPass:
-        """The pass after `taken` rows. It is not left as the paused one, so that an error or an interrupt drops it."""
+        """The pass, at the row after `taken`. `_paused` is cleared, so that an error or an interrupt drops the pass."""
         current, self._paused = self._paused[0] if self._paused else None, None
         if not (current and current.index == pass_index and current.taken <= taken):
             current = self._open(pass_index)
@@ -143,14 +124,14 @@ class IterableStream(Stream):
 
     def _open(self, pass_index: int) -> OpenPass:
         settings = self._settings
-        # Workers get a new copy of the stream in each epoch. It catches up only if it is seen to count its passes.
+        # Each epoch's workers get a fresh copy of the stream, so earlier passes matter there only if it counts them.
         if pass_index and (not (settings and settings.num_workers) or settings.repeat or self._first.differ_next_time):
             for _ in self._history.catch_up(pass_index, self._begin):
                 tick()
         return self._history.open(pass_index, self._begin)  # type: ignore[no-any-return]
 
     def _begin(self, index: int) -> LocalPass:
-        return LocalPass(self._data, index, self._seeds.at(index), partial(self._seeds.before, index))
+        return LocalPass(self._data, index, self._seeds)
 
     @cached_property
     def _first(self) -> _FirstRows:

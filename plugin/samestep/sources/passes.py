@@ -4,11 +4,13 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
 from typing import Any, Generic, TypeVar
 
 from samestep.errors import DataError
+from samestep.order.keys import key
 from samestep.rows.digest import digest
 from samestep.runtime.seeding import PrivateGenerators, comparable, seed_generators
 from samestep.sources.copies import copied
@@ -16,6 +18,34 @@ from samestep.sources.snapshots import snapshot
 
 _FIRST_ROWS, _ROWS_PER_TICK = 4, 256
 _REMEMBERED_PASSES = 1024
+
+
+@dataclass(frozen=True)
+class Seeds:
+    """The seeds of the global generators while a stream is read. Saved orders depend on them."""
+
+    seed: int
+    name: str
+    rows: int
+    as_in_format_1: bool = False
+    """If set, there is a new seed every `rows` rows. That breaks a stream that seeds the generators itself."""
+    worker: int = 0
+    """The number of a worker that must not draw what the others draw."""
+
+    def at(self, pass_index: int) -> int:
+        """The seed with which a pass starts."""
+        # NumPy is seeded with the upper half alone, so a worker's number goes into both halves.
+        return (self._start(pass_index) + self.worker * (2**32 + 1)) % 2**64
+
+    def before(self, pass_index: int, row: int) -> int | None:
+        """The new seed for a row, if it gets one."""
+        return self._renewed(pass_index, row // self.rows) if self.as_in_format_1 and not row % self.rows else None
+
+    def _start(self, pass_index: int) -> int:
+        return key(self.seed, self.name, "piece", pass_index, 0, 0)
+
+    def _renewed(self, pass_index: int, number: int) -> int | None:
+        return key(self.seed, self.name, "piece", pass_index, 0, number) if number else None
 
 
 class OpenPass(ABC):
@@ -73,25 +103,19 @@ class OpenPass(ABC):
 class LocalPass(OpenPass):
     """A pass in this process, under random generators of its own.
 
-    They start from `seed`, and `set_up` runs first. Only the orders of format 1 need `seed_before(row)`, which may give
-    a new seed before a row is read. That breaks a stream that seeds the generators itself.
+    `set_up` runs first. `first_row` is the number of the first row, if the stream will be made to jump there.
     """
 
     def __init__(
-        self,
-        stream: Any,
-        index: int,
-        seed: int,
-        seed_before: Callable[[int], int | None],
-        set_up: Callable[[], None] = lambda: None,
+        self, stream: Any, index: int, seeds: Seeds, set_up: Callable[[], None] = lambda: None, first_row: int = 0
     ) -> None:
         super().__init__(index)
         self._stream, self.generators = stream, PrivateGenerators()
-        self.generators.call(seed_generators, seed)
+        self.generators.call(seed_generators, seeds.at(index))
         self.generators.call(set_up)
         if callable(set_epoch := getattr(stream, "set_epoch", None)):
             self.generators.call(set_epoch, index)
-        self._rows = _rows_of(stream, seed_before)
+        self._rows = _rows_of(stream, (seeds.before(index, row) for row in count(first_row)))
         self._at_start, self._has_begun = snapshot(stream), False
         self.has_ended = False
         self.changes_stream = False
@@ -167,7 +191,7 @@ class History(Generic[P]):
         known = self.first_digests
         known.pop(index - _REMEMBERED_PASSES, None)
         if index in known and known[index] is None:
-            # How it began is unknown. A stream that starts from its beginning shows that by doing so twice.
+            # The first rows of this pass were never seen. So begin it twice, and require the same rows both times.
             with closing(begin(index)) as trial:
                 known[index] = trial.first_digest
         expected = known.setdefault(index, None)
@@ -183,12 +207,12 @@ class History(Generic[P]):
         return current
 
 
-def _rows_of(stream: Any, seed_before: Callable[[int], int | None]) -> Generator[Any, None, None]:
+def _rows_of(stream: Any, new_seeds: Iterator[int | None]) -> Generator[Any, None, None]:
     """This calls `iter()` once and never `next()` after the end, because either may rewind a stream."""
     with _explaining_missing_worker():
         rows = iter(stream)
-        for number in count():
-            if (seed := seed_before(number)) is not None:
+        for seed in new_seeds:
+            if seed is not None:
                 seed_generators(seed)
             try:
                 row = next(rows)
