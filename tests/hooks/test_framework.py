@@ -67,11 +67,11 @@ def test_only_a_framework_that_builds_loaders_can_be_named(cli, capsys):
     assert "script builds the loader" in cli.error("check", {}, "--ranks", 1, "--framework", "accelerate")
     with pytest.raises(SystemExit, match="2"):
         cli("check", {}, "--ranks", 1, "--framework", "toy")
-    assert "deepspeed, megatron, trainer" in capsys.readouterr().err
+    assert "deepspeed, lightning, megatron, trainer" in capsys.readouterr().err
 
 
 def test_the_descriptions_load_no_large_library():
     code = "import sys, samestep.hooks.framework as f; print(*f.frameworks(), '|', *sys.modules)"
     names, modules = subprocess.check_output([sys.executable, "-c", code], text=True).split("|")
-    assert names.split() == ["trainer", "accelerate", "deepspeed", "megatron"]
+    assert names.split() == ["trainer", "accelerate", "deepspeed", "lightning", "megatron"]
     assert not {"numpy", "torch", "pyarrow", "accelerate", "deepspeed", "megatron", "transformers"} & {*modules.split()}

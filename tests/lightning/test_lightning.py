@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from argparse import Namespace
 
 import lightning
 import pytest
@@ -61,6 +62,28 @@ def test_a_batch_that_lightning_read_and_dropped_is_put_back(tmp_path, kind):
     trainer, seen = fit(tmp_path, LOADERS[kind](), 3, limit_train_batches=2)
     trainer.save_checkpoint(tmp_path / "end.ckpt")
     assert seen + fit(tmp_path, LOADERS[kind](), 6, "end", limit_train_batches=2)[1] == plain(kind, 6)
+
+
+class MakesFile:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_the_command_reads_a_checkpoint_and_runs_none_of_its_code(cli, tmp_path):
+    module = Module()
+    module.hparams.update(options=Namespace(folder=tmp_path), own=MakesFile(tmp_path / "made"))
+    trainer, seen = fit(tmp_path, LOADERS["repeating"](), 3, module=module, accumulate_grad_batches=2)
+    assert cli.json("state", tmp_path / "step=3.ckpt")["position"] == 2 * len(seen) == 12
+    assert not (tmp_path / "made").exists()
+
+    trainer.save_checkpoint(other := tmp_path / "other.ckpt")
+    other.write_bytes(other.read_bytes()[:-100])
+    assert "damaged" in cli.error("state", other)
+    torch.save({"state_dict": module.state_dict()}, other)
+    assert "holds no data state" in cli.error("state", other)
 
 
 class Wrapper:
