@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
-from accelerate.utils import DeepSpeedSchedulerWrapper
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper  # accelerate.utils has it only beside DeepSpeed.
 from torch.optim.lr_scheduler import CyclicLR
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
