@@ -213,6 +213,11 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         epochs, examples = sys.maxsize if progress.first_step < steps else 0, progress.rows or steps * step_size
         return epochs, steps, examples, steps * step_size, step_size, steps * args.gradient_accumulation_steps, steps
 
+    def _run_epoch(self, **arguments: Any) -> Any:
+        if self._progress is not None:  # The loader is at its place already, so Trainer must skip no batch.
+            arguments["steps_trained_in_current_epoch"] = 0
+        return super()._run_epoch(**arguments)
+
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if self._progress is None:
             raise ConfigError(
