@@ -7,6 +7,7 @@ from samestep.hooks.framework import Framework, frameworks
 from samestep.hooks.resume import Checkpoint, read_state_file
 from samestep.state.envelope import unseal
 from samestep.state.loader import LoaderState
+from samestep.state.prepared import KIND
 
 
 def find_checkpoints(name: str) -> tuple[Framework | None, list[Checkpoint]]:
@@ -48,7 +49,7 @@ def find_checkpoint(name: str) -> tuple[Framework | None, Checkpoint]:
 def loader_state(checkpoint: Checkpoint) -> tuple[LoaderState, int]:
     """The content of a `Loader`'s state, and the steps that the framework had done."""
     state = checkpoint.required_state()
-    if state.get("kind") == "prepare":
+    if state.get("kind") == KIND:
         raise StateError(
             f"The state in {checkpoint.path} comes from samestep.prepare, whose order is that of the script's own "
             "sampler. Only `samestep state` can read it without the script."

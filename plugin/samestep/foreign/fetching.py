@@ -12,7 +12,7 @@ from samestep.order.keys import key
 from samestep.rows.digest import digest
 from samestep.rows.nested import pin
 from samestep.runtime.progress import Stalled, Watchdog, stall_error
-from samestep.runtime.seeding import seed_generators, seeded_call
+from samestep.runtime.seeding import seeded_call
 from samestep.runtime.workers import WorkerPool
 
 Task: TypeAlias = tuple[Any, int, int]
@@ -25,7 +25,7 @@ class Fetcher:
     def __init__(self, parts: LoaderParts, seed: int) -> None:
         self._parts, self._seed = parts, seed
         self._reader = _BatchReader(parts, seed)
-        self._pool = worker_pool(parts, self._reader.read_in_worker, seed=seed)
+        self._pool = worker_pool(parts, self._reader.read, seed=seed)
         self.set_epoch = self._reader.set_epoch
 
     def fetch(self, tasks: Iterable[Task]) -> Iterator[Any]:
@@ -50,13 +50,11 @@ class Fetcher:
         self._pool.close()
 
     def _fetch_here(self, tasks: Iterable[Task]) -> Iterator[Any]:
-        reader, pinned = self._reader, pins(self._parts)
-        timeout = self._parts.worker_options["timeout"]
+        pinned, timeout = pins(self._parts), self._parts.worker_options["timeout"]
         with closing(Watchdog(timeout)) as watchdog:
-            for indices, seed, pass_index in tasks:
-                reader.set_epoch(pass_index)
+            for task in tasks:
                 try:
-                    batch = watchdog.call(partial(seeded_call, seed, reader.read, indices))
+                    batch = watchdog.call(partial(self._reader.read, task))
                 except Stalled:
                     raise stall_error("The loader", timeout) from None
                 yield pin(batch) if pinned else batch
@@ -91,14 +89,10 @@ class _BatchReader:
             return dataset[indices]
         return dataset.__getitems__(indices) if self._takes_batches else [dataset[i] for i in indices]
 
-    def read(self, indices: Any) -> Any:
-        return self._collate(self.rows(indices))
-
-    def read_in_worker(self, task: Task) -> Any:
+    def read(self, task: Task) -> Any:
         indices, seed, pass_index = task
         self.set_epoch(pass_index)
-        seed_generators(seed)
-        return self.read(indices)
+        return seeded_call(seed, lambda: self._collate(self.rows(indices)))
 
     def stable_digest(self, indices: Any, times: int) -> str | None:
         """The digest of some rows, if it comes out the same so many times. The seed is equal on all ranks."""
