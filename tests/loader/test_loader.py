@@ -228,8 +228,10 @@ def test_iterating_inside_a_dataloader_worker_is_refused():
         def __iter__(self):
             return iter(Loader(range(4), 1))
 
+    batches = iter(DataLoader(Wrapper(), num_workers=1))
     with pytest.raises(SamestepError, match="inside a DataLoader worker"):
-        list(DataLoader(Wrapper(), num_workers=1))
+        next(batches)
+    assert list(batches) == []  # This also ends the worker, for which the garbage collector would wait 5 s.
 
 
 def test_gather_refuses_what_it_cannot_unpad():

@@ -132,25 +132,27 @@ def slow(row):
     return row
 
 
-def wait_for_each_other(num_workers):
+def wait_for_each_other():
+    """Two pairs of ranks wait at the same time, one without workers and one with."""
+    num_workers, groups = dist.get_rank() // 2, [dist.new_group([0, 1]), dist.new_group([2, 3])]
+    topology = Topology.of(groups[num_workers])
     dist.barrier()
-    options = {"timeout": 3, "num_workers": num_workers, "shuffle_buffer": 2, "shuffle": False}
+    options = {"timeout": 3, "num_workers": num_workers, "shuffle_buffer": 2, "shuffle": False, "topology": topology}
     state = Job(1, 2).run(Files([48], marks=False), 23, shuffle_buffer=2, shuffle=False)[1]
     replaying = Loader(Files([48], marks=False, change=slow), 1, **options)
     replaying.load_state_dict(state)
     batches = [samples_of(batch) for batch in replaying]
     deserted = Loader(Files([48]), 1, **options)
     next(running := iter(deserted))
-    message = failure(lambda: running) if dist.get_rank() == 0 else None
+    message = failure(lambda: running) if topology.rank == 0 else None
     dist.barrier()
     return batches, message
 
 
-@pytest.mark.parametrize("num_workers", [0, 1])
-def test_a_long_replay_is_waited_for_and_a_stuck_rank_is_not(num_workers):
-    (first, message), (second, _) = run_processes(2, wait_for_each_other, num_workers)
-    assert first + second == [[46], [47]]
-    assert "timeout of 3 s. Every rank must iterate" in message
+def test_a_long_replay_is_waited_for_and_a_stuck_rank_is_not():
+    batches, messages = zip(*run_processes(4, wait_for_each_other), strict=True)
+    assert batches == ([[46]], [[47]]) * 2
+    assert all("timeout of 3 s. Every rank must iterate" in message for message in messages[::2])
 
 
 def restarted():

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from samestep import DataError, Loader, prepare
+from samestep import DataError, Loader, Topology, prepare
 from samestep.config.source import SourceConfig
 from samestep.runtime import progress
 from samestep_adapters.datasets.storage import compressed
@@ -56,15 +56,15 @@ def slowed_gzip(patch, seconds):
 
 
 def resume_slowly(source, state):
-    trained = []
-    for num_workers in (0, 1):
-        with Loader(source, 1, shuffle_buffer=8, timeout=2, num_workers=num_workers) as loader:
-            dist.barrier()
-            loader.load_state_dict(state)
-            with pytest.MonkeyPatch.context() as patch:
-                slowed_gzip(patch, 0.06)
-                trained.append([samples_of(batch) for batch in islice(loader, 2)])
-    return trained
+    """Two pairs of ranks resume at the same time, one without workers and one with."""
+    num_workers, groups = dist.get_rank() // 2, [dist.new_group([0, 1]), dist.new_group([2, 3])]
+    topology = Topology.of(groups[num_workers])
+    with Loader(source, 1, shuffle_buffer=8, timeout=2, num_workers=num_workers, topology=topology) as loader:
+        dist.barrier()
+        loader.load_state_dict(state)
+        with pytest.MonkeyPatch.context() as patch:
+            slowed_gzip(patch, 0.06)
+            return [samples_of(batch) for batch in islice(loader, 2)]
 
 
 @pytest.fixture
@@ -79,8 +79,8 @@ def late_in_gzip(tmp_path):
 
 def test_the_other_ranks_wait_through_a_catch_up_that_outlasts_the_timeout(late_in_gzip):
     source, state, expected = late_in_gzip
-    for per_rank in zip(*run_processes(2, resume_slowly, source, state), strict=True):
-        assert in_order(per_rank) == expected
+    ranks = run_processes(4, resume_slowly, source, state)
+    assert in_order(ranks[:2]) == in_order(ranks[2:]) == expected
 
 
 def test_a_long_catch_up_shows_a_bar(late_in_gzip, monkeypatch, capsys):
