@@ -6,11 +6,18 @@ READY := .venv/.ready
 OLDEST_DATASETS := .venv/datasets-5.1.0
 TEST_OLDEST_DATASETS := PYTHONPATH=$(abspath $(OLDEST_DATASETS)) $(BIN)/python -m pytest tests/adapters/datasets
 
-.PHONY: test lint demo test-megatron test-oldest-datasets campaign soak two-hosts many-ranks bench
+.PHONY: test test-adapters test-core lint demo test-megatron test-oldest-datasets campaign soak two-hosts many-ranks bench
 
+# The two parts run side by side, since most tests leave a second core idle. Each prints its output when it ends.
 test: lint $(OLDEST_DATASETS) .venv/samplers .venv/nvrx
+	$(MAKE) --jobs 2 --output-sync --no-print-directory test-core test-adapters
+
+test-core: $(READY) .venv/samplers .venv/nvrx
+	$(BIN)/python -m pytest --ignore tests/adapters
+
+test-adapters: $(READY) $(OLDEST_DATASETS)
+	$(BIN)/python -m pytest tests/adapters
 	PIPELINES=20 $(TEST_OLDEST_DATASETS) --ignore tests/adapters/datasets/test_remote.py
-	$(BIN)/python -m pytest
 
 lint: $(READY)
 	$(BIN)/ruff check .
