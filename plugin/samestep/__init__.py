@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from samestep.foreign import batch_layout as batch_layout
     from samestep.foreign import prepare as prepare
     from samestep.loader.loader import Loader as Loader
+    from samestep.order.balancing import Balance as Balance
     from samestep.order.mixing import mix as mix
     from samestep.order.packing import Pack as Pack
     from samestep.protocols import BatchLayout as BatchLayout
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 # Names are imported at first use, so that `import samestep` costs nothing and loads no framework.
 _HOMES = {
     "AdapterError": "errors",
+    "Balance": "order.balancing",
     "BatchLayout": "protocols",
     "BatchSizeNotFoundError": "errors",
     "BatchSizeProvider": "protocols",

@@ -4,13 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from samestep.order.steps import LastStep, MicroStep, Sizes
+from samestep.order.steps import LastStep, MicroStep, Sizes, Work
 from samestep.runtime.settings import Settings
 from samestep.sources import Stream
 from samestep.state.loader import SourceState
 
 ONLY_SOURCE = "data"
 """The name of the source of a loader that has no mix."""
+SAME_LOADER = "Build the loader alike on all ranks, and load the same state on each."
 
 
 class Origin(NamedTuple):
@@ -39,6 +40,15 @@ class SourcePlan(NamedTuple):
     readers: list[int]
 
 
+class Rest(NamedTuple):
+    """What is left of a step whose samples were regrouped, or are to be."""
+
+    taken: int
+    """A bit for each sample of the step that was handed out."""
+    end: int
+    micro_steps: int
+
+
 class NextStep(NamedTuple):
     """The step that a rank is about to take."""
 
@@ -49,14 +59,17 @@ class NextStep(NamedTuple):
     """The epoch's last step, if that is known."""
     sizes: Sizes
     rank: int
+    rest: Rest | None = None
 
     @property
-    def ending(self) -> tuple[LastStep, int] | None:
+    def ending(self) -> object:
         """What decides the epoch's end and its padding. Batches that were planned for another ending do not hold."""
-        return self.last and (self.last, self.sizes.step)
+        return self.rest or (self.last and (self.last, self.sizes.step))
 
     def end_of(self, steps: int) -> int:
         """The position after this many steps from the start, or after the epoch if that ends first."""
+        if self.rest:
+            return self.rest.end
         end = self.start + steps * self.sizes.step
         return min(end, self.last.end) if self.last else end
 
@@ -89,6 +102,10 @@ class Feed(ABC):
 
         The caller takes exactly the batches of the step. All that needs the other ranks is done before this returns.
         """
+
+    def measure(self, step: NextStep, together: bool) -> Work | None:
+        """The work of a step whose plan has none. With `together` all ranks ask, and each reads its part."""
+        return None
 
     @abstractmethod
     def stop(self) -> None:

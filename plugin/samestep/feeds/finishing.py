@@ -1,19 +1,38 @@
 """The last stage of both feeds: from fetched rows to the batch that training gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from samestep.order.keys import key
+from samestep.order.steps import MicroStep, StepPlan
 from samestep.rows.collate import AfterCollate
+from samestep.rows.joining import flat_batch, flattened, padded_batch
 from samestep.rows.labels import collate_checked, with_labels
+from samestep.rows.nested import pin
 from samestep.runtime.seeding import seeded_call
 from samestep.runtime.settings import Settings
 
 
-def runs_user_code(settings: Settings) -> bool:
-    """Whether the user's own `collate_fn` makes the batches."""
-    return not (settings.collate_fn is None or isinstance(settings.collate_fn, AfterCollate))
+class Shelf(Protocol):
+    """The samples that have arrived on a rank. A slot is a sample's place among them."""
+
+    def batch(self, start: int, stop: int) -> Any:
+        """Some slots as the default batch."""
+
+    def rows(self, start: int, stop: int) -> list[Any]:
+        """Some slots as rows for a `collate_fn`."""
+
+
+def cut(shelf: Shelf, plan: StepPlan, rank: int, settings: Settings) -> Generator[tuple[MicroStep, Any], None, None]:
+    """A rank's finished batches of a plan."""
+    indices = settings.skips.indices(plan.of_ranks(slice(rank, rank + 1)))
+    for micro_step, each in zip(plan.micro_steps(rank), plan.batches(rank), strict=True):
+        slots = each.start, each.stop
+        batch = finish(settings, int(indices[each.start]), partial(shelf.batch, *slots), partial(shelf.rows, *slots))
+        if plan.work and isinstance(batch, Mapping):
+            micro_step = micro_step._replace(labels=batch.get("labels"))
+        yield micro_step, pin(batch) if settings.pin_memory else batch
 
 
 def finish(settings: Settings, index: int, default_batch: Callable[[], Any], rows: Callable[[], list[Any]]) -> Any:
@@ -21,8 +40,12 @@ def finish(settings: Settings, index: int, default_batch: Callable[[], Any], row
     collate_fn = settings.collate_fn
     if collate_fn is None or isinstance(collate_fn, AfterCollate):
         batch = default_batch()
-        if settings.applies_masks and not settings.pack:  # Packing has applied them already.
+        if settings.balance and not settings.pack:
+            batch = flat_batch(batch) if settings.layout == "flat" else padded_batch(batch)
+        elif settings.applies_masks and not settings.pack:  # Packing has applied them already.
             batch = with_labels(batch)
         return batch if collate_fn is None else collate_fn.finish(batch)
     collate = partial(collate_checked, collate_fn, pack=settings.pack) if settings.applies_masks else collate_fn
-    return seeded_call(key(settings.seed, "collate", index), collate, rows())
+    samples = rows()
+    batch = seeded_call(key(settings.seed, "collate", index), collate, samples)
+    return flattened(batch, len(samples)) if settings.layout == "flat" else batch

@@ -3,26 +3,31 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from samestep.errors import SamestepError
-from samestep.feeds.feed import ONLY_SOURCE, Feed, NextStep, Origin, Sample
+from samestep.errors import DataError, SamestepError
+from samestep.feeds.feed import ONLY_SOURCE, SAME_LOADER, Feed, NextStep, Origin, Sample
 from samestep.feeds.finishing import finish
-from samestep.order.arrays import Ints
+from samestep.feeds.regrouping import Share, plain_batches, regrouped, work_of
+from samestep.order.arrays import Ints, offsets_of
 from samestep.order.keys import indexed_order, key
-from samestep.order.steps import MicroStep
+from samestep.order.steps import MicroStep, Work
 from samestep.rows import Rows
 from samestep.rows.collate import collate
 from samestep.rows.nested import pin
+from samestep.rows.tables import concat
+from samestep.rows.tokens import measure
+from samestep.runtime.exchange import Exchange, LocalExchange, require_agreement
 from samestep.runtime.faults import read_error, retrying
 from samestep.runtime.progress import Stalled, Watchdog, stall_error, tick
 from samestep.runtime.seeding import borrowing_call, seed_generators
 from samestep.runtime.settings import Settings
-from samestep.runtime.workers import in_workers
+from samestep.runtime.workers import in_one_worker, in_workers
 from samestep.sources import Indexed
 from samestep.sources.fingerprint import Recogniser
 from samestep.state.envelope import require_same
@@ -35,18 +40,26 @@ _PLANNED_SAMPLES = 8192
 class IndexedFeed(Feed):
     samples_per_pass: int
 
-    def __init__(self, source: Indexed, settings: Settings) -> None:
-        self._source, self._settings = source, settings
+    def __init__(self, source: Indexed, settings: Settings, connect: Callable[[], Exchange]) -> None:
+        self._source, self._settings, self._connect = source, settings, connect
         self.samples_per_pass = len(source)
         self._recogniser = Recogniser(source, ONLY_SOURCE, settings)
         self._running: Generator[Any, None, None] | None = None
         self._ending: object = None
+        self._agreement: dict[str, Any] = {}
+        self._measures = False
+        """True once the ranks have asked for a step's work. It is then measured as the rows are fetched."""
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_running": None}
 
     def borrows_generators(self, own_collate_fn: bool) -> bool:
-        return not self._settings.num_workers and (own_collate_fn or not self._source.pure)
+        if self._settings.num_workers:
+            return own_collate_fn and (self._measures or bool(self._settings.balance))
+        return own_collate_fn or not self._source.pure
+
+    def start(self, agreement: dict[str, Any], position: int) -> None:
+        self._agreement = agreement | {"rows": self.samples_per_pass}
 
     def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int]:
         return self.samples_per_pass, self._settings.skips.position((pass_index + 1) * self.samples_per_pass)
@@ -56,10 +69,30 @@ class IndexedFeed(Feed):
         return {ONLY_SOURCE: {"samples": index, "passes": index / self.samples_per_pass}}
 
     def begin_step(self, step: NextStep, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
-        if self._running is None or step.ending != self._ending:
+        whole_steps = settings.balance or step.rest or self._measures
+        ending = (step.ending, step.sizes) if whole_steps else step.ending
+        if self._running is None or ending != self._ending:
             self.stop()
-            self._running, self._ending = self._batches(step, settings), step.ending
-        return self._running
+            self._running = self._steps(step, settings) if whole_steps else self._batches(step, settings)
+            self._ending = ending
+        running: Iterator[Any] = self._running
+        return next(running) if whole_steps else running
+
+    def measure(self, step: NextStep, together: bool) -> Work | None:
+        source, settings = self._source, self._settings
+        exchange = self._connect() if together else LocalExchange()
+        fetch = _Fetcher(source, settings).share
+        if not together:
+            # One rank reads the whole step here, so it must be cheap, and a first row tells whether it is of use.
+            if not source.pure or not self._holds_tokens:
+                return None
+            task = self._task([np.arange(step.start, step.end_of(1))])
+            return work_of(fetch(task), step, exchange, required=False)
+        task = self._task(plain_batches(step, exchange.size == 1))
+        in_worker = settings.num_workers and not source.pure
+        share = in_one_worker(partial(fetch, task), settings.timeout) if in_worker else fetch(task)
+        work, self._measures = work_of(share, step, exchange, required=False), True
+        return work
 
     def stop(self) -> None:
         running, self._running = self._running, None
@@ -87,9 +120,30 @@ class IndexedFeed(Feed):
     def _rows_at(self, indices: Ints) -> Ints:
         return indexed_order(indices, self.samples_per_pass, self._settings.seed if self._settings.shuffle else None)
 
+    @cached_property
+    def _holds_tokens(self) -> bool:
+        share = _Fetcher(self._source, self._settings).share(self._task([np.arange(1)]))
+        return isinstance(share, Share) and not isinstance(share.measures, DataError)
+
+    def _task(self, batches: list[Ints]) -> "_ShareTask":
+        positions = np.concatenate([np.zeros(0, np.int64), *batches])
+        indices = self._settings.skips.indices(positions)
+        return _ShareTask(indices, self._rows_at(indices), positions, list(map(len, batches)))
+
+    def _steps(self, step: NextStep, settings: Settings) -> Generator[Iterator[tuple[MicroStep, Any]], None, None]:
+        """The batches of each step, up to the end of the epoch. The workers fetch whole steps ahead."""
+        exchange = self._connect()
+        require_agreement(exchange.all_gather(self._agreement), SAME_LOADER)
+        tasks = (self._task(plain_batches(each, exchange.size == 1)) for each in _from(step))
+        fetch = _Fetcher(self._source, settings).share
+        with closing(_fetched(fetch, tasks, settings, pin_memory=False)) as shares:
+            for each, share in zip(_from(step), shares, strict=False):
+                yield regrouped(share, each, self._source, exchange, settings)
+
     def _batches(self, step: NextStep, settings: Settings) -> Generator[tuple[MicroStep, Any], None, None]:
         micro_steps: deque[MicroStep] = deque()  # Those that the workers are ahead by.
-        with closing(_fetched(_Fetcher(self._source, settings), self._tasks(step, settings, micro_steps))) as batches:
+        fetch, tasks = _Fetcher(self._source, settings).batch, self._tasks(step, settings, micro_steps)
+        with closing(_fetched(fetch, tasks, settings, settings.pin_memory)) as batches:
             for batch in batches:
                 yield micro_steps.popleft(), batch
 
@@ -104,20 +158,34 @@ class IndexedFeed(Feed):
             step = step._replace(start=end, done=0)
 
 
-def _fetched(fetcher: "_Fetcher", tasks: Iterator[tuple[Ints, Ints]]) -> Generator[Any, None, None]:
-    settings = fetcher.settings
+class _ShareTask(NamedTuple):
+    indices: Ints
+    rows: Ints
+    positions: Ints
+    batch_sizes: list[int]
+
+
+def _from(step: NextStep) -> Iterator[NextStep]:
+    """This step and those after it in the epoch. The rest of a step stands alone."""
+    while step.start < (end := step.end_of(1)):
+        yield step
+        step = step._replace(start=end, done=0)
+
+
+def _fetched(
+    fetch: Callable[[Any], Any], tasks: Iterator[Any], settings: Settings, pin_memory: bool
+) -> Generator[Any, None, None]:
+    """`map(fetch, tasks)`. A task's second field holds its rows in the data set."""
     if settings.num_workers:
-        yield from in_workers(
-            fetcher.batch, tasks, settings.num_workers, pin_memory=settings.pin_memory, timeout=settings.timeout
-        )
+        yield from in_workers(fetch, tasks, settings.num_workers, pin_memory=pin_memory, timeout=settings.timeout)
         return
     with closing(Watchdog(settings.timeout)) as watchdog:
         for task in tasks:
             try:
-                batch = watchdog.call(partial(fetcher.batch, task))
+                batch = watchdog.call(partial(fetch, task))
             except Stalled:
                 raise stall_error("The loader", settings.timeout, f"the rows {task[1].tolist()!s:.200}") from None
-            yield pin(batch) if settings.pin_memory else batch
+            yield pin(batch) if pin_memory else batch
 
 
 class _Fetcher:
@@ -134,6 +202,19 @@ class _Fetcher:
             lambda: self._read(source.batch, rows, None) if source.pure else collate(self.fetch(indices, rows)),
             lambda: _as_list(source, self.fetch(indices, rows)),
         )
+
+    def share(self, task: _ShareTask) -> Share | SamestepError:
+        """Errors are returned, so that all ranks can raise them."""
+        borders = offsets_of(task.batch_sizes).tolist()
+        try:
+            rows = concat([self.fetch(task.indices[a:b], task.rows[a:b]) for a, b in pairwise(borders)])
+        except SamestepError as error:
+            return error
+        try:
+            measures = measure(rows, np.arange(len(rows))) if len(rows) else np.zeros((0, 4), np.int64)
+        except DataError as error:
+            return Share(task.positions, rows, error)
+        return Share(task.positions, rows, measures)
 
     def fetch(self, indices: Ints, rows: Ints) -> Rows:
         source = self._source

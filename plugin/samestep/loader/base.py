@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, SamestepError, TopologyError
 from samestep.loader.clock import Clock
+from samestep.order.balancing import Balance
 from samestep.order.packing import Pack
 from samestep.protocols import BatchLayout
 from samestep.rows.nested import join, move
@@ -64,6 +65,8 @@ class BaseLoader(ABC):
     """A framework hook's wrapper for each iterator over this loader."""
     length_was_asked = False
     """True once `len()` has been taken. A learning-rate schedule may have been sized from it."""
+    loss_weight_was_asked = False
+    """True once `loss_weight` has been read. Hooks refuse to train on balanced batches without it."""
 
     def __init__(self, settings: Settings, topology: Topology | None, grad_accum_steps: int) -> None:
         self.grad_accum_steps = whole_number("grad_accum_steps", grad_accum_steps)
@@ -108,6 +111,10 @@ class BaseLoader(ABC):
         """How many samples of the latest batch, over all ranks, are not padding. None if all are real."""
         return self._clock.latest.samples if self._clock.latest.real else None
 
+    @property
+    def loss_weight(self) -> float:
+        raise ConfigError("loss_weight needs a samestep.Loader, which sees the rows. Give it the data set itself.")
+
     def stats(self) -> dict[str, float]:
         """Flat figures for a monitor. `wait_seconds` is the time that this process has spent waiting for batches."""
         return {"position": self.position, "epoch": self.epoch, "wait_seconds": self._waited}
@@ -127,10 +134,6 @@ class BaseLoader(ABC):
     # Settings and sizes
 
     @property
-    def settings(self) -> Settings:
-        return self._settings
-
-    @property
     def repeat(self) -> bool:
         return self._settings.repeat
 
@@ -144,12 +147,16 @@ class BaseLoader(ABC):
         return self._settings.pack
 
     @property
+    def balance(self) -> Balance | None:
+        return self._settings.balance
+
+    @property
     def collate_fn(self) -> Callable[[list[Any]], Any] | None:
         return self._settings.collate_fn
 
     def change_settings(self, **changes: Any) -> None:
         """For hooks: go on from here with settings that are derived from the present ones."""
-        if fixed := changes.keys() - {"repeat", "collate_fn", "applies_masks", "deal"}:
+        if fixed := changes.keys() - {"repeat", "collate_fn", "applies_masks", "deal", "balance", "hidden_size"}:
             raise ConfigError(f"{sorted(fixed)} cannot be changed on a loader. Build a new one.")
         self._interrupt()
         self._use(Settings.of({name: getattr(self._settings, name) for name in Settings.model_fields} | changes))

@@ -27,14 +27,23 @@ class Clock(NamedTuple):
     """The steps so far, as runs of equal steps: the first step, its position, and the samples in each step."""
     place: Any = None
     """Where a foreign order stands, since its position does not tell."""
+    taken: int = 0
+    """A bit for each sample of the current step that is handed out. 0 if they are handed out in order."""
 
-    def after_batch(self, micro_step: MicroStep, width: int, grad_accum_steps: int) -> "Clock":
-        """The clock after one more batch on every rank, which counts as `width` in `handed`."""
+    def after_batch(self, micro_step: MicroStep, width: int, step_width: int) -> "Clock":
+        """The clock after one more batch on every rank. It adds `width` to `handed`, until that is `step_width`."""
         position, handed = self.position + micro_step.samples, self.handed + width
-        ends_step = handed == width * grad_accum_steps
+        ends_step = handed >= step_width
         step = (self.step + 1, position, 0) if ends_step else (self.step, self.step_start, handed)
         epoch = self.epoch, self.epoch_start, self.epoch_batches + 1
-        return Clock(position, *step, *epoch, self.next_epoch, micro_step, self.runs, self.place)
+        plan = micro_step.plan
+        taken = plan.taken[micro_step.number] if plan and plan.taken and not ends_step else 0
+        return Clock(position, *step, *epoch, self.next_epoch, micro_step, self.runs, self.place, taken)
+
+    @property
+    def reached(self) -> int:
+        """The position after the last sample that is handed out."""
+        return max(self.position, self.step_start + self.taken.bit_length())
 
     def after_step(self) -> "Clock":
         return self._replace(step=self.step + 1, step_start=self.position, handed=0)

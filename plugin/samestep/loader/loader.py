@@ -7,16 +7,16 @@ import torch
 
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, DataError, StateError
-from samestep.feeds.feed import ONLY_SOURCE, Feed, NextStep, Sample, SourcePlan
-from samestep.feeds.finishing import runs_user_code
+from samestep.feeds.feed import ONLY_SOURCE, Feed, NextStep, Rest, Sample, SourcePlan
 from samestep.feeds.indexed import IndexedFeed
 from samestep.feeds.stream.feed import StreamFeed
 from samestep.loader.base import BaseLoader, Batches
 from samestep.loader.clock import Clock
+from samestep.loader.meter import Meter
 from samestep.order.mixing import Mix, mix
 from samestep.order.steps import LastStep, Sizes, deal_in_order
 from samestep.protocols import BatchLayout
-from samestep.rows.nested import require_entries
+from samestep.rows.nested import reorder, require_entries
 from samestep.runtime.settings import LoaderOptions, Settings
 from samestep.runtime.topology import Topology
 from samestep.runtime.validation import takes
@@ -56,12 +56,23 @@ class Loader(BaseLoader):
         super().__init__(Settings.of(dict(given) | derived | {"collate_fn": collate_fn}), topology, grad_accum_steps)
         self._feed = self._new_feed(self._settings)
         self.samples_per_pass = self._feed.samples_per_pass
+        self._meter = Meter()
 
     @property
     def fractional_epoch(self) -> float:
         """Passes so far; of a mix, the slowest source's. In a stream's first pass 0, until its end is in sight."""
         sources = self._feed.progress(self._clock.step_start).values()
         return min((source["passes"] for source in sources if source["samples"]), default=0.0)
+
+    @property
+    def loss_weight(self) -> float:
+        """The factor on the latest batch's mean loss that makes a step's gradient that of the mean over all its labels.
+
+        That holds if the losses are then averaged over ranks and micro-steps. For indexed data without `balance`, all
+        ranks must read it together.
+        """
+        self.loss_weight_was_asked = True
+        return self._meter.loss_weight(self._feed, self._clock, self._sizes, self.topology.rank)
 
     def batch_layout(self) -> BatchLayout:
         return BatchLayout(self.micro_batch_size, self.topology.size)
@@ -78,9 +89,10 @@ class Loader(BaseLoader):
             step=clock.step,
             step_start=clock.step_start,
             handed=clock.handed,
+            taken=f"{clock.taken:x}",
             steps=list(clock.runs),
             order=self._order(),
-            skipped=self._settings.skips.behind(clock.position),
+            skipped=self._settings.skips.behind(clock.reached),
             sources=sources,
         )
         return seal("Loader", content)
@@ -88,12 +100,13 @@ class Loader(BaseLoader):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = unseal(state, "Loader", LoaderState)
         require_same("order settings", saved.order, self._order())
-        behind = self._settings.skips.behind(saved.position)
+        step = saved.position, saved.step, saved.step_start, saved.handed
+        clock = Clock(*step, saved.epoch, saved.epoch_start, runs=tuple(saved.steps), taken=int(saved.taken, 16))
+        behind = self._settings.skips.behind(clock.reached)
         require_same("skip ranges for the part already trained on", {"skip": saved.skipped}, {"skip": behind})
         self._feed.restore(saved.step_start, saved.sources)
         self._interrupt()
-        step = saved.position, saved.step, saved.step_start, saved.handed
-        self._clock = Clock(*step, epoch=saved.epoch, epoch_start=saved.epoch_start, runs=tuple(saved.steps))
+        self._clock = clock
 
     def seek(self, position: int) -> None:
         """Go on from a bare sample count. A stream is replayed up to it, by all ranks together."""
@@ -117,14 +130,23 @@ class Loader(BaseLoader):
                 self._clock = self._clock._replace(epoch_start=max(start - (start - position) % size, 0))
 
     def gather(self, values: Any) -> Any:
-        if not self.drop_last:
-            require_entries(values, self._clock.latest.own or self.micro_batch_size)
-        return super().gather(values)
+        latest = self._clock.latest
+        regrouped = latest.plan and latest.plan.taken
+        if regrouped or not self.drop_last:
+            require_entries(values, latest.own or self.micro_batch_size)
+        gathered = super().gather(values)
+        if latest.plan and regrouped:
+            return reorder(gathered, latest.plan.real_positions(latest.number).argsort().tolist())
+        return gathered
 
     def stats(self) -> dict[str, float]:
-        """Adds "<source>/samples" and "<source>/passes", and "<source>/fill" when packing."""
+        """Adds "<source>/samples" and "<source>/passes", and "<source>/fill" when packing.
+
+        For tokens it adds the latest step's "padding" and "imbalance", and what they would be with `balance` switched.
+        """
         progress = self._feed.progress(self._clock.step_start)
-        return super().stats() | {f"{name}/{k}": value for name, each in progress.items() for k, value in each.items()}
+        figures = {f"{name}/{k}": value for name, each in progress.items() for k, value in each.items()}
+        return super().stats() | figures | self._meter.waste(self._feed, self._clock, self._sizes, self._settings)
 
     def plan(self) -> list[SourcePlan]:
         """Which rank reads which lane of each source. Empty for indexed data, where each rank fetches its own rows."""
@@ -156,7 +178,7 @@ class Loader(BaseLoader):
         if isinstance(data, Mix) and not settings.repeat:
             raise ConfigError("A mix has no end, so it needs repeat=True, and training needs a number of steps.")
         if isinstance(data, Indexed) and settings.pack is None:
-            return IndexedFeed(data, settings)
+            return IndexedFeed(data, settings, self._peers.exchange)
         sources = data if isinstance(data, Mix) else mix({ONLY_SOURCE: (data, 1)})
         return StreamFeed(sources, settings, self._peers.exchange)
 
@@ -172,7 +194,7 @@ class Loader(BaseLoader):
         size = micro_batch_size or self.micro_batch_size
         # Dealt in order, the micro-batches are the same for any accumulation, so the workers can go on.
         same_batches = grad_accum_steps == self.grad_accum_steps or (
-            self._settings.deal is deal_in_order and not self._clock.handed
+            self._settings.deal is deal_in_order and not (self.balance or self._clock.handed)
         )
         if (size, topology) != (self.micro_batch_size, self.topology) or not same_batches:
             self._interrupt()
@@ -196,10 +218,10 @@ class Loader(BaseLoader):
         self._feed.abandon(self._clock.step_start)
 
     def _borrows_generators(self) -> bool:
-        return self._feed.borrows_generators(runs_user_code(self._settings))
+        return self._feed.borrows_generators(self._settings.has_own_collate_fn)
 
     def _channel(self) -> str | None:
-        if self.pack and not runs_user_code(self._settings):
+        if self.pack and not self._settings.has_own_collate_fn:
             return None  # Reading is watched by the stream's own collectives, and cutting packed rows cannot fail.
         return str((self._order(), self.samples_per_pass, self.drop_last))
 
@@ -211,31 +233,36 @@ class Loader(BaseLoader):
         return self._order() | {
             "micro_batch_size": self.micro_batch_size,
             "grad_accum_steps": self.grad_accum_steps,
+            "balance": self.balance and (self._settings.layout, self._settings.model_width),
             "repeat": self.repeat,
             "drop_last": self.drop_last,
             "skip": self._settings.skips.behind(2**62),
             "position": self._clock.position,
         }
 
-    def _last_step(self, start: int) -> LastStep | None:
-        """The epoch's last step. For a stream it may be None while at least two steps are left."""
+    def _last_step(self, start: int, size: int | None = None) -> LastStep | None:
+        """The epoch's last step, if steps have this size. For a stream it may be None while at least two are left."""
         sizes = self._sizes
-        bounds = self._feed.pass_bounds(self._clock.epoch, start, start + 2 * sizes.step)
+        size = size or sizes.step
+        bounds = self._feed.pass_bounds(self._clock.epoch, start, start + 2 * size)
         if bounds is None:
             return None
         samples, end = bounds
-        if samples < sizes.step and self.drop_last:
+        if samples < size and self.drop_last:
             raise DataError(
                 f"A pass over the data has {samples} samples, but one step takes {sizes.step} ({self.micro_batch_size} "
                 f"x {sizes.ranks} ranks x {self.grad_accum_steps} accumulation steps). Use a smaller batch, "
                 "drop_last=False to pad the step, or repeat=True."
             )
-        return LastStep.of(start, sizes.step, end, self.drop_last)
+        return LastStep.of(start, size, end, self.drop_last)
 
     def _batches(self) -> Batches:
         clock, sizes = self._clock, self._sizes
-        if clock.handed and (clock.runs[-1][2] != sizes.step or clock.handed % sizes.micro_step):
-            clock = clock.after_step()  # The rest of the step does not fit the new sizes, so a new step starts here.
+        if clock.handed and not clock.taken:
+            if clock.runs[-1][2] != sizes.step or clock.handed % sizes.micro_step:
+                clock = clock.after_step()  # The rest of the step does not fit the new sizes, so a new one starts here.
+            elif self.balance:
+                clock = clock._replace(taken=(1 << clock.position - clock.step_start) - 1)
         self._clock = clock
         try:
             self._feed.start(self._agreement(), clock.step_start)
@@ -243,17 +270,22 @@ class Loader(BaseLoader):
             last = known_for = None
             while not self.ends_epoch:
                 clock, sizes = self._clock, self._sizes
-                if not self.repeat and (last is None or sizes != known_for):
-                    last, known_for = self._last_step(clock.step_start), sizes
+                # A regrouped step has gaps, so it is finished at the size at which it began.
+                size = clock.runs[-1][2] if clock.taken else sizes.step
+                if not self.repeat and (last is None or size != known_for):
+                    last, known_for = self._last_step(clock.step_start, size), size
                 if last and last.start < clock.step_start:
                     self._clock = clock.in_epoch(clock.epoch + 1)
                     return
                 step = NextStep(clock.step_start, clock.handed // sizes.micro_step, last, sizes, self.topology.rank)
-                batches, clock = self._feed.begin_step(step, self._settings), clock.with_step_size(sizes.step)
-                end = last.end if last and last.start == step.start else step.start + sizes.step
-                for _ in range(step.done, sizes.grad_accum_steps):
+                end = last.end if last and last.start == step.start else step.start + size
+                if clock.taken:
+                    clock = clock._replace(handed=min(clock.handed, size - (end - clock.position)))
+                    step = step._replace(rest=Rest(clock.taken, end, -(-(size - clock.handed) // sizes.micro_step)))
+                batches, clock = self._feed.begin_step(step, self._settings), clock.with_step_size(size)
+                for _ in range(clock.handed, size, sizes.micro_step):
                     micro_step, batch = next(batches)
-                    clock = clock.after_batch(micro_step, sizes.micro_step, sizes.grad_accum_steps)
+                    clock = clock.after_batch(micro_step, sizes.micro_step, size)
                     if not clock.handed and clock.position != end:
                         raise StateError(
                             "The state's position does not fit its step. If it was saved within an epoch's last step, "

@@ -1,8 +1,8 @@
 """Step plans: which samples go to which micro-batch of which rank, and which of them are padding."""
 
 from collections.abc import Callable
-from itertools import repeat
-from typing import NamedTuple, Self
+from itertools import count, repeat
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -24,6 +24,28 @@ class Sizes(NamedTuple):
         return self.micro_step * self.grad_accum_steps
 
 
+class Work(NamedTuple):
+    """What each sample from the position `start` on gives a model to do."""
+
+    start: int
+    tokens: Ints
+    """Without padding."""
+    squares: Ints
+    """The sum of the squared lengths of its documents."""
+    widths: Ints
+    """Its length with the padding that it has already. At least 1."""
+    labels: Ints
+    """How many of its tokens are predicted."""
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    def between(self, start: int, end: int) -> "Work":
+        part = slice(start - self.start, end - self.start)
+        return Work(start, self.tokens[part], self.squares[part], self.widths[part], self.labels[part])
+
+
 class MicroStep(NamedTuple):
     """What one batch on every rank adds up to."""
 
@@ -33,6 +55,11 @@ class MicroStep(NamedTuple):
     """If there is padding: how many leading samples of each rank's batch are real, or None for all of them."""
     own: int | None = None
     """The samples in this rank's batch, with padding. None where it is not known."""
+    plan: "StepPlan | None" = None
+    number: int = 0
+    """Which of the plan's micro-steps this is."""
+    labels: Any = None
+    """Those of this rank's finished batch, to check the plan's count of them."""
 
 
 class StepPlan(NamedTuple):
@@ -44,11 +71,21 @@ class StepPlan(NamedTuple):
     """The samples in each micro-batch, as [micro-step, rank]."""
     real: Ints
     """How many of those are real. The padding follows them."""
+    work: Work | None = None
+    """That of all samples of these steps, if they were measured."""
+    taken: list[int] | None = None
+    """Where samples are regrouped: a bit for each sample of the step that is handed out after each micro-step."""
 
     def after(self, micro_steps: int) -> "StepPlan":
         """The plan without its first micro-steps."""
         skipped = int(self.counts[:micro_steps].sum())
-        return StepPlan(self.positions[skipped:], self.counts[micro_steps:], self.real[micro_steps:])
+        rest = self.positions[skipped:], self.counts[micro_steps:], self.real[micro_steps:]
+        return StepPlan(*rest, self.work, self.taken and self.taken[micro_steps:])
+
+    def real_positions(self, micro_step: int, ranks: slice = slice(None)) -> Ints:
+        """The positions of one micro-step without padding, rank by rank."""
+        starts = self.counts[:micro_step].sum() + offsets_of(self.counts[micro_step])[:-1]
+        return self.positions[ranges(starts[ranks], self.real[micro_step, ranks])]
 
     def of_ranks(self, ranks: slice) -> Ints:
         """The positions that these ranks get: all of the first rank's, then all of the next one's."""
@@ -61,7 +98,8 @@ class StepPlan(NamedTuple):
         return list(map(slice, offsets, offsets[1:]))
 
     def micro_steps(self, rank: int) -> list[MicroStep]:
-        steps = list(map(MicroStep, self.real.sum(axis=1).tolist(), repeat(None), self.counts[:, rank].tolist()))
+        samples, own = self.real.sum(axis=1).tolist(), self.counts[:, rank].tolist()
+        steps = list(map(MicroStep, samples, repeat(None), own, repeat(self), count()))
         for padded in np.flatnonzero((self.real < self.counts).any(axis=1)).tolist():
             steps[padded] = steps[padded]._replace(real=tuple(self.real[padded].tolist()))
         return steps
@@ -89,6 +127,14 @@ def deal_with_short_tail(start: int, end: int, sizes: Sizes) -> StepPlan:
         return plan
     counts = np.where(plan.real > 0, plan.real, plan.counts)
     return StepPlan(plan.positions[ranges(offsets_of(plan.counts[:, 0])[:-1], counts[:, 0])], counts, plan.real)
+
+
+def deal_evenly(positions: Ints, shape: tuple[int, int], filler: int) -> StepPlan:
+    """Spreads positions over [micro-step, rank], in order. A batch that gets none has `filler` as padding."""
+    batches = shape[0] * shape[1]
+    real = len(positions) // batches + (np.arange(batches) < len(positions) % batches).reshape(shape)
+    padding = np.full(max(batches - len(positions), 0), filler)
+    return StepPlan(np.concatenate([positions, padding]), np.maximum(real, 1), real)
 
 
 class LastStep(NamedTuple):

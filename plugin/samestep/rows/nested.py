@@ -51,6 +51,16 @@ def join(parts: list[Any], like: Any, count: int | None) -> Any:
     return np.concatenate(parts)[:count] if isinstance(like, np.ndarray) else torch.cat(parts)[:count].to(like.device)
 
 
+def reorder(values: Any, order: list[int]) -> Any:
+    """The result of `join`, with its entries in another order."""
+    if isinstance(values, Mapping | tuple):
+        items = values.values() if isinstance(values, Mapping) else values
+        return _rebuild(values, [reorder(item, order) for item in items])
+    if isinstance(values, list):
+        return [values[place] for place in order]
+    return None if values is None else values[order]
+
+
 def require_entries(values: Any, count: int) -> None:
     """Refuse values from which padding cannot be cut, as they lack an entry for each of `count` samples."""
     if isinstance(values, Mapping | tuple):

@@ -9,9 +9,11 @@ from pydantic import BeforeValidator, Field
 
 from samestep.checks import suggest
 from samestep.errors import ConfigError
+from samestep.order.balancing import Balance, Layout
 from samestep.order.packing import Pack
 from samestep.order.skips import Skips
 from samestep.order.steps import Deal, deal_in_order
+from samestep.rows.collate import AfterCollate
 from samestep.runtime.validation import Model, Natural, Positive
 
 
@@ -21,13 +23,28 @@ def _as_pack(value: Any) -> Pack | None:
         return value
     if not (isinstance(value, dict) and value):
         raise ConfigError("'pack' must be an object such as {\"seq_length\": 2048}, or in code a samestep.Pack(2048).")
-    known = [field.name for field in fields(Pack)]
-    for name in value:
-        if name not in known:
-            raise ConfigError(f"Unknown key {f'pack.{name}'!r}. {suggest(str(name), known)}")
+    _require_fields("pack", value, Pack)
     if "seq_length" not in value:
         raise ConfigError("'pack.seq_length' is missing. Add it.")
     return Pack(**value)
+
+
+def _as_balance(value: Any) -> Balance | None:
+    if value is None or isinstance(value, Balance):
+        return value
+    if isinstance(value, bool):
+        return Balance() if value else None
+    if not isinstance(value, dict):
+        raise ConfigError('\'balance\' must be true, an object such as {"layout": "flat"}, or a samestep.Balance().')
+    _require_fields("balance", value, Balance)
+    return Balance(**value)
+
+
+def _require_fields(option: str, given: dict[Any, Any], kind: type[Pack | Balance]) -> None:
+    known = [field.name for field in fields(kind)]
+    for name in given:
+        if name not in known:
+            raise ConfigError(f"Unknown key {f'{option}.{name}'!r}. {suggest(str(name), known)}")
 
 
 class SharedOptions(Model):
@@ -44,6 +61,7 @@ class LoaderOptions(SharedOptions):
     pin_memory: bool = False
     shuffle_buffer: Positive = 8192
     pack: Annotated[Pack | None, BeforeValidator(_as_pack)] = None
+    balance: Annotated[Balance | None, BeforeValidator(_as_balance)] = None
     skip: list[Annotated[list[Natural], Field(min_length=2, max_length=2)]] = []
     skip_bad_units: bool = False
     read_retries: Natural = 5
@@ -62,6 +80,8 @@ class Settings(LoaderOptions):
     applies_masks: bool = True
     """False where the batches must be those of a DataLoader."""
     deal: Deal = deal_in_order
+    hidden_size: int | None = None
+    """The model's, if a hook has found it."""
 
     def model_post_init(self, _: Any) -> None:
         Skips(self.skip)  # It refuses a range that ends before it starts.
@@ -69,6 +89,27 @@ class Settings(LoaderOptions):
     @cached_property
     def skips(self) -> Skips:
         return Skips(self.skip)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The form of a micro-batch of tokens."""
+        return self.layout_under(self.balance)
+
+    def layout_under(self, balance: Balance | None) -> Layout:
+        if self.pack:
+            return "packed"
+        if balance and (balance.layout == "flat" or not self.has_own_collate_fn):
+            return balance.layout or "flat"
+        return "collated"
+
+    @property
+    def model_width(self) -> int | None:
+        return (self.balance and self.balance.hidden_size) or self.hidden_size
+
+    @property
+    def has_own_collate_fn(self) -> bool:
+        """Whether the user's own code makes the batches."""
+        return not (self.collate_fn is None or isinstance(self.collate_fn, AfterCollate))
 
     @property
     def closes_passes(self) -> bool:

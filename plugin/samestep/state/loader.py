@@ -104,6 +104,8 @@ class LoaderState(Record):
     step_start: Count
     handed: Count
     """The samples of an unfinished step that were handed out, padding included."""
+    taken: Annotated[str, Field(pattern="^[0-9a-f]+$")] = "0"
+    """If that step's samples were regrouped: a hexadecimal number with a bit for each one that was handed out."""
     steps: list[tuple[Count, Count, Count]]
     order: dict[str, Any]
     skipped: list[Annotated[list[Count], Field(min_length=2, max_length=2)]]
@@ -113,6 +115,10 @@ class LoaderState(Record):
         step_size = self.steps[-1][2] if self.steps and self.handed else 0
         if not 0 <= self.position - self.step_start <= step_size or self.handed >= max(step_size, 1):
             return "its position lies outside its step"
+        if (taken := int(self.taken, 16)) and (
+            taken.bit_count() != self.position - self.step_start or taken.bit_length() > step_size
+        ):
+            return "its position does not fit the samples that it has handed out"
         skipped = sum(stop - start for start, stop in self.skipped)
         if not self.step <= self.step_start <= sum(each.samples for each in self.sources) <= self.step_start + skipped:
             return "its steps and its sources do not fit its position"

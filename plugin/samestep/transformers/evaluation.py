@@ -10,6 +10,7 @@ from samestep.loader.base import BaseLoader
 from samestep.order.keys import key
 from samestep.order.mixing import Mix
 from samestep.rows.collate import collate
+from samestep.rows.joining import padded_batch
 from samestep.rows.labels import collate_checked, with_labels
 from samestep.runtime.seeding import borrowing_call, seeded_call
 from samestep.sources import Stream
@@ -61,15 +62,14 @@ class Evaluation:
 
     def __iter__(self) -> Iterator[Any]:
         loader, size, rank = self.loader, self.batch_size, self.loader.topology.rank
-        own = loader.collate_fn, loader.around
+        own = loader.collate_fn, loader.around, loader.balance
 
         def collated(rows: list[Any], position: int) -> Any:
-            seed = key("evaluation", position)
-            return (
-                seeded_call(seed, collate_checked, own[0], rows, loader.pack) if own[0] else with_labels(collate(rows))
-            )
+            if own[0]:
+                return seeded_call(key("evaluation", position), collate_checked, own[0], rows, loader.pack)
+            return (padded_batch if own[2] and not loader.pack else with_labels)(collate(rows))
 
-        loader.change_settings(collate_fn=list)
+        loader.change_settings(collate_fn=list, balance=None)
         loader.around = None
         try:
             loader.seek(0)
@@ -88,5 +88,5 @@ class Evaluation:
                     start = loader.position
         finally:
             loader.close()
-            loader.change_settings(collate_fn=own[0])
+            loader.change_settings(collate_fn=own[0], balance=own[2])
             loader.around = own[1]

@@ -1,16 +1,23 @@
-"""Sends planned rows to the ranks that train on them."""
+"""Measures planned rows where they are held, and sends them to the ranks that train on them."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from samestep.errors import DataError
 from samestep.feeds.stream.rounds import Content, Rounds
 from samestep.order.arrays import Ints, ranges
+from samestep.order.steps import Work
 from samestep.rows import Rows
 from samestep.rows.spans import Spans
 from samestep.rows.tables import take
+from samestep.rows.tokens import LABELLING, label_counts, measure
 from samestep.runtime.exchange import Exchange
+from samestep.runtime.settings import Settings
+
+Measures = list[tuple[Ints, Ints]] | DataError
+"""Pairs of sample numbers and lines with the fields of `Work`, for a part of each sample. Or why there are none."""
 
 
 class RowParcel(NamedTuple):
@@ -54,6 +61,41 @@ def deliver(
                 outgoing[rank].append(RowParcel(source, slots[chosen], rows, picks))
     received = exchange.all_to_all([parcels or None for parcels in outgoing])
     return [parcel for parcels in received for parcel in parcels or ()]
+
+
+def measure_held(all_rounds: list[Rounds], sources: Ints, samples: Ints, settings: Settings) -> Measures:
+    """The measures of what this rank holds of these samples."""
+    found = []
+    for source in np.flatnonzero(np.bincount(sources)).tolist():
+        numbers, size = np.flatnonzero(sources == source), all_rounds[source].sample_cells
+        for content in (each.content for each in all_rounds[source].planned):
+            if content is None or not len(content.rows):
+                continue
+            for _, chosen, segments in _held_segments(content, size, samples[numbers], np.zeros_like(numbers)):
+                try:
+                    found.append((numbers[chosen], _measure_segments(content, segments, settings)))
+                except DataError as error:
+                    return DataError(f"In {all_rounds[source].reading.name!r}: {error}")
+    return found
+
+
+def shared_work(exchange: Exchange, mine: Measures, start: int, end: int, required: bool) -> Work | None:
+    """The sum of all ranks' measures. Rows that cannot be measured are an error only if the work is `required`."""
+    everyone = exchange.all_gather(None if isinstance(mine, DataError) and not required else mine)
+    if any(each is None for each in everyone):
+        return None
+    numbers, lines = map(np.concatenate, zip(*(pair for pairs in everyone for pair in pairs), strict=True))
+    return Work(start, *(np.bincount(numbers, field, end - start).astype(np.int64) for field in lines.T))
+
+
+def _measure_segments(content: Content, segments: Ints, settings: Settings) -> Ints:
+    picks = content.held[segments]
+    if not settings.pack:
+        return measure(content.rows, picks)
+    offsets, lengths = content.segments.offsets[segments], content.segments.lengths[segments]
+    documents = content.documents
+    columns = {name: documents[name][picks].cut(offsets, lengths).joined() for name in LABELLING if name in documents}
+    return np.stack([lengths, lengths**2, lengths, label_counts(columns, lengths)], axis=1)
 
 
 def _held_segments(content: Content, sample_cells: int, wanted: Ints, ranks: Ints) -> Iterator[tuple[int, Ints, Ints]]:

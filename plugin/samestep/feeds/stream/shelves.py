@@ -1,5 +1,6 @@
 """A shelf holds the samples that have arrived on this rank, and cuts batches from them by slot."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from functools import cached_property, lru_cache
 from typing import Any
@@ -15,11 +16,11 @@ from samestep.rows.collate import Columns, batch_dtype, collate
 from samestep.rows.labels import IGNORED_LABEL, MASKS
 from samestep.rows.spans import Spans
 from samestep.rows.tables import concat, take
-from samestep.sources import Stream
+from samestep.sources import Source
 
 
 class RowShelf:
-    def __init__(self, parcels: list[RowParcel], streams: list[Stream]) -> None:
+    def __init__(self, parcels: list[RowParcel], streams: Sequence[Source]) -> None:
         self._parcels, self._streams = parcels, streams
 
     def batch(self, start: int, stop: int) -> Any:
@@ -48,7 +49,7 @@ class RowShelf:
         return Columns(rows), picks
 
     @cached_property
-    def _by_source(self) -> list[tuple[Stream, Ints, Rows]]:
+    def _by_source(self) -> list[tuple[Source, Ints, Rows]]:
         groups = []
         for source in {parcel.source for parcel in self._parcels}:
             rows, slots, picks = _joined([parcel for parcel in self._parcels if parcel.source == source])
@@ -96,10 +97,6 @@ class PackedShelf:
     def rows(self, start: int, stop: int) -> list[Any]:
         batch = self.batch(start, stop)
         return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
-
-
-Shelf = RowShelf | PackedShelf
-"""`batch` gives some slots as a batch, and `rows` gives them as rows for a `collate_fn`."""
 
 
 def _column(parcel: TokenParcel, name: str, pack: Pack) -> Spans:
