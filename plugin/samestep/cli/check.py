@@ -44,11 +44,11 @@ def report(options: Namespace) -> dict[str, Any]:
     with job.loader(config, ranks, micro, batches["global_batch_size"] // (micro * ranks)) as loader:
         shares = _shares(job, loader)
         unread = _read_from_each(loader, [name for name, share in shares.items() if share])
-        plans = loader.plan()
+        plans, stats = loader.plan(), loader.stats()
     bar = tqdm(plans, "samestep: measuring", unit=" sources", leave=False, disable=None)
     footprints = [measure(plan, skip_bad_units=config.skip_bad_units) for plan in bar]
     result["sources"] = [
-        _source(plan) | footprint._asdict() | {"share": shares[plan.name], "read": plan.name not in unread}
+        _source(plan, stats) | footprint._asdict() | {"share": shares[plan.name], "read": plan.name not in unread}
         for plan, footprint in zip(plans, footprints, strict=True)
     ]
     for rank in range(min(ranks, sum(plan.lanes for plan in plans) + 1)):
@@ -122,7 +122,7 @@ def _read_from_each(loader: Loader, names: list[str]) -> set[str]:
     return unread
 
 
-def _source(plan: SourcePlan) -> dict[str, Any]:
+def _source(plan: SourcePlan, stats: dict[str, float]) -> dict[str, Any]:
     stream = plan.stream
     return {
         "name": plan.name,
@@ -131,6 +131,7 @@ def _source(plan: SourcePlan) -> dict[str, Any]:
         "first_units": [stream.unit_name(unit) for unit in range(min(stream.units, _LISTED_UNITS))],
         "lanes": plan.lanes,
         "round_rows": plan.round_rows,
+        **{name: stats.get(f"{plan.name}/{name}", 0) for name in ("examples", "truncated", "left_out")},
     }
 
 
@@ -154,6 +155,11 @@ def lines(report: dict[str, Any], options: Namespace) -> Iterator[str]:
     yield ""
     yield from _readers(report["readers"], [source["name"] for source in sources])
     yield ""
+    for source in (source for source in sources if source["examples"]):
+        yield (
+            "Of the first {examples:,} examples of {name}, {truncated:,} were truncated to fit a sample, and "
+            "{left_out:,} were left out."
+        ).format(**source)
     if unread := [source["name"] for source in sources if not source["read"]]:
         yield f"The next steps take nothing from {', '.join(unread)}, so those rows were not compared or packed."
     if (checkpoint := report["checkpoint"]) is None:

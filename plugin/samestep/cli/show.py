@@ -4,17 +4,18 @@ import json
 import math
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from itertools import islice, pairwise
+from itertools import groupby, islice, pairwise
 from typing import Any
 
 from samestep.cli.job import Job
 from samestep.cli.steps import find_steps, skips_of_run
-from samestep.cli.terminal import counted
+from samestep.cli.terminal import Highlighted, counted
 from samestep.errors import ConfigError
 from samestep.feeds.feed import Sample
 from samestep.order.skips import Skips
+from samestep.rows.labels import IGNORED_LABEL, MASKS
 from samestep.transforms.encoders import Encoder, open_encoder
-from samestep.transforms.tokenizing import IDS
+from samestep.transforms.text import IDS
 
 _MOST_STEPS, _MOST_SAMPLES = 100_000, 100_000
 _SHOWN_CHARACTERS = 160
@@ -71,18 +72,37 @@ def _samples(job: Job, skip: list[list[int]], held: list[tuple[int, int]]) -> li
 
 def _documents(sample: Sample, packed_column: str | None, encoder: Encoder | None) -> list[dict[str, Any]]:
     """The row of a sample, or each document's part of a packed one."""
-    rows = [sample.row]
+    rows = [_plain(sample.row)]
     if packed_column:
-        ids, positions = sample.row[packed_column].tolist(), sample.row["position_ids"].tolist()
-        starts = [place for place, position in enumerate(positions) if position == 0]
+        whole = rows[0]
+        starts = [place for place, position in enumerate(whole["position_ids"]) if position == 0]
+        borders = pairwise([*starts, len(whole["position_ids"])])
         # Padding looks like one more document, but has no origin.
-        rows = [{packed_column: ids[a:b]} for a, b in pairwise([*starts, len(ids)])][: len(sample.origins)]
+        rows = [{name: whole[name][a:b] for name in (packed_column, "labels")} for a, b in borders]
     documents = []
-    for origin, row in zip(sample.origins, map(_plain, rows), strict=True):
+    for origin, row in zip(sample.origins, rows, strict=False):
         ids = row.get(packed_column or IDS) if isinstance(row, dict) else None
         text = encoder.decode(ids) if encoder and ids is not None else None
-        documents.append({**origin._asdict(), "text": text, "values": row})
+        values = {packed_column: ids} if packed_column else row
+        documents.append({**origin._asdict(), "text": text, "values": values, "parts": _parts(ids, row, encoder)})
     return documents
+
+
+def _parts(ids: Any, row: Any, encoder: Encoder | None) -> list[dict[str, Any]] | None:
+    """The stretches of tokens that are trained on, and those between them. None if no token is masked."""
+    if not isinstance(ids, list):
+        return None
+    marks = [
+        [value != untrained for value in row[name]]
+        for name, untrained in ({"labels": IGNORED_LABEL} | dict.fromkeys(MASKS, 0)).items()
+        if isinstance(row.get(name), list) and len(row[name]) == len(ids)
+    ]
+    trained = list(map(all, zip(*marks, strict=True)))
+    if all(trained[1:]):  # Nothing predicts the first token.
+        return None
+    groups = groupby(zip(trained, ids, strict=True), key=lambda pair: pair[0])
+    found = [(is_trained, [token for _, token in group]) for is_trained, group in groups]
+    return [{"trained": is_trained, "ids": own, "text": encoder and encoder.decode(own)} for is_trained, own in found]
 
 
 def _plain(value: Any) -> Any:
@@ -105,15 +125,23 @@ def lines(report: dict[str, Any], options: Namespace) -> Iterator[str]:
             yield f"  sample {sample['index']}"
             for document in sample["documents"]:
                 yield "    {source}: {unit}, row {row}".format(**document)
-                yield f"      {_content(document, options.full)}"
+                yield from _content(document, options.full)
     yield ""
     yield from _grounds(report, options)
     which = "this step" if len(steps) == 1 else "these steps"
     yield f'To leave out {which}, add to "skip": {json.dumps(report["skip"])}'
 
 
-def _content(document: dict[str, Any], full: bool) -> str:
-    text: str = json.dumps(document["values"], ensure_ascii=False) if document["text"] is None else document["text"]
+def _content(document: dict[str, Any], full: bool) -> Iterator[str]:
+    if document["parts"] is None:
+        yield f"      {_shortened(document['text'], document['values'], full)}"
+    for part in document["parts"] or ():
+        text = _shortened(part["text"], part["ids"], full)
+        yield Highlighted(f"      trained  {text}") if part["trained"] else f"      context  {text}"
+
+
+def _shortened(text: str | None, values: Any, full: bool) -> str:
+    text = json.dumps(values, ensure_ascii=False) if text is None else text
     if full or len(text) <= _SHOWN_CHARACTERS:
         return text
     return f"{text[:_SHOWN_CHARACTERS]}... ({len(text):,} characters)"

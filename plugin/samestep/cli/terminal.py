@@ -1,5 +1,6 @@
 """Puts text on the terminal. Everything that the command prints goes through `write`."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
@@ -9,11 +10,17 @@ from typing import TextIO
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 
 
+class Highlighted(str):
+    """A line that is green on a terminal."""
+
+
 def write(lines: Iterable[str], stream: TextIO) -> None:
     """Each string becomes one line. Control characters, and those that the stream cannot encode, are escaped."""
     encoding = stream.encoding or "utf-8"
+    colours = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     for line in lines:
-        print(_escaped(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+        text = _escaped(line).encode(encoding, "backslashreplace").decode(encoding)
+        print(f"\x1b[32m{text}\x1b[0m" if colours and isinstance(line, Highlighted) else text, file=stream)
     stream.flush()
 
 

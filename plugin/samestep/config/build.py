@@ -7,16 +7,19 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from samestep.config.model import Config
+from samestep.config.source import SourceConfig
 from samestep.errors import ConfigError
 from samestep.foreign import prepare
 from samestep.foreign.adapters import loader_adapter
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
 from samestep.order.mixing import mix
+from samestep.runtime.settings import Settings
 from samestep.runtime.topology import Topology
-from samestep.transforms.tokenizing import tokenize
+from samestep.transforms.tokenizing import Tokenized, tokenize
 
 _FOR_HOOKS = {"start_position", "batch_size_schedule"}
+_FOR_DATA = {"data", "tokenizer", "chat_template", "train_on"}
 
 
 def build_loader(
@@ -49,26 +52,47 @@ def build_loader(
         return data  # type: ignore[no-any-return]
     if micro_batch_size is None:
         raise ConfigError("A data set needs a micro-batch size, and the framework has none. Set it there.")
-    options = {name: value for name, value in options.items() if name not in ("data", "tokenizer")}
+    options = {name: value for name, value in options.items() if name not in _FOR_DATA}
     arguments = _arguments(Loader, options, defaults, "a data set")
     return Loader(_data(config, data), micro_batch_size, collate_fn=collate_fn, **arguments, **shared)  # type: ignore[arg-type]
 
 
-def _data(config: Config, own: Any) -> Any:
-    def tokenized(data: Any, column: str) -> Any:
-        return tokenize(data, config.tokenizer, column=column) if config.tokenizer else data
+def tokenized(config: Config, data: Any, entry: SourceConfig | None = None) -> Tokenized:
+    """`data` through the config's tokenizer. What an `entry` of the config's data sets comes first."""
+    own = entry or SourceConfig(path="")
+    train_on, template = own.train_on or config.train_on, own.chat_template or config.chat_template
+    return tokenize(data, config.tokenizer, column=own.text_column, train_on=train_on, chat_template=template)
 
+
+def _data(config: Config, own: Any) -> Any:
+    for part in (config, *(config.data or {}).values()):
+        if not config.tokenizer and (unused := part.model_fields_set & {"chat_template", "train_on"}):
+            raise ConfigError(f'The config sets {min(unused)!r}, which has no effect without a "tokenizer". Add one.')
     if config.data is None:
         if own is None:
             raise ConfigError('There is no data: the script passes none, and the "samestep" section has no "data".')
-        return tokenized(own, "text")
-    sources = {}
-    for name, entry in config.data.items():
-        if config.tokenizer and config.pack and not hasattr(entry, "columns"):
-            # Only the text is trained on, so no other column is read, and none can stop the run.
-            entry = entry.model_copy(update={"columns": [entry.text_column]})
-        sources[name] = tokenized(entry, entry.text_column), entry.weight
+        return tokenized(config, own) if config.tokenizer else own
+    sources = {name: (_source(config, entry), entry.weight) for name, entry in config.data.items()}
     return mix(sources) if len(sources) > 1 else next(iter(sources.values()))[0]
+
+
+def _source(config: Config, entry: SourceConfig) -> Any:
+    if not config.tokenizer:
+        return entry
+    if not config.pack or hasattr(entry, "columns"):
+        return tokenized(config, entry, entry)
+    # Of plain text, only the text is trained on. So no other column is read, and none can stop the run.
+    settings, missing = Settings(read_retries=config.read_retries), None
+    try:
+        text = tokenized(config, entry.model_copy(update={"columns": [entry.text_column or "text"]}), entry)
+        if not ((content := text.content(settings)) and content.is_chat):
+            return text
+    except ConfigError as error:
+        missing = error
+    whole = tokenized(config, entry, entry)
+    if missing and not whole.content(settings):
+        raise missing
+    return whole
 
 
 def _arguments(

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from samestep.checks import check_size
-from samestep.config.source import Position, SourceConfig
+from samestep.config.source import Position, SourceConfig, TrainOn
 from samestep.errors import ConfigError
 from samestep.runtime.settings import LoaderOptions, PrepareOptions
 from samestep.runtime.validation import Natural, Positive
@@ -23,6 +23,9 @@ class Config(LoaderOptions, PrepareOptions):
 
     data: Annotated[dict[str, SourceConfig], Field(min_length=1)] | None = None
     tokenizer: str | None = None
+    chat_template: str | None = None
+    train_on: TrainOn = "assistant"
+    """For the script's own data, and for the sources that do not set it."""
     start_position: Natural | None = None
     """Where the data starts when a checkpoint holds no data state."""
     batch_size_schedule: dict[Position, Positive] | None = None

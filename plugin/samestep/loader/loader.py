@@ -57,6 +57,8 @@ class Loader(BaseLoader):
         self._feed = self._new_feed(self._settings)
         self.samples_per_pass = self._feed.samples_per_pass
         self._meter = Meter()
+        if isinstance(self._feed, StreamFeed) and self._feed.only_pack:  # The data may have chosen the method.
+            self._settings = self._settings.model_copy(update={"pack": self._feed.only_pack})
 
     @property
     def fractional_epoch(self) -> float:

@@ -10,7 +10,7 @@ from samestep.checks import suggest, whole_number
 from samestep.errors import ConfigError
 from samestep.order.arrays import Ints, offsets_of, ranges
 
-_METHODS = ("concat", "best_fit")
+_CHOICES = {"method": ("concat", "best_fit"), "overflow": ("truncate", "split", "drop", "error")}
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,17 @@ class Pack:
     """Makes samples of `seq_length` tokens from the documents in `column`.
 
     "concat" joins documents and cuts where a sample is full. "best_fit" cuts only documents that are longer than a
-    sample, and pads what it cannot fill. With `require_borders`, a setup in which the documents of a sample would
-    attend to each other is an error.
+    sample, and pads what it cannot fill. By default chat data gets "best_fit", and other data "concat".
+
+    `overflow` says what becomes of an example that is longer than a sample: a conversation, or a row with masked
+    labels. With `require_borders`, a setup in which the documents of a sample would attend to each other is an error.
     """
 
     seq_length: int
     column: str = "input_ids"
-    method: Literal["concat", "best_fit"] = "concat"
+    method: Literal["concat", "best_fit"] | None = None
     require_borders: bool = True
+    overflow: Literal["truncate", "split", "drop", "error"] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "seq_length", whole_number("pack.seq_length", self.seq_length))
@@ -33,8 +36,14 @@ class Pack:
             raise ConfigError(f"pack.column must be a column's name, but is {self.column!r}.")
         if not isinstance(self.require_borders, bool):
             raise ConfigError(f"pack.require_borders must be true or false, but is {self.require_borders!r}.")
-        if self.method not in _METHODS:
-            raise ConfigError(f"Unknown packing method {self.method!r}. {suggest(str(self.method), _METHODS)}")
+        for name, choices in _CHOICES.items():
+            if (chosen := getattr(self, name)) not in (None, *choices):
+                raise ConfigError(f"Unknown packing {name} {chosen!r}. {suggest(str(chosen), choices)}")
+
+    def order(self) -> dict[str, int | str]:
+        """What decides the order. Where the method is left open, chat data has its own in its identity."""
+        chosen = {"overflow": self.overflow} if self.overflow else {}
+        return {"seq_length": self.seq_length, "column": self.column, "method": self.method or "concat", **chosen}
 
 
 class Segments(NamedTuple):
@@ -55,7 +64,12 @@ def plan(pack: Pack | None, lengths: Ints, first_cell: int) -> tuple[Segments, i
     if pack is None:
         rows = np.arange(len(lengths))
         return Segments(rows, np.zeros_like(rows), lengths, first_cell + rows), first_cell + len(rows)
-    return (_concat if pack.method == "concat" else _best_fit)(lengths, first_cell, pack.seq_length)
+    return (_best_fit if pack.method == "best_fit" else _concat)(lengths, first_cell, pack.seq_length)
+
+
+def pieces_of(lengths: Ints, seq_length: int) -> Segments:
+    """Rows cut into pieces of a sample's length, and a rest. Only the pieces' `cells` mean nothing."""
+    return _cut(np.zeros_like(lengths), lengths, seq_length)
 
 
 def _cut(starts: Ints, lengths: Ints, seq_length: int) -> Segments:
@@ -76,7 +90,7 @@ def _concat(lengths: Ints, first_cell: int, seq_length: int) -> tuple[Segments, 
 
 def _best_fit(lengths: Ints, first_cell: int, seq_length: int) -> tuple[Segments, int]:
     """Longest first, each into the fullest bin that has room."""
-    pieces = _cut(np.zeros_like(lengths), lengths, seq_length)
+    pieces = pieces_of(lengths, seq_length)
     count = len(pieces.rows)
     by_length = np.argsort(-pieces.lengths, kind="stable")
     bins, places = [], []

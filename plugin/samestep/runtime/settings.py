@@ -114,7 +114,7 @@ class Settings(LoaderOptions):
     @property
     def closes_passes(self) -> bool:
         """Whether a pass's last packed sample is padded, instead of being filled up from the next pass."""
-        return self.pack is not None and self.pack.method == "concat" and not (self.drop_last or self.repeat)
+        return self.pack is not None and self.pack.method != "best_fit" and not (self.drop_last or self.repeat)
 
     def order(self, streamed: bool) -> dict[str, Any]:
         """The settings that decide the order."""
@@ -122,7 +122,7 @@ class Settings(LoaderOptions):
         if streamed:
             order |= {"lanes": self.lanes, "shuffle_buffer": self.shuffle_buffer}
         if self.pack:
-            order["pack"] = {name: getattr(self.pack, name) for name in ("seq_length", "column", "method")}
+            order["pack"] = self.pack.order()
         if self.closes_passes:
             order["drop_last"] = False
         return order

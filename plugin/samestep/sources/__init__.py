@@ -119,6 +119,14 @@ class Stream(Source):
         """A few rows for the ranks to compare, if the stream might be splitting itself by rank. The caller seeds."""
         return []
 
+    def leading_rows(self, unit: int) -> Rows:
+        """The first few rows of a unit, which show what the columns hold. The caller seeds."""
+        pieces = iter(self.read(unit, None, size=1, pass_index=0))
+        try:
+            return next((piece.rows for piece in pieces if len(piece.rows)), [])
+        finally:
+            getattr(pieces, "close", lambda: None)()
+
 
 class DataAdapter(Adapter, ABC):
     """Presents a library's data sets to `Loader`."""

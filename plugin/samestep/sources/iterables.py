@@ -60,6 +60,12 @@ class IterableStream(Stream):
             yield Piece(rows, taken)
         self._require_whole_stream()
 
+    def leading_rows(self, unit: int) -> list[Any]:
+        current = self._open_at(0, 0)
+        rows = current.peek(1)
+        self._paused = current, self._look()
+        return rows
+
     def unit_name(self, unit: int) -> str:
         return f"the {type(self._data).__name__}"
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from samestep.config.build import tokenized
 from samestep.config.model import Config
 from samestep.errors import ConfigError
 from samestep.hooks.accelerator.gathering import announce, mend_gathering
@@ -14,7 +15,7 @@ from samestep.rows.joining import padded_batch
 from samestep.rows.labels import collate_checked, with_labels
 from samestep.runtime.seeding import borrowing_call, seeded_call
 from samestep.sources import Stream
-from samestep.transforms.tokenizing import IDS, tokenize
+from samestep.transforms.text import IDS
 
 
 def for_evaluation(config: Config, data: Any) -> tuple[Config, Any]:
@@ -24,8 +25,8 @@ def for_evaluation(config: Config, data: Any) -> tuple[Config, Any]:
     if isinstance(data, BaseLoader):
         return Config(), data
     if config.tokenizer and not isinstance(data, Stream) and IDS not in (columns := _columns(data)):
-        names = [source.text_column for source in (config.data or {}).values()]
-        data = tokenize(data, config.tokenizer, column=next((name for name in names if name in columns), "text"))
+        entries = [each for each in (config.data or {}).values() if each.text_column in (None, *columns)]
+        data = tokenized(config, data, max(entries, key=lambda each: bool(each.text_column), default=None))
     kept = config.model_fields_set & {"pack", "num_workers", "pin_memory", "read_retries", "timeout"}
     return Config(shuffle=False, lanes=1, drop_last=False, **{name: getattr(config, name) for name in kept}), data
 

@@ -3,8 +3,10 @@
 import copy
 import json
 import os
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,10 @@ from weakref import WeakValueDictionary
 import numpy as np
 import pyarrow as pa
 import xxhash
+from numpy.typing import NDArray
 
 from samestep.errors import ConfigError
+from samestep.order.arrays import Ints, offsets_of
 
 # The patterns by which byte-level tokenizers split words. The tests compare the engines on each of them.
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -30,7 +34,12 @@ FAST_PATTERNS = {
 # Saved states hold a digest of this text's ids, so it must never change.
 _PROBE = "Don't  STOP: 1234567.89 caf\xe9 cafe\u0301 \ufb01\uff21 \u0416\u4e2d\u6587\U0001f600\r\n\n\tif (xY_z)//  "
 
+Span = tuple[int, int]
+Encoded = tuple[NDArray[np.int32], list[Span]]
+"""A text's ids, and some stretches of them."""
+
 _in_use: "WeakValueDictionary[Any, Encoder]" = WeakValueDictionary()
+_by_name: "WeakValueDictionary[Any, Snapshot]" = WeakValueDictionary()
 
 
 class Encoder(ABC):
@@ -50,15 +59,30 @@ class Encoder(ABC):
         return xxhash.xxh3_64_hexdigest(json.dumps([*tables, self.encode([_PROBE])[0].as_py()]).encode())
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """All that is needed of a tokenizer. Later changes to the tokenizer do not reach it."""
+
+    name: str
+    encoder: Encoder
+    templates: dict[str, str]
+    special_tokens: dict[str, Any]
+    sanitizes: bool
+
+
 def open_encoder(tokenizer: Any) -> Encoder:
-    """The encoder of a hub name, a folder or a loaded tokenizer. Sources with the same tokenizer get the same one."""
+    return open_tokenizer(tokenizer).encoder
+
+
+def open_tokenizer(tokenizer: Any) -> Snapshot:
+    """Of a hub name, a folder or a loaded tokenizer. Sources with the same tokenizer get the same encoder."""
     if not isinstance(tokenizer, str | os.PathLike):
         return _snapshot(tokenizer)
     name = os.fspath(tokenizer)
     files = sorted(Path(name).resolve().iterdir()) if name and Path(name).is_dir() else []
     key = (name, *((file, file.stat().st_mtime_ns) for file in files if file.is_file()))
-    encoder = _in_use[key] = _in_use.get(key) or _snapshot(_load(name))
-    return encoder
+    snapshot = _by_name[key] = _by_name.get(key) or _snapshot(_load(name))
+    return snapshot
 
 
 def _load(name: str) -> Any:
@@ -79,7 +103,18 @@ def _load(name: str) -> Any:
     return tokenizer
 
 
-def _snapshot(tokenizer: Any) -> Encoder:
+def _snapshot(tokenizer: Any) -> Snapshot:
+    encoder, templates = _encoder(tokenizer), tokenizer.chat_template or {}
+    return Snapshot(
+        tokenizer.name_or_path or type(tokenizer).__name__,
+        encoder,
+        {"default": templates} if isinstance(templates, str) else dict(templates),
+        dict(tokenizer.special_tokens_map),
+        bool(tokenizer.sanitize_control_tokens),
+    )
+
+
+def _encoder(tokenizer: Any) -> Encoder:
     if not hasattr(tokenizer, "eos_token_id"):
         raise ConfigError(
             f"tokenizer must be a hub name, a folder or a transformers tokenizer, not a {type(tokenizer).__name__}."
@@ -120,6 +155,9 @@ class RustEncoder(Encoder):
 
     def __init__(self, spec: dict[str, Any], split_special: bool) -> None:
         self._spec, self._split_special = json.dumps(spec), split_special
+        frame = [int(part.get("SpecialToken", {"id": -1})["id"]) for part in spec["post_processor"]["single"]]
+        self.frame = frame[: frame.index(-1)], [each for each in frame[frame.index(-1) :] if each >= 0]
+        """The ids before and after a document's own."""
         vocabulary = spec["model"]["vocab"]
         self.digest = self._digest(
             sorted(vocabulary.items()) if isinstance(vocabulary, dict) else [[t, round(s, 4)] for t, s in vocabulary],
@@ -150,6 +188,12 @@ class RustEncoder(Encoder):
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
+    def encode_bare(self, text: str, spans: list[Span]) -> Encoded:
+        """The ids with no token added, and for each span of characters the span of the tokens that overlap it."""
+        encoding = self._tokenizer.encode(text, add_special_tokens=False)
+        starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
+        return np.array(encoding.ids, np.int32), _overlapping(starts, ends, spans)
+
 
 class FastEncoder(RustEncoder):
     """Encodes on `fastokens`, with no Python object per token."""
@@ -159,6 +203,12 @@ class FastEncoder(RustEncoder):
             # `tokenizers` looks for these two kinds of token in turn; `fastokens` does so only behind a normalizer.
             spec = spec | {"normalizer": {"type": "Sequence", "normalizers": []}}
         super().__init__(spec, split_special)
+        self._composes = spec["normalizer"] == {"type": "NFC"}
+        # In a byte-level vocabulary each character stands for one byte.
+        sizes = {number: len(token) for token, number in spec["model"]["vocab"].items()}
+        sizes |= {token["id"]: len(token["content"].encode()) for token in spec["added_tokens"]}
+        self._bytes = np.zeros(max(sizes) + 1, np.int32)
+        self._bytes[list(sizes)] = list(sizes.values())
 
     @cached_property
     def _fastokens(self) -> Any:
@@ -176,6 +226,25 @@ class FastEncoder(RustEncoder):
             # It refuses a byte that the vocabulary lacks (SmolLM2's has no 0x04), which `tokenizers` leaves out.
             return pa.concat_arrays([self.encode([text]) for text in texts]) if texts[1:] else super().encode(texts)
         return pa.ListArray.from_arrays(pa.array(np.frombuffer(ends, "<i8"), pa.int32()), np.frombuffer(ids, "<i4"))
+
+    def encode_bare(self, text: str, spans: list[Span]) -> Encoded:
+        """`fastokens` gives no offsets. They follow from the tokens' sizes, if the tokens spell out all of the text."""
+        if self._composes and not unicodedata.is_normalized("NFC", text):
+            return super().encode_bare(text, spans)
+        try:
+            ids = np.frombuffer(self._fastokens.encode_batch_flat([text], False, self._split_special)[0], np.int32)
+        except ValueError:
+            return super().encode_bare(text, spans)
+        offsets, size = offsets_of(self._bytes[ids]), len(text.encode())
+        if offsets[-1] != size:  # An added token has swallowed white space.
+            return super().encode_bare(text, spans)
+        if size != len(text):
+            spans = [(len(text[:start].encode()), len(text[:stop].encode())) for start, stop in spans]
+        return ids, _overlapping(offsets[:-1], offsets[1:], spans)
+
+
+def _overlapping(starts: Ints, ends: Ints, spans: list[Span]) -> list[Span]:
+    return [(int(ends.searchsorted(a, "right")), int(starts.searchsorted(b))) for a, b in spans if a < b]
 
 
 def _from_lists(documents: Iterable[list[int]]) -> pa.ListArray:

@@ -1,147 +1,133 @@
-"""Turns raw text into token ids while it is read."""
+"""`tokenize`: finds out from a source's first rows whether it holds text, chat data or ids, and picks the transform."""
 
-from collections.abc import Mapping
-from datetime import date, time, timedelta
-from numbers import Number
-from typing import Any
+import os
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
-import pyarrow as pa
-
+from samestep.checks import suggest
+from samestep.errors import ConfigError, SamestepError
 from samestep.rows import Rows
-from samestep.rows.columns import is_untyped, untyped
-from samestep.rows.labels import MASKS
-from samestep.rows.objects import ABSENT, as_numbers, is_objects, objects
-from samestep.rows.spans import is_list, is_number
-from samestep.transforms.encoders import Encoder, open_encoder
-from samestep.transforms.transform import BadRow, Transform, Transformed
+from samestep.runtime.faults import is_damage, read_error, retrying
+from samestep.runtime.seeding import seeded_call
+from samestep.runtime.settings import Settings
+from samestep.runtime.workers import in_one_worker
+from samestep.sources import Piece, Stream
+from samestep.transforms.chat import TRAIN_ON, TokenizeChat
+from samestep.transforms.conversations import PAIR, as_written
+from samestep.transforms.encoders import open_tokenizer
+from samestep.transforms.templates import Templates
+from samestep.transforms.text import IDS, KeepIds, TokenizeText
+from samestep.transforms.transform import Transformed
 
-IDS = "input_ids"
-_PER_TOKEN = ("labels", *MASKS)
+_USUAL_COLUMNS = ("text",), (IDS,), ("messages",), ("conversations",), PAIR
+_SEEN_UNITS = 8
 
 
-def tokenize(data: Any, tokenizer: Any, *, column: str = "text") -> "Tokenized":
-    """`data` as a stream whose rows hold `input_ids` in place of the text `column`.
+def tokenize(
+    data: Any,
+    tokenizer: Any,
+    *,
+    column: str | None = None,
+    train_on: str = "assistant",
+    chat_template: str | os.PathLike[str] | None = None,
+) -> "Tokenized":
+    """`data` as a stream whose rows hold `input_ids` in place of the text or the conversation in `column`.
 
-    `tokenizer` is a hub name, a folder or a loaded transformers tokenizer. The ids are those of `tokenizer(text)`,
-    followed by the end-of-document token unless the tokenizer adds it itself. Other columns stay if they hold single
-    values. Lists are dropped, since packing would take them for aligned with the ids. Labels and loss masks with one
-    number per token are an error.
+    `tokenizer` is a hub name, a folder or a loaded transformers tokenizer. Without `column`, the first of these is
+    used: "text", "input_ids" as they are, "messages", "conversations", or "prompt" and "completion".
+
+    The ids of a text are those of `tokenizer(text)`, followed by the end-of-document token unless the tokenizer adds
+    it itself. Those of a conversation are `apply_chat_template`'s, and its `labels` hold what `train_on` names: all
+    answers ("assistant"), the "last" one, or "all" tokens. `chat_template` is a Jinja text or file, or another
+    tokenizer's name. Other columns stay if they hold single values.
     """
-    return Tokenized(data, Tokenize(open_encoder(tokenizer), column))
+    if train_on not in TRAIN_ON:
+        raise ConfigError(f"Unknown train_on {train_on!r}. {suggest(str(train_on), TRAIN_ON)}")
+    return Tokenized(data, tokenizer, column, train_on, chat_template)
+
+
+class Content(NamedTuple):
+    """The columns that a source is trained on."""
+
+    columns: tuple[str, ...]
+    is_chat: bool
 
 
 class Tokenized(Transformed):
-    """A stream of documents as token ids."""
+    """A stream of documents or conversations as token ids. It is taken for text until its first rows have been seen."""
 
-    transform: "Tokenize"
+    def __init__(self, data: Any, tokenizer: Any, column: str | None, train_on: str, chat_template: Any) -> None:
+        self._tokenizer = open_tokenizer(tokenizer)
+        self._templates = Templates(self._tokenizer, chat_template)
+        self._column, self._train_on = column, train_on
+        self._content: Content | None = None
+        self._is_settled = False
+        super().__init__(data, TokenizeText(self._tokenizer.encoder, column or "text"))
 
     def decode(self, ids: Any) -> str:
         """The text of a list, array or tensor of ids, with its special tokens."""
-        return self.transform.encoder.decode([int(each) for each in ids])
+        return self._tokenizer.encoder.decode([int(each) for each in ids])
 
+    def content(self, settings: Settings) -> Content | None:
+        """None if the first rows have none of the columns, or are damaged. Reading them as text then says why."""
+        if self._content is None:
+            look = partial(seeded_call, 0, partial(_find_content, self._source, self._column, settings.read_retries))
+            # User code that opens a file at first use must not run here and then share that file with forked workers.
+            isolated = settings.num_workers and not self._source.pure
+            self._content = in_one_worker(look, settings.timeout) if isolated else look()
+        return self._content
 
-class Tokenize(Transform):
-    def __init__(self, encoder: Encoder, column: str) -> None:
-        self.encoder, self._column = encoder, column
+    def for_loader(self, settings: Settings, name: str, round_rows: int) -> Stream:
+        stream = super().for_loader(settings, name, round_rows)
+        assert isinstance(stream, Tokenized)
+        stream._settle(settings)
+        return stream
 
-    def identity(self) -> dict[str, Any]:
-        return {"tokenizer": self.encoder.digest, "text_column": self._column}
+    def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
+        if not self._is_settled:
+            self._settle(Settings())
+        return super().read(unit, mark, size=size, pass_index=pass_index)
 
-    def apply(self, rows: Rows) -> Rows:
-        if isinstance(rows, list):
-            rows = [row if isinstance(row, Mapping) else {self._column: row} for row in rows]
-        texts = self._texts_of(rows)
-        for number, flaw in enumerate(map(_flaw, texts)):
-            if flaw:
-                problem = (
-                    f"has {flaw} in the column {self._column!r}, where the tokenizer needs text. Repair such rows or "
-                    "filter them out, or name another text column."
-                )
-                # With no text at all, the column is more likely the wrong one than damaged.
-                raise BadRow(number, problem, damaged=any(text is None or isinstance(text, str) for text in texts))
-        return self._with_ids(rows, texts)
-
-    def _texts_of(self, rows: Rows) -> list[Any]:
-        """The text column, once the columns have been checked."""
-        if isinstance(rows, list):
-            names = list(dict.fromkeys(name for row in rows for name in row))
-            lists = [name for name in _PER_TOKEN if name in names and any(_has_numbers(row.get(name)) for row in rows)]
-        else:
-            names = rows.column_names
-            kinds = {name: as_numbers(rows[name]).type for name in _PER_TOKEN if name in names}
-            lists = [name for name, kind in kinds.items() if is_list(kind) and is_number(kind.value_type)]
-        if self._column not in names:
-            problem = (
-                f"has no column {self._column!r} to tokenize, only {names!r:.300}. "
-                'Name the text column: "text_column" in a config, or column= of tokenize().'
+    def _settle(self, settings: Settings) -> None:
+        content = self.content(settings)
+        if content and content.is_chat:
+            self.transform = TokenizeChat(
+                self._tokenizer, self._templates, content.columns, self._train_on, settings.pack
             )
-            raise BadRow(0, problem, damaged=False)
-        if lists:
-            problem = (
-                f"has a list {lists[0]!r}, which cannot be matched to newly made tokens, so all of the text would be "
-                "trained on. Tokenize in a map of your own, or remove that column."
-            )
-            raise BadRow(0, problem, damaged=False)
-        if isinstance(rows, list):
-            return [row.get(self._column) for row in rows]
+        elif content and content.columns == (IDS,) and self._column is None:
+            self.transform = KeepIds()
+        self._use(self._source)._is_settled = True
+
+
+def _find_content(source: Stream, column: str | None, retries: int) -> Content | None:
+    choices = [(column,)] if column else _USUAL_COLUMNS
+    # Units from all over the source, since empty and damaged files tend to lie together.
+    for unit in range(0, source.units, -(-source.units // _SEEN_UNITS)):
         try:
-            return list(rows[self._column].to_pylist())
-        except UnicodeDecodeError:
-            # Arrow does not check text as it reads it. This turns the bad bytes into what `_flaw` finds.
-            values = rows[self._column].cast(pa.large_binary()).to_pylist()
-            return [None if value is None else value.decode(errors="surrogateescape") for value in values]
-
-    def _kept(self, field: pa.Field, column: Any) -> tuple[pa.Field, Any] | None:
-        """A column beside the text, without what is no single value."""
-        if field.name in (self._column, IDS):
-            return None
-        is_single = not (pa.types.is_nested(field.type) or isinstance(field.type, pa.BaseExtensionType))
-        if not is_untyped(field):
-            return (field, column) if is_single else None
-        if is_objects(field):
-            cells = zip(column.to_pylist(), column.is_valid().to_pylist(), strict=True)
-            column = objects([value if is_there and _is_single(value) else ABSENT for value, is_there in cells])
-        elif not is_single:
-            column = objects([ABSENT] * len(column))
-        # Other rows may hold single values there, or lack the column.
-        return untyped(field.name, column.type, optional=True), column
-
-    def _with_ids(self, rows: Rows, texts: list[str]) -> Rows:
-        ids = self.encoder.encode(texts)
-        if not isinstance(rows, list):
-            others = [found for each in zip(rows.schema, rows.columns, strict=True) if (found := self._kept(*each))]
-            fields, columns = zip(*others, (pa.field(IDS, ids.type), ids), strict=True)
-            return pa.Table.from_arrays(list(columns), schema=pa.schema(fields))
-        # Python rows stay Python rows: Arrow would cast, or refuse, a column whose type differs from row to row.
-        values, ends = ids.values.to_numpy(), ids.offsets.to_numpy()
-        return [
-            {name: value for name, value in row.items() if name != self._column and _is_single(value)}
-            | {IDS: values[start:stop].tolist()}
-            for row, start, stop in zip(rows, ends[:-1], ends[1:], strict=True)
-        ]
-
-
-def _flaw(text: Any) -> str | None:
-    """What keeps a value from being tokenized, if anything."""
-    if not isinstance(text, str):
-        return "no value" if text is None else f"a value of the type {type(text).__name__}"
-    try:
-        if not text.isascii():
-            text.encode()
-    except UnicodeEncodeError as error:
-        found = ascii(text[error.start])
-        return f"half of a surrogate pair or a byte that is not UTF-8 ({found} at character {error.start})"
+            if content := _content_of(retrying(partial(source.leading_rows, unit), retries), choices):
+                return content
+        except Exception as error:
+            if is_damage(error):
+                continue  # The lane that reads this unit reports the damage, or skips it.
+            if isinstance(error, SamestepError):
+                raise
+            raise read_error(source.unit_name(unit), error, "Remove the cause.") from None
     return None
 
 
-def _has_numbers(value: Any) -> bool:
-    is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
-    return is_sequence and len(value) > 0 and (isinstance(value[0], Number) or hasattr(value[0], "ndim"))
-
-
-def _is_single(value: Any) -> bool:
-    return (
-        value is None
-        or isinstance(value, str | bytes | Number | date | time | timedelta)
-        or getattr(value, "ndim", None) == 0
-    )
+def _content_of(rows: Rows, choices: Any) -> Content | None:
+    if not len(rows):
+        return None
+    first = rows[0] if isinstance(rows, list) else dict.fromkeys(rows.column_names)
+    columns = next((each for each in choices if not isinstance(first, Mapping) or set(each) <= first.keys()), None)
+    if columns is None or columns == PAIR:
+        return columns and Content(columns, is_chat=True)
+    try:
+        value = as_written(rows[:1], columns)[0][columns[0]]
+    except UnicodeDecodeError:
+        value = None
+    if isinstance(value, list | tuple) and value:
+        return Content(columns, isinstance(value[0], Mapping))
+    # A first row with no value is damaged or empty, so the column's name has to decide.
+    return Content(columns, not isinstance(value, str) and columns[0] in ("messages", "conversations"))

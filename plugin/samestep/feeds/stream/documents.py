@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from samestep.errors import DataError
+from samestep.feeds.stream.examples import fit_examples
 from samestep.order.arrays import Ints
 from samestep.order.packing import Pack
 from samestep.rows import Rows
@@ -16,12 +18,22 @@ from samestep.rows.labels import MASKS
 from samestep.rows.objects import as_numbers, is_objects
 from samestep.rows.spans import is_list, is_number, list_array, spans_of
 from samestep.rows.tables import columns_of
+from samestep.sources import Stream
+from samestep.transforms.chat import IS_CHAT, holds_chat
 
 _REMADE = ("attention_mask", "position_ids")
 
 
-def documents(rows: Rows, pack: Pack) -> tuple[pa.Table, Ints, Counter[str]]:
-    """The columns that get packed, each document's length, and how many are truncated or left out."""
+def packing_of(stream: Stream, pack: Pack | None) -> Pack | None:
+    """How one source is packed."""
+    return pack and replace(pack, method=pack.method or ("best_fit" if holds_chat(stream) else "concat"))
+
+
+def documents(rows: Rows, pack: Pack, *, as_format_1: bool = False) -> tuple[pa.Table, Ints, Counter[str]]:
+    """The columns that get packed, each document's length, and how many are truncated or left out.
+
+    The order of format 1 keeps every token.
+    """
     column = pack.column
     table = _from_dicts(rows, column) if isinstance(rows, list) else _without_objects(rows)
     _require(column, table.column_names)
@@ -42,7 +54,11 @@ def documents(rows: Rows, pack: Pack) -> tuple[pa.Table, Ints, Counter[str]]:
             )
         if name == "attention_mask" and not spans.joined().all():
             raise DataError("The documents are padded already (attention_mask has zeros). Tokenize without padding.")
-    return table.select([column, *(name for name in others if name not in _REMADE)]), tokens.lengths, Counter()
+    is_chat = IS_CHAT in table.column_names
+    table = table.select([column, *(name for name in others if name not in _REMADE)])
+    if as_format_1 or not (is_chat or pack.overflow or pack.method == "best_fit"):
+        return table, tokens.lengths, Counter()
+    return fit_examples(table, tokens.lengths, pack, is_chat=is_chat)
 
 
 def _without_objects(table: pa.Table) -> pa.Table:

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from samestep.errors import SamestepError, StateError
 from samestep.feeds.feed import Feed, NextStep, Sample, SourcePlan
 from samestep.feeds.stream.batches import batches_of, rows_at
+from samestep.feeds.stream.documents import packing_of
 from samestep.feeds.stream.lanes import Reading
 from samestep.feeds.stream.planner import Planner
 from samestep.feeds.stream.rounds import Rounds
@@ -35,6 +36,7 @@ class StreamFeed(Feed):
     def __init__(self, mix: Mix, settings: Settings, connect: Callable[[], Exchange]) -> None:
         self._phases, self._settings, self._connect = mix.phases, settings, connect
         self._readings = [_reading(name, data, settings, len(mix.sources)) for name, data in mix.sources.items()]
+        self.only_pack = self._readings[0].pack if len(self._readings) == 1 else None
         self._recognisers = [Recogniser(r.stream, r.name, settings) for r in self._readings]
         self._planner = Planner(self._readings, self._phases, settings, connect)
         self._planned_to = self._delivered_to = 0
@@ -232,8 +234,9 @@ def _reading(name: str, data: Any, settings: Settings, source_count: int) -> Rea
     stream = open_stream(data)
     lanes = min(max(settings.lanes // source_count, 1), stream.units)
     round_rows = max(settings.shuffle_buffer // source_count, lanes)
+    stream = stream.for_loader(settings, name, round_rows)
     return Reading(
-        stream.for_loader(settings, name, round_rows),
+        stream,
         name,
         settings.seed,
         settings.shuffle,
@@ -241,7 +244,7 @@ def _reading(name: str, data: Any, settings: Settings, source_count: int) -> Rea
         round_rows=round_rows,
         read_retries=settings.read_retries,
         skip_bad_units=settings.skip_bad_units,
-        pack=settings.pack,
+        pack=packing_of(stream, settings.pack),
     )
 
 

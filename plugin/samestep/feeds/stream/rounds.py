@@ -200,7 +200,7 @@ class Rounds:
         order = permutation(count, seed) if reading.shuffle else np.arange(count)
         packed = [report.lengths for report in reports if report.lengths is not None]
         lengths = np.concatenate(packed)[order] if packed else np.ones(count, np.int64)
-        segments, end_cells = plan(self._settings.pack, lengths, start.cells)
+        segments, end_cells = plan(self.reading.pack, lengths, start.cells)
         return segments._replace(rows=order[segments.rows]), end_cells
 
     def _next_pass(self, end_cells: int) -> RoundStart:

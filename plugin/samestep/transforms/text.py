@@ -1,0 +1,100 @@
+"""Turns raw text into token ids while it is read."""
+
+from collections.abc import Mapping
+from numbers import Number
+from typing import Any
+
+import pyarrow as pa
+
+from samestep.rows import Rows
+from samestep.rows.labels import MASKS
+from samestep.rows.objects import as_numbers
+from samestep.rows.spans import is_list, is_number
+from samestep.transforms.encoders import Encoder
+from samestep.transforms.metadata import with_metadata
+from samestep.transforms.transform import BadRow, Transform
+
+IDS = "input_ids"
+_PER_TOKEN = ("labels", *MASKS)
+
+
+class KeepIds(Transform):
+    """For a source that is tokenized already. The tokenizer has no part in its rows, so none in its identity."""
+
+    keeps_columns = True
+
+    def identity(self) -> dict[str, Any]:
+        return {"ids_column": IDS}
+
+    def apply(self, rows: Rows) -> Rows:
+        return rows
+
+
+class TokenizeText(Transform):
+    def __init__(self, encoder: Encoder, column: str) -> None:
+        self.encoder, self._column = encoder, column
+
+    def identity(self) -> dict[str, Any]:
+        return {"tokenizer": self.encoder.digest, "text_column": self._column}
+
+    def apply(self, rows: Rows) -> Rows:
+        if isinstance(rows, list):
+            rows = [row if isinstance(row, Mapping) else {self._column: row} for row in rows]
+        texts = self._texts_of(rows)
+        for number, flaw in enumerate(map(_flaw, texts)):
+            if flaw:
+                problem = (
+                    f"has {flaw} in the column {self._column!r}, where the tokenizer needs text. Repair such rows or "
+                    "filter them out, or name another text column."
+                )
+                # With no text at all, the column is more likely the wrong one than damaged.
+                raise BadRow(number, problem, damaged=any(text is None or isinstance(text, str) for text in texts))
+        return with_metadata({IDS: self.encoder.encode(texts)}, rows, without=[self._column])
+
+    def _texts_of(self, rows: Rows) -> list[Any]:
+        """The text column, once the columns have been checked."""
+        if isinstance(rows, list):
+            names = list(dict.fromkeys(name for row in rows for name in row))
+            lists = [name for name in _PER_TOKEN if name in names and any(_has_numbers(row.get(name)) for row in rows)]
+        else:
+            names = rows.column_names
+            kinds = {name: as_numbers(rows[name]).type for name in _PER_TOKEN if name in names}
+            lists = [name for name, kind in kinds.items() if is_list(kind) and is_number(kind.value_type)]
+        if self._column not in names:
+            problem = (
+                f"has no column {self._column!r} to tokenize, only {names!r:.300}. "
+                'Name the column of text or messages: "text_column" in a config, or column= of tokenize().'
+            )
+            raise BadRow(0, problem, damaged=False)
+        if lists:
+            problem = (
+                f"has a list {lists[0]!r}, which cannot be matched to newly made tokens, so all of the text would be "
+                "trained on. Tokenize in a map of your own, or remove that column."
+            )
+            raise BadRow(0, problem, damaged=False)
+        if isinstance(rows, list):
+            return [row.get(self._column) for row in rows]
+        try:
+            return list(rows[self._column].to_pylist())
+        except UnicodeDecodeError:
+            # Arrow does not check text as it reads it. This turns the bad bytes into what `_flaw` finds.
+            values = rows[self._column].cast(pa.large_binary()).to_pylist()
+            return [None if value is None else value.decode(errors="surrogateescape") for value in values]
+
+
+def _flaw(text: Any) -> str | None:
+    """What keeps a value from being tokenized, if anything."""
+    if not isinstance(text, str):
+        return "no value" if text is None else f"a value of the type {type(text).__name__}"
+    try:
+        if not text.isascii():
+            text.encode()
+    except UnicodeEncodeError as error:
+        found = ascii(text[error.start])
+        return f"half of a surrogate pair or a byte that is not UTF-8 ({found} at character {error.start})"
+    return None
+
+
+def _has_numbers(value: Any) -> bool:
+    is_sequence = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return is_sequence and len(value) > 0 and (isinstance(value[0], Number) or hasattr(value[0], "ndim"))

@@ -1,0 +1,90 @@
+"""Conversations, and what transformers and TRL make of them."""
+
+import json
+import random
+from functools import cache
+from importlib.resources import files
+
+from transformers import AutoTokenizer
+
+from samestep.transforms.encoders import open_tokenizer
+
+_kept = []
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEATHER = {
+    "type": "function",
+    "function": {
+        "name": "weather",
+        "description": "The weather in a city.",
+        "parameters": {"type": "object", "properties": {"city": {"type": "string", "description": "Its name."}}},
+    },
+}
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+def call(number, **arguments):
+    return {"id": f"call{number:05}", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+
+
+def result(number, text):
+    return {"role": "tool", "tool_call_id": f"call{number:05}", "name": "weather", "content": text}
+
+
+@cache
+def smol():
+    _kept.append(open_tokenizer(SMOL))  # Otherwise each test builds its encoder again.
+    return AutoTokenizer.from_pretrained(SMOL)
+
+
+@cache
+def trl_templates():
+    """Stock templates by their names, and those with generation tags by names that end in "_training"."""
+    paths = (path for path in (files("trl") / "chat_templates").iterdir() if path.name.endswith(".jinja"))
+    return dict(sorted((path.name.removesuffix(".jinja"), path.read_text("utf-8")) for path in paths))
+
+
+def labelled(messages, template="smollm2_training", tokenizer=None, **arguments):
+    """The ids and labels that transformers makes with one of TRL's tagged templates."""
+    made = (tokenizer or smol()).apply_chat_template(
+        messages, chat_template=trl_templates()[template], return_assistant_tokens_mask=True, **arguments
+    )
+    ids = made["input_ids"]
+    labels = [token if mask else -100 for token, mask in zip(ids, made["assistant_masks"], strict=True)]
+    return {"input_ids": ids, "labels": labels}
+
+
+def conversations(count, seed=0):
+    """Rows of one to three exchanges, of uneven lengths. No two are the same."""
+    draw = random.Random(seed)
+
+    def turns(number):
+        for turn in range(draw.randint(1, 3)):
+            yield user(f"Question {number}.{turn}:" + " why" * draw.randrange(6))
+            yield assistant(f"Answer {number}.{turn}:" + " because" * draw.randrange(9))
+
+    return [{"messages": [system("Be brief."), *turns(number)]} for number in range(count)]
+
+
+def write_jsonl(path, rows):
+    """An entry of a config's data."""
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return {"path": "json", "data_files": str(path)}
+
+
+def documents_of(batch):
+    """The ids and labels of each document of a packed batch that has a label, so without the padding."""
+    ids, labels, positions = (batch[name].flatten().tolist() for name in ("input_ids", "labels", "position_ids"))
+    starts = [place for place, position in enumerate(positions) if position == 0]
+    found = [{"input_ids": ids[a:b], "labels": labels[a:b]} for a, b in zip(starts, [*starts[1:], None], strict=True)]
+    return [each for each in found if set(each["labels"]) != {-100}]
