@@ -197,12 +197,12 @@ def first_batch(rows, **options):
 
 
 def test_the_layouts():
-    assert first_batch(THREE, balance=True)[0] == {
+    assert first_batch(THREE, balance=Balance("flat"))[0] == {
         "input_ids": [[1, 2, 3, 4, 5, 6]],
         "position_ids": [[0, 1, 2, 0, 0, 1]],
         "labels": [[-100, 2, 3, -100, -100, 6]],
     }
-    assert first_batch(THREE, balance={"layout": "padded"})[0] == {
+    assert first_batch(THREE, balance=True)[0] == {
         "input_ids": [[1, 2, 3], [4, 0, 0], [5, 6, 0]],
         "attention_mask": [[1, 1, 1], [1, 0, 0], [1, 1, 0]],
         "labels": [[1, 2, 3], [4, -100, -100], [5, 6, -100]],
@@ -215,13 +215,13 @@ def test_rows_lose_the_padding_that_they_were_saved_with():
         {"input_ids": [3, 9, 9, 9], "attention_mask": [1, 0, 0, 0]},
     ]
     for data in (rows, Dataset.from_list(rows), Dataset.from_list(rows).with_format("torch")):
-        assert first_batch(data, balance=True)[0]["input_ids"] == [[1, 2, 3]]
+        assert first_batch(data, balance={"layout": "flat"})[0]["input_ids"] == [[1, 2, 3]]
         assert first_batch(data, balance=Balance("padded"))[0]["input_ids"] == [[1, 2], [3, 0]]
 
 
 def test_rows_that_were_packed_in_advance_keep_their_borders():
     rows = [{"input_ids": [1, 2, 3], "position_ids": [0, 0, 1]}, {"input_ids": [4], "position_ids": [0]}]
-    assert first_batch(rows, balance=True)[0]["position_ids"] == [[0, 0, 1, 0]]
+    assert first_batch(rows, balance=Balance("flat"))[0]["position_ids"] == [[0, 0, 1, 0]]
     assert "attention_mask" not in first_batch(rows, balance=Balance("padded"))[0]
 
 
@@ -247,7 +247,7 @@ def test_stats_tell_what_balance_gains_whether_it_is_on_or_off(kind):
             data, options = DATA[kind]()
             with Job(2, 4, 2).loader(data, topology, balance=balance, **options) as loader:
                 assert "padding" not in loader.stats()
-                loader.change_settings(hidden_size=1)
+                loader.suit_model(1, "padded")
                 step = [samples_of(batch) for batch in islice(loader, 2)]
                 return step, loader.stats() if topology.rank == 0 else None
 

@@ -42,6 +42,19 @@ def fit(folder, loader, steps, resume=None, module=None, validation=None, **opti
     return trainer, module.seen
 
 
+def test_loss_weight_is_that_of_the_batch_in_training_and_not_of_the_one_read_ahead(tmp_path):
+    class Weighing(Module):
+        def training_step(self, batch, _):
+            self.seen.append(loader.loss_weight)
+            return self.weight.sum()
+
+    rows = [{"input_ids": [1] * length} for length in range(2, 10)]
+    loader, oracle = (samestep.Loader(rows, 2, grad_accum_steps=2, pack=samestep.Pack(5)) for _ in range(2))
+    expected = [oracle.loss_weight for _ in oracle]
+    assert len(set(expected)) > 1
+    assert fit(tmp_path, loader, len(expected), module=Weighing())[1] == expected
+
+
 def plain(kind, steps):
     loader, batches = LOADERS[kind](), []
     while len(batches) < steps:

@@ -1,10 +1,13 @@
 """Small token files, and providers over them."""
 
+import pickle
+
 import datasets
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
+from torch.distributed.checkpoint import FileSystemReader, load
 
 import samestep
 from tests.megatron.launch import SEQ_LENGTH, VOCABULARY
@@ -54,3 +57,22 @@ def own_batches(sample_counts, drop_last=True):
     constant = {"loss_mask": torch.ones(SEQ_LENGTH), "position_ids": torch.arange(SEQ_LENGTH)}
     samples = [{"tokens": text[:-1], "labels": text[1:], **constant} for text in texts]
     return torch.utils.data.DataLoader(samples, batch_size=2, shuffle=True, drop_last=drop_last), None, None
+
+
+def documents(sample_counts, vp_stage=None):
+    """A provider of documents of very different lengths, of which different shares are trained on."""
+    random = np.random.default_rng(0)
+    lengths = random.choice([2, 3, 5, 30], 200).tolist()
+    rows = [{"input_ids": random.integers(0, EOD, n), "loss_mask": random.random(n) < random.random()} for n in lengths]
+    return rows, None, None
+
+
+def read_weights(events, folders):
+    """The whole weights in checkpoints of any layout."""
+    for folder in folders:
+        entries = FileSystemReader(folder).read_metadata().state_dict_metadata
+        names = [name for name in entries if name.endswith(("weight", "bias")) and not name.startswith("optimizer")]
+        weights = {name: torch.empty(entries[name].size) for name in sorted(names)}
+        load(weights, checkpoint_id=folder, no_dist=True)
+        with events.open("ab") as file:
+            pickle.dump(torch.cat([each.flatten() for each in weights.values()]).numpy(), file)

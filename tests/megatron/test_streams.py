@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -88,6 +89,41 @@ def test_a_resume_in_another_layout_goes_on_with_the_same_steps(train, unbroken,
     second = train(f"{flags} {after[1]}", ranks=after[0])
     assert list(second.steps()) == [3, 4, 5] and first.steps() | second.steps() == unbroken.steps()
     assert (first.steps(training=False) | second.steps(training=False))[4] == unbroken.steps(training=False)[4]
+
+
+PACKED = {"pack": {"seq_length": SEQ_LENGTH + 1}}
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(8, f"{TP} {PP}"), pytest.param(4, f"{VPP} --micro-batch-size 1", marks=wide)]
+)
+def test_a_balanced_step_has_the_gradient_of_one_batch_on_one_rank(megatron, train, checkpoint, ranks, layout):
+    flags = f"--load {checkpoint} --finetune --train-iters 2 --exit-interval 1 --no-save-optim --optimizer sgd --lr 1"
+    flags += " --lr-warmup-fraction 0 --lr-decay-style constant --weight-decay 0 --clip-grad 0"
+    flags += " --hidden-dropout 0 --attention-dropout 0 --reset-attention-mask --reset-position-ids"
+    runs = {
+        "whole": (1, f"--micro-batch-size {GLOBAL_BATCH}", False),
+        "balanced": (ranks, f"{layout} --calculate-per-token-loss", True),
+    }
+    whole, balanced = (
+        train(
+            f"{flags} {own} --save {checkpoint / name} {config(checkpoint, balance=balance, **PACKED)}",
+            provider=Remote("data.documents"),
+            ranks=count,
+        ).samples()
+        for name, (count, own, balance) in runs.items()
+    )
+    assert whole != balanced and sorted(map(str, whole)) == sorted(map(str, balanced))
+    folders = [checkpoint / "iter_0000003", *(checkpoint / name / "iter_0000001" for name in runs)]
+    before, expected, found = megatron.call(1, Remote("data.read_weights"), folders).events
+    assert np.linalg.norm(found - expected) < 1e-4 * np.linalg.norm(expected - before)
+
+
+@pytest.mark.parametrize(
+    ("section", "remedy"), [(PACKED, "Pass --calculate-per-token-loss"), pytest.param({}, 'Add "pack"', marks=wide)]
+)
+def test_balance_is_refused_where_it_would_change_the_gradient_or_the_shapes(train, tmp_path, section, remedy):
+    assert remedy in train(config(tmp_path, balance=True, **section), fails=True).log
 
 
 def test_a_batch_size_schedule_keeps_the_order_and_its_steps_are_in_the_state(train, unbroken, tmp_path):

@@ -1,6 +1,7 @@
 """Ties a samestep loader to an `Accelerator`: to its ranks, device, accumulation and checkpoints."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 from samestep.accelerate.checkpoints import LoaderStates, TiedLoader
@@ -10,7 +11,8 @@ from samestep.errors import ConfigError
 from samestep.hooks.accelerator import internals
 from samestep.hooks.accelerator.gathering import announce, mend_gathering
 from samestep.hooks.accelerator.mesh import follow_mesh
-from samestep.hooks.borders import check_parallelism, keep_borders, requires_borders
+from samestep.hooks.balancing import fit_to_models, require_loss_weight
+from samestep.hooks.borders import check_parallelism, drops_mask, keep_borders, requires_borders
 from samestep.loader.base import BaseLoader
 
 L = TypeVar("L", bound=BaseLoader)
@@ -56,6 +58,8 @@ class _Tie:
         if not hasattr(accelerator, "samestep_states"):
             accelerator.samestep_states = LoaderStates(accelerator)
             mend_gathering(accelerator)
+        if loader.balance:
+            accelerator.backward = partial(_backward_if_weighed, accelerator.backward, self)
         self.states: LoaderStates = accelerator.samestep_states
         self.tied = TiedLoader(loader, late=self.states.next_is_late())
         self._follow_accumulation()
@@ -71,6 +75,7 @@ class _Tie:
         accelerator = self.accelerator
         self.states.before_epoch(self.tied)
         self._follow_accumulation()
+        fit_to_models(loader, internals.models(accelerator), loader.collate_fn is None, drops_mask(accelerator))
         if requires_borders(loader):
             for model in internals.models(accelerator):
                 keep_borders(model, loader)
@@ -86,11 +91,26 @@ class _Tie:
         # An evaluation must not be padded to a whole step, and in training Accelerate closes a short step itself.
         if self.tied.pads:
             return
+        self.tied.loader.configure(grad_accum_steps=self.accumulation if self.accumulation > 1 else self._own_steps)
+
+    @property
+    def accumulation(self) -> int:
         # DeepSpeed's config overrides the accelerator's value, but only when the model is prepared.
         plugin = self.accelerator.state.deepspeed_plugin
-        if not isinstance(steps := plugin and plugin.get_value("gradient_accumulation_steps"), int):
-            steps = self.accelerator.gradient_accumulation_steps
-        self.tied.loader.configure(grad_accum_steps=steps if steps > 1 else self._own_steps)
+        steps = plugin and plugin.get_value("gradient_accumulation_steps")
+        return steps if isinstance(steps, int) else int(self.accelerator.gradient_accumulation_steps)
+
+
+def _backward_if_weighed(backward: Callable[..., None], tie: _Tie, /, *args: Any, **kwargs: Any) -> None:
+    loader = tie.tied.loader
+    if getattr(tie.accelerator.gradient_state.active_dataloader, "loader", None) is loader:
+        require_loss_weight(loader, "accelerator.backward")
+        if tie.accumulation not in (1, loader.grad_accum_steps):
+            raise ConfigError(
+                f"A loader with drop_last=False keeps its own grad_accum_steps, so loss_weight would not span the "
+                f"accelerator's whole step. Build it with grad_accum_steps={tie.accumulation}."
+            )
+    backward(*args, **kwargs)
 
 
 def _tie_of(accelerator: Any, loader: BaseLoader) -> _Tie | None:

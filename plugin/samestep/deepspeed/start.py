@@ -18,6 +18,7 @@ from samestep.deepspeed.framework import FRAMEWORK
 from samestep.deepspeed.modes import mode_of
 from samestep.deepspeed.steps import Steps
 from samestep.errors import ConfigError
+from samestep.hooks.balancing import fit_to_models
 from samestep.hooks.borders import check_ulysses, keep_borders, requires_borders
 from samestep.hooks.framework import Launch
 from samestep.hooks.switch import Switch
@@ -67,6 +68,12 @@ def start(
         collate_fn=call.get("collate_fn"),
         defaults=defaults,
     )
+    if loader.balance and (mode.pipeline or mode.micro_steps_per_batch > 1):
+        raise ConfigError(
+            "Under a PipelineModule or Ulysses sequence parallelism, DeepSpeed and not the script decides which batch "
+            'a loss belongs to, so loss_weight cannot be applied. Remove "balance".'
+        )
+    fit_to_models(loader, [engine.module], may_join=loader.collate_fn is None, drops_mask=False)
     if requires_borders(loader) and mode.micro_steps_per_batch > 1:
         check_ulysses(engine.module, engine.train_micro_batch_size_per_gpu())
     elif requires_borders(loader):

@@ -8,6 +8,7 @@ from typing import Any
 from samestep.deepspeed.looks import Looks
 from samestep.deepspeed.modes import Mode
 from samestep.errors import BatchSizeNotFoundError, ConfigError, StateError
+from samestep.hooks.balancing import require_loss_weight
 from samestep.hooks.schedule import batch_size_at
 from samestep.loader.base import BaseLoader
 
@@ -74,6 +75,8 @@ class Steps:
             )
         if self._fresh and not self._calls:
             self._check_schedule()
+        if self.mode.must_iterate:
+            require_loss_weight(self.loader, "engine.backward")
         self.started = True
         steps, samples = engine.global_steps, engine.global_samples
         result = method(*args, **kwargs)

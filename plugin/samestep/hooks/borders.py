@@ -24,12 +24,17 @@ def requires_borders(loader: BaseLoader) -> bool:
 
 def keep_borders(model: torch.nn.Module, loader: BaseLoader) -> None:
     """From now on, each transformers model in `model` keeps the borders of the loader's batches, or raises."""
+    watch_forward(model)
+    if pretrained_models(model) and loader.collate_fn and not isinstance(loader.collate_fn, KeepsPositions):
+        loader.change_settings(collate_fn=KeepsPositions(loader.collate_fn))
+
+
+def watch_forward(model: torch.nn.Module) -> None:
+    """From now on, each transformers model in `model` keeps the borders in the position_ids that it gets."""
     for each in pretrained_models(model):
         if each not in _hooked:
             _hooked.add(each)
             each.register_forward_pre_hook(_before_forward, with_kwargs=True)
-        if loader.collate_fn and not isinstance(loader.collate_fn, KeepsPositions):
-            loader.change_settings(collate_fn=KeepsPositions(loader.collate_fn))
 
 
 def pretrained_models(model: torch.nn.Module) -> list[Any]:
@@ -40,8 +45,13 @@ def pretrained_models(model: torch.nn.Module) -> list[Any]:
 
 def check_model(model: Any) -> None:
     """Refuse a transformers model that cannot take the borders from position_ids."""
+    if cause := why_no_borders(model):
+        raise borders_lost(cause, "Train it without packing.")
+
+
+def why_no_borders(model: Any) -> str | None:
     if model in _checked:
-        return
+        return None
     layers = set(getattr(model.config.get_text_config(), "layer_types", None) or ()) - _MASKED_LAYERS
     homes = {cls.__module__ for each in pretrained_models(model) for cls in type(each).__mro__}
     homes = {name for name in homes if name.startswith("transformers.models.")}
@@ -52,12 +62,17 @@ def check_model(model: Any) -> None:
     elif homes and not (uses_flash(model) or any(map(_masks_by_position, homes))):
         cause = "does not build its attention mask from position_ids"
     else:
-        return _checked.add(model)
-    raise borders_lost(f"{type(model).__name__} {cause}", "Train it without packing.")
+        _checked.add(model)
+        return None
+    return f"{type(model).__name__} {cause}"
+
+
+def drops_mask(accelerator: Any) -> bool:
+    return bool((parallel := accelerator.parallelism_config) and parallel.cp_size > 1)
 
 
 def check_parallelism(accelerator: Any) -> None:
-    if (parallel := accelerator.parallelism_config) and parallel.cp_size > 1:
+    if drops_mask(accelerator):
         raise borders_lost("Context parallelism (cp_size) drops the attention mask", "Use another kind of parallelism.")
 
 

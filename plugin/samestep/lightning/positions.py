@@ -15,11 +15,14 @@ def held_back(loader: "BaseLoader", batches: Iterator[Any]) -> Iterator[Any]:
         position = loader.position
         with _saving(loader, state):
             try:
+                loader.is_read_ahead = True
                 yield batch
             except GeneratorExit:
                 if loader.position == position:  # Lightning has dropped the batch, as at max_steps.
                     loader.load_state_dict(state)
                 raise
+            finally:
+                loader.is_read_ahead = False
         state = loader.state_dict()
 
 

@@ -67,10 +67,12 @@ class BaseLoader(ABC):
     """True once `len()` has been taken. A learning-rate schedule may have been sized from it."""
     loss_weight_was_asked = False
     """True once `loss_weight` has been read. Hooks refuse to train on balanced batches without it."""
+    is_read_ahead = False
+    """True while a framework trains on the batch before the latest one. `loss_weight` is then that batch's."""
 
     def __init__(self, settings: Settings, topology: Topology | None, grad_accum_steps: int) -> None:
         self.grad_accum_steps = whole_number("grad_accum_steps", grad_accum_steps)
-        self._settings, self._clock = settings, Clock()
+        self._settings, self._clock, self._clock_before = settings, Clock(), Clock()
         self._peers = Peers(Topology.of() if topology is None else checked_topology(topology), settings.timeout)
         self._running: Batches | None = None
         self._waited, self._builder = 0.0, threading.get_ident()
@@ -156,10 +158,14 @@ class BaseLoader(ABC):
 
     def change_settings(self, **changes: Any) -> None:
         """For hooks: go on from here with settings that are derived from the present ones."""
-        if fixed := changes.keys() - {"repeat", "collate_fn", "applies_masks", "deal", "balance", "hidden_size"}:
+        if fixed := changes.keys() - {"repeat", "collate_fn", "applies_masks", "deal", "balance"}:
             raise ConfigError(f"{sorted(fixed)} cannot be changed on a loader. Build a new one.")
-        self._interrupt()
-        self._use(Settings.of({name: getattr(self._settings, name) for name in Settings.model_fields} | changes))
+        self._derive(changes)
+
+    def suit_model(self, hidden_size: int | None, default_layout: str) -> None:
+        """For hooks: what `balance` and `stats()` go by, where the user has not said."""
+        if (hidden_size, default_layout) != (self._settings.hidden_size, self._settings.default_layout):
+            self._derive({"hidden_size": hidden_size, "default_layout": default_layout})
 
     def keep_steps_whole(self) -> None:  # noqa: B027
         """For a framework that cannot take padding: a sampler that does not say counts as `drop_last=True`."""
@@ -257,6 +263,10 @@ class BaseLoader(ABC):
         """A copy goes on from the same position, with workers and connections of its own."""
         return self.__dict__ | {"_running": None, "_clock": self._clock.after_loop()}
 
+    def _derive(self, changes: dict[str, Any]) -> None:
+        self._interrupt()
+        self._use(Settings.of({name: getattr(self._settings, name) for name in Settings.model_fields} | changes))
+
     def _iterate(self) -> Iterator[Any]:
         if get_worker_info() is not None:
             raise SamestepError(
@@ -287,6 +297,7 @@ class BaseLoader(ABC):
                     raise
                 epoch_end = None if clock.next_epoch is None else clock.position
                 self._waited += time.perf_counter() - started
+                self._clock_before = self._clock
                 self._clock = clock  # Last of all, so that a batch counts only if training gets it.
                 yield batch
         finally:

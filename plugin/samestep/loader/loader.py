@@ -74,7 +74,8 @@ class Loader(BaseLoader):
         ranks must read it together.
         """
         self.loss_weight_was_asked = True
-        return self._meter.loss_weight(self._feed, self._clock, self._sizes, self.topology.rank)
+        clock = self._clock_before if self.is_read_ahead else self._clock
+        return self._meter.loss_weight(self._feed, clock, self._sizes, self.topology.rank)
 
     def batch_layout(self) -> BatchLayout:
         return BatchLayout(self.micro_batch_size, self.topology.size)

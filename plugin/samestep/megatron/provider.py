@@ -108,6 +108,11 @@ def _train_iterator(run: Run, config: Config, data: Any, loaded: LoadedCheckpoin
     if run["skip_train"] or (config.data is None and data is None):
         return None
     loader, sequential = _loader(run, config, data, run["micro_batch_size"], run.micro_batches)
+    if loader.balance and not run["calculate_per_token_loss"]:
+        raise ConfigError(
+            'Megatron takes the mean loss of each micro-batch, so regrouping the samples with "balance" would change '
+            "the gradient. Pass --calculate-per-token-loss."
+        )
     if (setting := why_no_state_fits(run)) and (config.skip or config.start_position is not None or not sequential):
         raise ConfigError(f"This data needs a saved state, which samestep cannot save with {setting}. Use a folder.")
     skipped_any = any(start < run.counters.consumed_train_samples for start, _ in config.skip)
@@ -148,6 +153,13 @@ def _loader(run: Run, config: Config, data: Any, micro_batch_size: int, micro_ba
         defaults=FRAMEWORK.defaults(config, Launch(seed=run["seed"])) | {"shuffle": not indexed, **reading},
     )
     loader.keep_steps_whole()
+    if loader.balance and not loader.pack:
+        raise ConfigError(
+            'Megatron needs micro-batches of one shape, so "balance" can regroup only samples that samestep has '
+            'packed. Add "pack", or remove "balance".'
+        )
+    if loader.balance:
+        loader.suit_model(run["hidden_size"], "padded")
     if not (loader.joins_passes or loader.drop_last):
         raise ConfigError(
             "This DataLoader may end an epoch with a short or padded batch, but Megatron needs whole micro-batches. "

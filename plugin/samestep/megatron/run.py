@@ -12,6 +12,7 @@ from samestep.runtime.topology import Topology
 
 # From 0.21 on, the run config is the authority and the arguments may be out of date.
 _IN_RUN_CONFIG = {
+    "calculate_per_token_loss": "model.transformer.calculate_per_token_loss",
     "create_attention_mask_in_dataloader": "data.dataset.create_attention_mask",
     "dataloader_inter_document_masking": "data.dataset.inter_document_masking",
     "dataloader_type": "data.dataloader.dataloader_type",
@@ -20,6 +21,7 @@ _IN_RUN_CONFIG = {
     "eval_micro_batch_size": "validation.eval_micro_batch_size",
     "full_validation": "validation.full_validation",
     "global_batch_size": "train.global_batch_size",
+    "hidden_size": "model.transformer.hidden_size",
     "load": "checkpoint.load",
     "micro_batch_size": "train.micro_batch_size",
     "non_persistent_ckpt_type": "checkpoint.non_persistent_ckpt_type",

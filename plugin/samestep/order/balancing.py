@@ -23,8 +23,8 @@ _USUAL_HIDDEN_SIZE = 4096
 class Balance:
     """Regroups each step's samples into micro-batches of like cost.
 
-    "flat" joins a micro-batch's rows into one, and "padded" groups rows of like length. The default is "flat", unless
-    there is a `collate_fn` or a hook finds that the model cannot keep joined rows apart. Packed samples need no layout.
+    "flat" joins a micro-batch's rows into one, and "padded" groups rows of like length. The default is "padded", unless
+    a hook finds that the model keeps joined rows apart at no cost. Packed samples need no layout.
     `hidden_size` is the model's, which hooks fill in. It weighs a token's own cost against that of attention.
     """
 

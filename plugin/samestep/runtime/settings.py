@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import fields
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -82,6 +82,8 @@ class Settings(LoaderOptions):
     deal: Deal = deal_in_order
     hidden_size: int | None = None
     """The model's, if a hook has found it."""
+    default_layout: Literal["flat", "padded"] = "padded"
+    """Only a hook can know that the model keeps joined rows apart."""
 
     def model_post_init(self, _: Any) -> None:
         Skips(self.skip)  # It refuses a range that ends before it starts.
@@ -98,9 +100,10 @@ class Settings(LoaderOptions):
     def layout_under(self, balance: Balance | None) -> Layout:
         if self.pack:
             return "packed"
-        if balance and (balance.layout == "flat" or not self.has_own_collate_fn):
-            return balance.layout or "flat"
-        return "collated"
+        if balance is None:
+            return "collated"
+        layout = balance.layout or self.default_layout
+        return "collated" if layout == "padded" and self.has_own_collate_fn else layout
 
     @property
     def model_width(self) -> int | None:

@@ -10,7 +10,7 @@ from samestep.hooks.accelerator.gathering import announce, mend_gathering
 from samestep.loader.base import BaseLoader
 from samestep.order.keys import key
 from samestep.order.mixing import Mix
-from samestep.rows.collate import collate
+from samestep.rows.collate import AfterCollate, collate
 from samestep.rows.joining import padded_batch
 from samestep.rows.labels import collate_checked, with_labels
 from samestep.runtime.seeding import borrowing_call, seeded_call
@@ -27,7 +27,7 @@ def for_evaluation(config: Config, data: Any) -> tuple[Config, Any]:
     if config.tokenizer and not isinstance(data, Stream) and IDS not in (columns := _columns(data)):
         entries = [each for each in (config.data or {}).values() if each.text_column in (None, *columns)]
         data = tokenized(config, data, max(entries, key=lambda each: bool(each.text_column), default=None))
-    kept = config.model_fields_set & {"pack", "num_workers", "pin_memory", "read_retries", "timeout"}
+    kept = config.model_fields_set & {"pack", "balance", "num_workers", "pin_memory", "read_retries", "timeout"}
     return Config(shuffle=False, lanes=1, drop_last=False, **{name: getattr(config, name) for name in kept}), data
 
 
@@ -63,12 +63,15 @@ class Evaluation:
 
     def __iter__(self) -> Iterator[Any]:
         loader, size, rank = self.loader, self.batch_size, self.loader.topology.rank
-        own = loader.collate_fn, loader.around, loader.balance
+        collate_fn, around, balance = loader.collate_fn, loader.around, loader.balance
 
         def collated(rows: list[Any], position: int) -> Any:
-            if own[0]:
-                return seeded_call(key("evaluation", position), collate_checked, own[0], rows, loader.pack)
-            return (padded_batch if own[2] and not loader.pack else with_labels)(collate(rows))
+            if balance and not loader.pack and (collate_fn is None or isinstance(collate_fn, AfterCollate)):
+                batch = padded_batch(collate(rows))
+                return collate_fn.finish(batch) if collate_fn else batch
+            if collate_fn:
+                return seeded_call(key("evaluation", position), collate_checked, collate_fn, rows, loader.pack)
+            return with_labels(collate(rows))
 
         loader.change_settings(collate_fn=list, balance=None)
         loader.around = None
@@ -89,5 +92,5 @@ class Evaluation:
                     start = loader.position
         finally:
             loader.close()
-            loader.change_settings(collate_fn=own[0], balance=own[2])
-            loader.around = own[1]
+            loader.change_settings(collate_fn=collate_fn, balance=balance)
+            loader.around = around

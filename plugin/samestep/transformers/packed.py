@@ -49,6 +49,15 @@ class PackedCollator:
         return batch
 
 
+def is_known_collator(collator: Any) -> bool:
+    """Whether a collator is known to give just the tokens and labels of a causal language model."""
+    return _only_pads_and_labels(collator) or _is_trls(collator)
+
+
+def only_stacks(collator: Any) -> bool:
+    return collator is transformers.default_data_collator or type(collator) is transformers.DefaultDataCollator
+
+
 def _is_trls(collator: Any) -> bool:
     """Whether this is the collator of TRL's SFTTrainer."""
     bases = type(collator).__mro__
@@ -65,8 +74,7 @@ def _only_pads_and_labels(collator: Any) -> bool:
     """Packing has done both, and such a collator's labels would reach across documents."""
     if type(collator) is transformers.DataCollatorForLanguageModeling:
         return not collator.mlm
-    return collator is transformers.default_data_collator or type(collator) in (
-        transformers.DefaultDataCollator,
+    return only_stacks(collator) or type(collator) in (
         transformers.DataCollatorWithPadding,
         transformers.DataCollatorWithFlattening,
         transformers.DataCollatorForSeq2Seq,

@@ -17,18 +17,20 @@ from samestep.config.build import build_loader
 from samestep.config.model import SECTION, Config, has_section, parse_config, read_config
 from samestep.errors import ConfigError
 from samestep.hooks.accelerator.mesh import follow_mesh, topology_of
-from samestep.hooks.borders import keep_borders, pretrained_models, requires_borders
+from samestep.hooks.balancing import fit_to_models
+from samestep.hooks.borders import drops_mask, keep_borders, pretrained_models, requires_borders
 from samestep.hooks.framework import Launch
 from samestep.loader.base import BaseLoader
 from samestep.order.mixing import Mix
 from samestep.rows.borders import KeepsPositions
 from samestep.rows.collate import AfterCollate
 from samestep.rows.labels import MASKS, collate_checked
+from samestep.transformers.balanced import check_loss, model_inputs
 from samestep.transformers.evaluation import Evaluation, for_evaluation
 from samestep.transformers.framework import FRAMEWORK
 from samestep.transformers.integers import integer_columns, only_columns
 from samestep.transformers.masks import WithMasks, shown_columns, with_masks
-from samestep.transformers.packed import PackedCollator, check_trainer
+from samestep.transformers.packed import PackedCollator, check_trainer, is_known_collator, only_stacks
 from samestep.transformers.progress import Progress
 from samestep.transformers.saved import KEY
 
@@ -112,6 +114,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if loader.collate_fn is None:
             if loader.pack:
                 loader.change_settings(collate_fn=self._packed_collator(loader))
+            elif loader.balance and only_stacks(self.data_collator):
+                loader.change_settings(collate_fn=AfterCollate(partial(model_inputs, self._used_columns())))
             elif not (config.data or config.tokenizer) and (names := self._integer_columns(dataset)):
                 loader.change_settings(collate_fn=AfterCollate(partial(only_columns, names)))
             else:
@@ -191,6 +195,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if requires_borders(loader):  # A finished loader may have a collate_fn, or come from a subclass.
             check_trainer(self)
             keep_borders(self.model, loader)
+        if loader.balance:
+            check_loss(self)
+        known = isinstance(loader.collate_fn, AfterCollate) or (
+            loader is not self.train_dataset and is_known_collator(self.data_collator)
+        )
+        fit_to_models(loader, [self.model], known, drops_mask(self.accelerator))
         loader.around = None  # Trainer counts the steps, also if the loader went through accelerator.prepare.
         if self._progress and self._progress.loader is loader:
             loader.seek(0)

@@ -45,6 +45,8 @@ def mend_gathering(accelerator: Any) -> None:
 
 def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
     def gather(values: Any) -> Any:
+        if latest.loader.balance and getattr(values, "ndim", 1):  # The stock way needs batches of one size.
+            return latest.loader.gather(values)
         with suppress(ConfigError):  # Such as for a mean loss, which has no entry per sample.
             return join([latest.loader.gather(values)], values, latest.real_samples)
         return stock(values)
@@ -52,7 +54,9 @@ def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bo
     stock = partial(type(accelerator).gather_for_metrics, accelerator, use_gather_object=use_gather_object)
     latest = accelerator.gradient_state.active_dataloader
     if not isinstance(latest, LatestBatch) or (
-        latest.real_samples is None and latest.loader.topology.size == accelerator.num_processes
+        latest.real_samples is None
+        and latest.loader.topology.size == accelerator.num_processes
+        and not latest.loader.balance
     ):
         return stock(input_data)
     try:

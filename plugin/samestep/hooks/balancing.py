@@ -1,0 +1,56 @@
+"""What balancing needs from the model and from the training script."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from samestep.errors import ConfigError
+from samestep.hooks.borders import pretrained_models, uses_flash, watch_forward, why_no_borders
+from samestep.loader.base import BaseLoader
+from samestep.rows.joining import USE_PADDED
+
+
+def fit_to_models(loader: BaseLoader, modules: Sequence[torch.nn.Module], may_join: bool, drops_mask: bool) -> None:
+    """Tell a loader the model's width and the layout that suits it, and refuse a layout that it cannot take.
+
+    `may_join` is false where nothing is known about the batches of the `collate_fn`. `drops_mask` is true under context
+    parallelism.
+    """
+    if not (loader.collates_rows and modules):
+        return
+    models = [model for module in modules for model in pretrained_models(module)[:1]]
+    joins = may_join and not drops_mask and len(models) == len(modules) and all(map(_gains_from_joining, models))
+    loader.suit_model(_hidden_size(modules[0]), "flat" if joins else "padded")
+    if loader.balance and not loader.pack and (loader.balance.layout == "flat" or joins):
+        causes = ["Context parallelism drops the attention mask"] * drops_mask + list(map(why_no_borders, models))
+        if cause := next(filter(None, causes), None):
+            raise ConfigError(
+                f'{cause}, so the rows that the layout "flat" joins would attend to each other. {USE_PADDED}'
+            )
+        for module in modules:
+            watch_forward(module)
+
+
+def require_loss_weight(loader: BaseLoader, backward: str) -> None:
+    """Call this once a script has a loss to train on. `backward` is the call to which it gives that loss."""
+    if loader.balance and not loader.loss_weight_was_asked:
+        raise ConfigError(
+            "With balance, batches differ in their number of labels, but the script weighs them all alike, which "
+            f"would favour some tokens. Write {backward}(loss * loader.loss_weight), where loss is the mean over the "
+            "batch's labels, in place of any weighing of your own."
+        )
+
+
+def _hidden_size(module: torch.nn.Module) -> int | None:
+    for model in pretrained_models(module)[:1]:
+        if isinstance(width := getattr(model.config.get_text_config(), "hidden_size", None), int):
+            return width
+    return max((each.embedding_dim for each in module.modules() if isinstance(each, torch.nn.Embedding)), default=None)
+
+
+def _gains_from_joining(model: Any) -> bool:
+    """Other kinds of attention than flash work through the whole square of a joined row, and then mask most of it."""
+    config = model.config
+    is_text_decoder = model.can_generate() and not config.is_encoder_decoder and config.get_text_config() is config
+    return bool(uses_flash(model) and is_text_decoder and not why_no_borders(model))
