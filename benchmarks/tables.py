@@ -99,6 +99,14 @@ TARGETS = [
     _own("Waiting in `next()`, fixed rows on 2 ranks", "waiting.two_ranks", "share", ("<", 0.02)),
     _own("Waiting in `next()`, documents", "waiting.documents", "share", ("<", 0.02)),
     _own("Waiting in `next()`, raw text", "waiting.text", "share", ("<", 0.02)),
+    *(
+        _compare(work, f"collating.{ours}", f"collating.{theirs}", "DataLoader", "seconds", ("≤", 1.05))
+        for work, ours, theirs in [
+            ("Step with a slow `collate_fn`", "samestep", "dataloader"),
+            ("Step with a slow `collate_fn`, `prepare`", "prepare", "dataloader"),
+            ("Step with a slow `collate_fn`, `prepare` on a written stream", "prepare_written", "dataloader_written"),
+        ]
+    ),
     *(_resume(f"Resume at {n:,}% of a pass", f"samestep_{n}", "samestep_0", "fresh start", 1.5) for n in _PERCENTS),
     *(_resume(f"Resume at {n:,}%, `lanes=1`", f"one_lane_{n}", f"zephon_{n}", "Zephon, tuned", 0.5) for n in _PERCENTS),
     _compare(

@@ -76,7 +76,7 @@ def in_background(function):
         lambda: Loader(NoisyRows(), 2),
         lambda: Loader(ROWS, 2, collate_fn=list),
         lambda: Loader(Trip(), 2),
-        lambda: Loader(Files([9]), 2, num_workers=1, collate_fn=list),
+        lambda: Loader(Files([9]), 2, collate_fn=list),
     ],
 )
 def test_a_background_thread_is_refused_where_it_would_change_the_draws_of_training(make):
@@ -92,7 +92,14 @@ class Trip:
         return iter(ROWS)
 
 
-@pytest.mark.parametrize("make", [lambda: Loader(ROWS, 2), lambda: Loader(NoisyRows(), 2, num_workers=1)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Loader(ROWS, 2),
+        lambda: Loader(NoisyRows(), 2, num_workers=1),
+        lambda: Loader(Files([9]), 2, num_workers=1, collate_fn=lambda rows: {"id": torch.tensor([rows[0]["id"]])}),
+    ],
+)
 def test_a_background_thread_may_iterate_where_no_user_code_runs_in_this_process(make):
     loader = make()
     assert in_background(lambda: [samples_of(batch) for batch in loader]) == [samples_of(batch) for batch in make()]

@@ -88,6 +88,9 @@ class Feed(ABC):
     def start(self, agreement: dict[str, Any], position: int) -> None:  # noqa: B027
         """Called before the first step after a `stop`. Ranks that talk to each other check that they agree."""
 
+    def start_finishing(self, workers: int, settings: Settings) -> None:  # noqa: B027
+        """Called after `start` if batches will be taken. So many workers may decode and collate them."""
+
     @abstractmethod
     def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int] | None:
         """A pass's samples, and the position at which it ends. May be None if it holds the positions up to `stop`."""

@@ -1,9 +1,11 @@
 """The last stage of both feeds: from fetched rows to the batch that training gets."""
 
 from collections.abc import Callable, Generator, Mapping
+from contextlib import closing
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
+from samestep.order.arrays import Ints
 from samestep.order.keys import key
 from samestep.order.steps import MicroStep, StepPlan
 from samestep.rows.collate import AfterCollate
@@ -24,15 +26,30 @@ class Shelf(Protocol):
         """Some slots as rows for a `collate_fn`."""
 
 
-def cut(shelf: Shelf, plan: StepPlan, rank: int, settings: Settings) -> Generator[tuple[MicroStep, Any], None, None]:
+FinishAll: TypeAlias = Callable[[Any, list[slice], Ints, Settings], Generator[Any, None, None]]
+"""Gets a shelf, each batch's slots and each slot's index in the order, and gives the batches."""
+
+
+def finish_here(shelf: Shelf, batches: list[slice], indices: Ints, settings: Settings) -> Generator[Any, None, None]:
+    for each in batches:
+        batch = finish_slots(shelf, each.start, each.stop, int(indices[each.start]), settings)
+        yield pin(batch) if settings.pin_memory else batch
+
+
+def cut(
+    shelf: Shelf, plan: StepPlan, rank: int, settings: Settings, finish_all: FinishAll = finish_here
+) -> Generator[tuple[MicroStep, Any], None, None]:
     """A rank's finished batches of a plan."""
     indices = settings.skips.indices(plan.of_ranks(slice(rank, rank + 1)))
-    for micro_step, each in zip(plan.micro_steps(rank), plan.batches(rank), strict=True):
-        slots = each.start, each.stop
-        batch = finish(settings, int(indices[each.start]), partial(shelf.batch, *slots), partial(shelf.rows, *slots))
-        if plan.work and isinstance(batch, Mapping):
-            micro_step = micro_step._replace(labels=batch.get("labels"))
-        yield micro_step, pin(batch) if settings.pin_memory else batch
+    with closing(finish_all(shelf, list(plan.batches(rank)), indices, settings)) as batches:
+        for micro_step, batch in zip(plan.micro_steps(rank), batches, strict=True):
+            if plan.work and isinstance(batch, Mapping):
+                micro_step = micro_step._replace(labels=batch.get("labels"))
+            yield micro_step, batch
+
+
+def finish_slots(shelf: Shelf, start: int, stop: int, index: int, settings: Settings) -> Any:
+    return finish(settings, index, partial(shelf.batch, start, stop), partial(shelf.rows, start, stop))
 
 
 def finish(settings: Settings, index: int, default_batch: Callable[[], Any], rows: Callable[[], list[Any]]) -> Any:

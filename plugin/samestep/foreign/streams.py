@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch.utils.data import default_collate, default_convert
+
 from samestep.checks import whole_number
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import LoaderParts, SamplerInfo, check_micro_batch_size, size_not_found
@@ -42,6 +44,9 @@ class PreparedStream(Loader):
             **options,
         )
         self.change_settings(applies_masks=False, deal=deal_with_short_tail)
+        # torch's own functions would take less time on ready rows than sending those to a worker does.
+        if not (isinstance(source, WorkerStream) and parts.collate_fn in (default_collate, default_convert)):
+            self._finishing_workers = parts.num_workers
         self.collates_rows = parts.batched
         self._parts, self._batch_size = parts, info.batch_size
         self._samples_per_row = 1 if parts.batched else info.batch_size

@@ -54,7 +54,7 @@ class Loader(BaseLoader):
             "pin_memory": given.pin_memory and torch.accelerator.is_available(),
         }
         super().__init__(Settings.of(dict(given) | derived | {"collate_fn": collate_fn}), topology, grad_accum_steps)
-        self._feed = self._new_feed(self._settings)
+        self._feed, self._finishing_workers = self._new_feed(self._settings), given.num_workers
         self.samples_per_pass = self._feed.samples_per_pass
         self._meter = Meter()
         if isinstance(self._feed, StreamFeed) and self._feed.only_pack:  # The data may have chosen the method.
@@ -269,6 +269,7 @@ class Loader(BaseLoader):
         self._clock = clock
         try:
             self._feed.start(self._agreement(), clock.step_start)
+            self._feed.start_finishing(self._finishing_workers, self._settings)
             self._clock = clock._replace(epoch=max(clock.epoch, int(self.fractional_epoch)))
             last = known_for = None
             while not self.ends_epoch:

@@ -23,6 +23,8 @@ class Source(ABC):
     """True if `identity` and `matches` may run in the training process even where workers do the reading."""
     values_changed_since_format_1: bool = False
     """True if the release that saved states of format 1 read other values. Its digests are then not compared."""
+    decodes: bool = False
+    """True if `to_rows` decodes values, such as images. A stream's default batch is then made from those rows."""
     transforms: tuple[dict[str, Any], ...] = ()
     """The identity of each transform that the rows go through. Only `Transformed` sets it."""
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from samestep.feeds.dealing import plan_steps
 from samestep.feeds.feed import NextStep
-from samestep.feeds.finishing import Shelf, cut
+from samestep.feeds.finishing import FinishAll, Shelf, cut
 from samestep.feeds.stream.delivery import deliver, measure_held, shared_work
 from samestep.feeds.stream.planner import Planner
 from samestep.feeds.stream.rounds import Rounds
@@ -23,14 +23,16 @@ from samestep.runtime.settings import Settings
 Batches = Generator[tuple[MicroStep, Any], None, None]
 
 
-def batches_of(planner: Planner, exchange: Exchange, step: NextStep, end: int, settings: Settings) -> Batches:
+def batches_of(
+    planner: Planner, exchange: Exchange, step: NextStep, end: int, settings: Settings, finish_all: FinishAll
+) -> Batches:
     """This rank's batches from a step to the position `end`. All that needs the other ranks is done at once."""
     plan = plan_steps(step, end, settings, _work(planner, exchange, step.start, end, settings))
     ranks = slice(None) if exchange.size > 1 else slice(step.rank, step.rank + 1)  # A simulated rank sends nothing.
     indices, totals = settings.skips.indices(plan.of_ranks(ranks)), plan.counts[:, ranks].sum(axis=0)
     if settings.pack or settings.collate_fn is None:
         _check_columns(planner.rounds, settings)
-    return cut(_shelf(planner, exchange, indices, totals, settings), plan, step.rank, settings)
+    return cut(_shelf(planner, exchange, indices, totals, settings), plan, step.rank, settings, finish_all)
 
 
 def rows_at(planner: Planner, indices: Ints, settings: Settings) -> list[Any]:

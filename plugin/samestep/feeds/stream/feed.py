@@ -10,6 +10,7 @@ from samestep.errors import SamestepError, StateError
 from samestep.feeds.feed import Feed, NextStep, Sample, SourcePlan
 from samestep.feeds.stream.batches import batches_of, rows_at
 from samestep.feeds.stream.documents import packing_of
+from samestep.feeds.stream.finishers import Finisher
 from samestep.feeds.stream.lanes import Reading
 from samestep.feeds.stream.planner import Planner
 from samestep.feeds.stream.rounds import Rounds
@@ -42,6 +43,7 @@ class StreamFeed(Feed):
         self._planned_to = self._delivered_to = 0
         self._batches: Generator[Any, None, None] | None = None
         self._ending: object = None
+        self._finisher = Finisher([reading.stream for reading in self._readings])
         self._before_planning: list[SourceState] | None = None
         """What `save` gives while the planner is changing."""
 
@@ -50,7 +52,7 @@ class StreamFeed(Feed):
         return self.__dict__ | {"_planner": planner, "_batches": None, "_planned_to": 0, "_delivered_to": 0}
 
     def borrows_generators(self, own_collate_fn: bool) -> bool:
-        return own_collate_fn or not (self._settings.num_workers or all(each.stream.pure for each in self._readings))
+        return not self._settings.num_workers and (own_collate_fn or not all(r.stream.pure for r in self._readings))
 
     def plan(self, size: int) -> list[SourcePlan]:
         return [
@@ -79,6 +81,9 @@ class StreamFeed(Feed):
         if any(theirs != planned for theirs in plans) or self._before_planning:
             self.abandon(position)
 
+    def start_finishing(self, workers: int, settings: Settings) -> None:
+        self._finisher.start(workers, settings)
+
     def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int] | None:
         rounds = self._planner.rounds[0]
         if stop > self._planned_to and rounds.next.pass_index <= pass_index:
@@ -93,17 +98,19 @@ class StreamFeed(Feed):
         return {r.reading.name: r.progress(count) for r, count in zip(self._planner.rounds, counts, strict=True)}
 
     def begin_step(self, step: NextStep, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
-        if self._batches is None or step.end_of(1) > self._delivered_to or step.ending != self._ending:
-            self._plan(step.start, step.end_of(1))
+        needed = step.end_of(self._finisher.steps_needed)
+        if self._batches is None or needed > self._delivered_to or step.ending != self._ending:
+            self._plan(step.start, needed)
             # All whole steps that the rounds now cover are sent at once.
             end = step.end_of(max((self._planned_to - step.start) // step.sizes.step, 1))
-            self._batches = batches_of(self._planner, self._connect(), step, end, settings)
+            self._batches = batches_of(self._planner, self._connect(), step, end, settings, self._finisher.finish_all)
             self._delivered_to, self._ending = end, step.ending
         return self._batches
 
     def stop(self) -> None:
         self._planner.stop()
         self._drop_shelf()
+        self._finisher.stop()
 
     def abandon(self, position: int) -> None:
         self._use(self._planner_at(position))

@@ -31,29 +31,36 @@ class RowShelf:
 
     def rows(self, start: int, stop: int) -> list[Any]:
         found: list[Any] = [None] * (stop - start)
-        for stream, slots, rows in self._by_source:
+        for source, slots, rows, _ in self.parcels(start, stop):
+            part = rows if isinstance(rows, list) else self._streams[source].to_rows(rows)
+            if len(part) == len(found):
+                return part
+            for slot, row in zip(slots.tolist(), part, strict=True):
+                found[slot] = row
+        return found
+
+    def parcels(self, start: int, stop: int) -> list[RowParcel]:
+        """Some slots, not yet decoded, as the parcels for a shelf of their own."""
+        found = []
+        for source, slots, rows in self._by_source:
             first, last = slots.searchsorted((start, stop)).tolist()
             if first < last:
-                part = rows[first:last] if isinstance(rows, list) else stream.to_rows(rows[first:last])
-                if len(part) == len(found):
-                    return part
-                for slot, row in zip(slots[first:last].tolist(), part, strict=True):
-                    found[slot - start] = row
+                found.append(RowParcel(source, slots[first:last] - start, rows[first:last], np.arange(last - first)))
         return found
 
     @cached_property
     def _columns(self) -> tuple[Columns, Ints] | None:
-        if any(isinstance(parcel.rows, list) for parcel in self._parcels):
+        if any(isinstance(parcel.rows, list) or self._streams[parcel.source].decodes for parcel in self._parcels):
             return None
         rows, _, picks = _joined(self._parcels)
         return Columns(rows), picks
 
     @cached_property
-    def _by_source(self) -> list[tuple[Source, Ints, Rows]]:
+    def _by_source(self) -> list[tuple[int, Ints, Rows]]:
         groups = []
         for source in {parcel.source for parcel in self._parcels}:
             rows, slots, picks = _joined([parcel for parcel in self._parcels if parcel.source == source])
-            groups.append((self._streams[source], slots, _unshared(take(rows, picks))))
+            groups.append((source, slots, _unshared(take(rows, picks))))
         self._parcels = []
         return groups
 
@@ -97,6 +104,9 @@ class PackedShelf:
     def rows(self, start: int, stop: int) -> list[Any]:
         batch = self.batch(start, stop)
         return [dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True)]
+
+    def parcels(self, start: int, stop: int) -> list[RowParcel]:
+        return [RowParcel(0, np.arange(stop - start), self.rows(start, stop), np.arange(stop - start))]
 
 
 def _column(parcel: TokenParcel, name: str, pack: Pack) -> Spans:
