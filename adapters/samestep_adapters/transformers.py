@@ -1,6 +1,6 @@
-"""The samplers of transformers.
+"""The samplers of transformers and TRL.
 
-Their `batch_size` is the width of a group of similar lengths, not the size of a yield: they yield single indices.
+Their `batch_size` is the width of a group of samples, not the size of a yield: they yield single indices.
 """
 
 from typing import Any
@@ -55,4 +55,23 @@ class Rebalanced(SamplerAdapter):
         return SamplerInfo(sharded_over=sampler.dp_size, rank=sampler.rank, stateless=stateless)
 
 
-ADAPTERS = (LengthGrouped(), DistributedLengthGrouped(), Looping(), ShardedIndices(), Rebalanced())
+class Repeating(SamplerAdapter):
+    """GRPO's. Each micro-step gets all prompts of a generation, so its repeats follow the accumulation steps."""
+
+    classes = ("trl.trainer.utils.RepeatSampler",)
+
+    def describe(self, sampler: Any) -> SamplerInfo:
+        if not iterates_as(sampler, "RepeatSampler"):
+            return SamplerInfo()
+        prompts, copies = int(sampler.batch_size), int(sampler.mini_repeat_count)
+        return SamplerInfo(
+            samples=len(sampler),
+            stateless=not sampler.shuffle,
+            portable=True,
+            granularity=prompts * copies,
+            repeats=int(sampler.repeat_count),
+            settings={"prompts": prompts, "copies": copies, "shuffle": bool(sampler.shuffle), "seed": sampler.seed},
+        )
+
+
+ADAPTERS = (LengthGrouped(), DistributedLengthGrouped(), Looping(), ShardedIndices(), Rebalanced(), Repeating())

@@ -5,7 +5,8 @@ import random
 from functools import cache
 from importlib.resources import files
 
-from transformers import AutoTokenizer
+import torch
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
 from samestep.transforms.encoders import open_tokenizer
 
@@ -45,6 +46,13 @@ def result(number, text):
 def smol():
     _kept.append(open_tokenizer(SMOL))  # Otherwise each test builds its encoder again.
     return AutoTokenizer.from_pretrained(SMOL)
+
+
+def tiny_model(vocabulary=49152):
+    """Its weights are large, so that a token's loss depends on its context."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, initializer_range=0.5, **sizes))
 
 
 @cache

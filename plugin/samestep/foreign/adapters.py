@@ -43,6 +43,8 @@ class SamplerInfo:
     """True if the order does not depend on the rank count and the batch size, given equal `settings`."""
     granularity: int | None = None
     """`SamplerAdapter.resume` can start at each multiple of this many samples. None: only at whole batches."""
+    repeats: int = 1
+    """How often in a row the samples of each micro-step are yielded. If `portable`, a resume may change it."""
     consumed: int = 0
     """The position at which the sampler was built to start."""
     settings: dict[str, Any] = field(default_factory=dict)

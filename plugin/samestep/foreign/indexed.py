@@ -49,7 +49,7 @@ class SamplerOrder(ForeignOrder):
         self._trusted = bool(already_sharded)
         self._splits = parts.split_batches and self._size > 1
         self.batch_size = rank_batch_size(info.batch_size, self._size, self._splits)
-        self.drop_last = bool(info.drop_last)
+        self.drop_last, self.repeats = bool(info.drop_last), info.repeats
         self.workers_end_with_loop = parts.num_workers > 0 and not parts.persistent_workers
         self._sized: SizedPass | None = None
         if info.samples is not None and self.batch_size:
@@ -66,6 +66,13 @@ class SamplerOrder(ForeignOrder):
         self.data_digest = None if self._trusted or self._negotiation else data_digest
 
     def plan(self, start: OrderPlace) -> Iterator[PlannedBatch]:
+        if self._sized and start.bookmark:
+            # The state was saved when the sampler had no adapter, so only its first yields tell it from others.
+            earlier = start.pass_index - (not start.batches)
+            head = list(islice(chain.from_iterable(self._run.chunks(earlier)), _COMPARED_YIELDS))
+            if start.bookmark != (digest_of_yields([digest_of_yields(head)]),):
+                raise self._other_indices(earlier)
+            start = start._replace(bookmark=())
         is_new = self._compared is None or self._compared[0] != start.pass_index
         if is_new and not start.batches and start.bookmark not in ((), self.end_bookmark):
             # A state from between two passes has the earlier pass's bookmark, so replay that pass to check it.
@@ -99,9 +106,10 @@ class SamplerOrder(ForeignOrder):
     def adopt(self, saved: PreparedState) -> OrderPlace | str:
         if not (self._sized and self._info.portable):
             return f"the order of {self._name} depends on them, or no adapter says that it does not"
-        if saved.samples % (granularity := self._info.granularity or self._sized.width):
-            return f"{self._name} can now start only at a multiple of {granularity} samples, not at {saved.samples}"
-        return OrderPlace(saved.pass_index, saved.samples // self._sized.width, saved.samples)
+        samples, rest = divmod(saved.samples * self.repeats, saved.repeats)
+        if samples % (granularity := self._info.granularity or self._sized.width) or rest:
+            return f"{self._name} can now start only at a multiple of {granularity} samples, not at {samples}"
+        return OrderPlace(saved.pass_index, samples // self._sized.width, samples)
 
     def keep_steps_whole(self) -> None:
         if self._info.drop_last is None:

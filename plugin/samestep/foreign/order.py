@@ -55,6 +55,8 @@ class ForeignOrder(ABC):
     """The workers among which a stream splits itself. The order depends on them, so a resume takes the saved count."""
     reseeds_stream = False
     """Whether the generators are seeded anew for each batch of a stream, as the order of a format-1 state needs."""
+    repeats = 1
+    """As in `SamplerInfo`."""
     data_digest: str | None = None
     """A digest of some rows, if they can be had without running user code."""
     end_bookmark: tuple[str, ...] = ()
@@ -96,7 +98,14 @@ class ForeignOrder(ABC):
         """The place that goes on from a state, and whether the sizes have changed. Refuses another order's."""
         place: OrderPlace | str = OrderPlace(state.pass_index, state.batches, state.samples, state.bookmark)
         saved = {"the rank count": state.ranks, "the batch size": state.batch_size}
-        if change := differences(saved, {"the rank count": ranks, "the batch size": self.batch_size}):
+        now = {"the rank count": ranks, "the batch size": self.batch_size}
+        settings = self.settings
+        if state.bookmark and not any(name.startswith("sampler ") for name in state.settings):
+            # It was saved when the sampler had no adapter, so its bookmark stands in for these settings.
+            settings = {name: value for name, value in settings.items() if not name.startswith("sampler ")}
+        elif state.repeats != self.repeats:
+            saved["the repeats of a batch"], now["the repeats of a batch"] = state.repeats, self.repeats
+        if change := differences(saved, now):
             place = self.adopt(state)
             if not isinstance(place, str) and (other_order := differences(state.settings, self.settings)):
                 place = f"the order differs too: {other_order}"
@@ -105,7 +114,7 @@ class ForeignOrder(ABC):
                 f"Cannot resume: {change}, and {place}. Resume as the state was saved, or train with "
                 "samestep.Loader, whose order is the same for any rank count and batch size."
             )
-        require_same("data or sampler settings", state.settings, self.settings)
+        require_same("data or sampler settings", state.settings, settings)
         if state.data_digest and self.data_digest:
             name = "the digest of sample rows"
             require_same("data", {name: state.data_digest}, {name: self.data_digest})

@@ -210,6 +210,7 @@ class Prepared(BaseLoader):
             stream_workers=self._order.stream_workers,
             reseeds_stream=self._order.reseeds_stream,
             data_digest=self._order.data_digest,
+            repeats=self._order.repeats,
             **clock.place._asdict(),
         )
 
@@ -221,7 +222,7 @@ class Prepared(BaseLoader):
         if step is None:  # Format 1. If the length of a pass is unknown, only the current pass's steps count.
             step = (self._order.batches_before(place) + place.batches) // steps
         self._clock = Clock(
-            state.position,
+            state.position * self._order.repeats // state.repeats if resized else state.position,
             step=step,
             handed=0 if resized else state.batches_in_step % steps,
             epoch=state.epoch,

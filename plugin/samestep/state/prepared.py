@@ -25,6 +25,7 @@ class PreparedState(Record):
     stream_workers: Annotated[int, Field(ge=1, le=MAX_WORKERS, strict=True)] = 1
     reseeds_stream: bool = True
     data_digest: str | None = None
+    repeats: Annotated[int, Field(ge=1, lt=2**32, strict=True)] = 1
     step: Count | None = None
     """Format 1 did not count steps."""
 

@@ -1,5 +1,6 @@
 """A Trainer that reads through samestep. All of transformers' private members that the hook needs are used here."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -33,6 +34,7 @@ from samestep.transformers.masks import WithMasks, shown_columns, with_masks
 from samestep.transformers.packed import PackedCollator, check_trainer, is_known_collator, only_stacks
 from samestep.transformers.progress import Progress
 from samestep.transformers.saved import KEY
+from samestep.transformers.trl import is_ours, stand_in, trl_classes
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -48,12 +50,37 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     """
 
     _progress: Progress | None = None
+    _stand_in: Any = None
 
     def __init__(
         self, *args: Any, samestep: dict[str, Any] | Config | str | os.PathLike[str] | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(*args, **kwargs)
+        if trl_classes(self):
+            self._construct_trl(samestep, args, kwargs)
+        else:
+            super().__init__(*args, **kwargs)
         self.samestep_config = _choose_config(samestep, next(iter(self._deepspeed_documents()), {}))
+
+    def _construct_trl(self, keyword: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        bases = type(self).__mro__
+        signatures = (list(inspect.signature(cls).parameters) for cls in bases[bases.index(TrainerMixin) + 1 :])
+        given = dict(zip(next(each for each in signatures if "train_dataset" in each), args, strict=False)) | kwargs
+        deepspeed = getattr(given.get("args"), "hf_deepspeed_config", None)
+        self.samestep_config = _choose_config(keyword, deepspeed.config if deepspeed else {})
+        self._stand_in = stand_in(self, self.samestep_config, given)
+        if self._stand_in is None:
+            super().__init__(*args, **kwargs)
+        else:
+            super().__init__(**given | {"train_dataset": self._stand_in})
+            self.train_dataset = given.get("train_dataset")
+
+    def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """TRL's tokenizing, for the data that samestep does not tokenize."""
+        if self._stand_in is not None and (
+            dataset is self._stand_in or self.samestep_config.tokenizer or is_ours(dataset)
+        ):
+            return dataset
+        return super()._prepare_dataset(dataset, *args, **kwargs)
 
     def get_train_dataloader(self) -> Any:
         if self.samestep_config.data is not None:
