@@ -13,7 +13,6 @@ from importlib import import_module
 
 from benchmarks.setting import FOLDER, SMALL
 
-LIMIT_SECONDS = 300
 WARM_BYTES = 1 << 30
 FORK = multiprocessing.get_context("fork")
 
@@ -79,9 +78,10 @@ def _run(group, name):
 
 
 def _measure(group, name):
-    signal.alarm(LIMIT_SECONDS)
+    case = _module(group).CASES[name]
+    signal.alarm(case.limit_seconds)
     imported = set(sys.modules)
-    figures = _module(group).CASES[name].measure()
+    figures = case.measure()
     return figures, [module for module in list(sys.modules) if module not in imported]
 
 

@@ -23,5 +23,6 @@ ENVIRONMENT = {
     "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
     # These calls home would be timed.
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "LITDATA_DISABLE_VERSION_CHECK": "1",
 }

@@ -86,6 +86,9 @@ TARGETS = [
         for ours in ("mapped.samestep", "megatron_data.samestep")
         for theirs in ("mapped.litdata", "mapped.litdata_tokens")
     ),
+    _compare("Chat data, CPU for a pass", "chat.samestep", "chat.trl", "TRL", "cpu_seconds", ("≥", 5), inverse=True),
+    _compare("Chat data, first batch", "chat.samestep", "chat.trl", "TRL", "first_seconds", ("≥", 20), inverse=True),
+    _compare("Chat data, peak memory", "chat.samestep", "chat.fifth", "a fifth of the data", "peak_mib", ("≤", 1.25)),
     _compare("2 ranks, CPU per sample", "ranks.two", "ranks.one", "1 rank", "sample_us", ("≤", 1.4)),
     Row(
         "ranks.two/rows_read",

@@ -13,6 +13,7 @@ class Case(NamedTuple):
     measure: Callable[[], dict]
     """Gives named numbers. Each is a cost or a constant, so the least of all runs is kept."""
     runs: int = 3
+    limit_seconds: int = 300
 
 
 class Clock:
