@@ -2,12 +2,14 @@
 
 import json
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
 from examples.demo_corpus import write_corpus
 from samestep.megatron.saved import read_state
 from tests.megatron.launch import PP, RELEASE, ROOT, TP
+from tests.support.chat import SMOL, documents_of, is_trls, write_chat
 
 # The section that DeepSpeed trains on too.
 CORPUS = f"--samestep-config {ROOT / 'configs/corpus.json'} --seq-length 64"
@@ -60,6 +62,21 @@ def test_the_example_config_trains_with_document_borders(megatron, unbroken, tmp
         if RELEASE >= (0, 19):
             assert sample["cu_seqlens"] == ("int32", starts + [64] * (65 - len(starts)))
     assert any(sample["position_ids"][1].count(0) > 1 for sample in samples)
+
+
+def test_the_chat_config_trains_on_answers_and_their_end_token_which_is_also_the_padding(megatron, tmp_path):
+    section = write_chat(megatron.cwd, 12) | {"pack": {"seq_length": 128}}
+    (tmp_path / "config.json").write_text(json.dumps({"samestep": section}))
+    flags = f"--samestep-config {tmp_path / 'config.json'} --seq-length 128 --max-position-embeddings 128"
+    flags += f" --tokenizer-type HuggingFaceTokenizer --tokenizer-model {SMOL} --reset-position-ids"
+    run = megatron.pretrain(f"{flags} --train-iters 1 --global-batch-size 4", without=["--vocab-size"])
+    for sample in run.samples():
+        tokens, labels, mask, positions = (sample[n][1] for n in ("tokens", "labels", "loss_mask", "position_ids"))
+        unshifted = [-100, *(label if weight else -100 for label, weight in zip(labels, mask, strict=True))][:-1]
+        batch = {"input_ids": tokens, "labels": unshifted, "position_ids": positions}
+        found = documents_of({name: np.array(values) for name, values in batch.items()})
+        assert found and all(is_trls(each, 12) for each in found)
+    assert len(run.samples()) == 4 and all(loss.value > 0 for loss in run.losses())
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import json
 import random
 from functools import cache
 from importlib.resources import files
+from pathlib import Path
 
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
@@ -88,6 +89,23 @@ def write_jsonl(path, rows):
     """An entry of a config's data."""
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return {"path": "json", "data_files": str(path)}
+
+
+def write_chat(folder, count):
+    """Conversations where configs/chat.json looks for them, from this folder. Gives that config's section."""
+    (folder / "chat").mkdir(exist_ok=True)
+    write_jsonl(folder / "chat/0.jsonl", conversations(count))
+    return json.loads((Path(__file__).parents[2] / "configs/chat.json").read_text())["samestep"]
+
+
+def is_trls(document, count):
+    """Whether a document has the ids and labels that TRL gives one of the first conversations."""
+    return document in _all_labelled(count)
+
+
+@cache
+def _all_labelled(count):
+    return [labelled(row["messages"]) for row in conversations(count)]
 
 
 def documents_of(batch):

@@ -1,6 +1,7 @@
 """A loss mask reaches the labels. Prompts have the tokens 1 to 9 and answers 10 to 39."""
 
 import json
+import os
 import random
 from functools import partial
 from itertools import islice
@@ -17,6 +18,7 @@ from torch.utils.data import DataLoader
 import samestep
 from samestep import ConfigError, DataError, Loader, Pack
 from samestep.transformers import Trainer
+from tests.support.chat import documents_of, is_trls, tiny_model, write_chat
 from tests.support.ranks import run_processes
 from tests.support.tokenizers import words
 from tests.transformers.jobs import arguments
@@ -146,17 +148,26 @@ def test_a_packed_state_saved_while_the_format_hid_the_mask_goes_on_with_it(tmp_
     assert batch["labels"][0].tolist() == [-100, 3, -100, -100, 5, 6]
 
 
-def under_deepspeed():
+def under_deepspeed(folder, chat):
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Its JIT build takes a minute.
     for section, collator in ({}, "default"), ({}, "causal"), ({"pack": {"seq_length": 8}}, "default"):
         options = {"training_data": chats(length=6), "collate_fn": COLLATORS[collator]()}
         config = {"train_batch_size": 4, "samestep": section}
         loader = samestep.deepspeed.initialize(model=model_of("llama"), config=config, **options)[2]
         assert_only_answers_count(list(loader))
+    os.chdir(folder)
+    optimizer = {"type": "Adam", "params": {"torch_adam": True}}
+    config = {"train_batch_size": 2, "optimizer": optimizer, "samestep": chat | {"pack": {"seq_length": 128}}}
+    engine, _, loader, _ = samestep.deepspeed.initialize(model=tiny_model(), config=config)
+    batch = next(iter(loader))
+    engine.backward(engine(**batch).loss)
+    engine.step()
+    return documents_of(batch)
 
 
-def test_deepspeeds_loader_applies_the_mask():
-    run_processes(2, under_deepspeed)
+def test_deepspeeds_loader_applies_the_mask_and_takes_the_chat_config(tmp_path):
+    for found in run_processes(2, under_deepspeed, tmp_path, write_chat(tmp_path, 12)):
+        assert found and all(is_trls(each, 12) for each in found)
 
 
 @pytest.mark.parametrize(("bos", "eos", "ignore"), [([], [2], -100), ([1], [2], -100), ([], [], -1)])
