@@ -17,7 +17,7 @@ from tests.support.data import Files, document, through_json
 from tests.support.epochs import across_epochs
 from tests.support.ranks import run_processes
 
-SIZES = [9, 31, 2, 17]
+SIZES = [19, 51, 2, 27]
 
 
 class Encoded(Files):
@@ -124,7 +124,8 @@ def rejecting(rows):
 
 def until_error(num_workers, collate_fn=rejecting):
     seen, children = [], set(psutil.Process().children())
-    loader = Loader(Files(SIZES), 2, collate_fn=collate_fn, shuffle_buffer=8, num_workers=num_workers, timeout=60)
+    options = {"shuffle": False, "lanes": 1, "shuffle_buffer": 8, "num_workers": num_workers, "timeout": 60}
+    loader = Loader(Files(SIZES), 2, collate_fn=collate_fn, **options)
     with pytest.raises(Exception) as caught:
         seen.extend(loader)
     assert set(psutil.Process().children()) <= children
