@@ -6,7 +6,7 @@ READY := .venv/.ready
 OLDEST_DATASETS := .venv/datasets-5.1.0
 TEST_OLDEST_DATASETS := PYTHONPATH=$(abspath $(OLDEST_DATASETS)) $(BIN)/python -m pytest tests/adapters/datasets
 
-.PHONY: test test-adapters test-core lint demo test-megatron test-oldest-datasets campaign soak two-hosts many-ranks bench
+.PHONY: test test-adapters test-core lint demo test-megatron test-oldest-datasets campaign soak two-hosts many-ranks gpu-check bench
 
 # The two parts run side by side, since most tests leave a second core idle. Each prints its output when it ends.
 test: lint $(OLDEST_DATASETS) .venv/samplers .venv/nvrx
@@ -58,6 +58,10 @@ two-hosts: $(READY)
 
 many-ranks: $(READY)
 	$(BIN)/python -m tests.campaign ranks $(RANKS)
+
+# Not in .venv: it checks the torch and transformers that the GPU machine has.
+gpu-check:
+	$(PYTHON) -m tests.gpu $(ONLY)
 
 bench: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from samestep.deepspeed.saved import KEY, DeepSpeedRecord, decode, encode
 from samestep.deepspeed.steps import Steps, wrap
 from samestep.errors import StateError
 from samestep.hooks.resume import Checkpoint, resume
+from samestep.runtime.waiting import all_ranks_waiting
 
 
 def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
@@ -44,7 +46,11 @@ def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
             if inspect.signature(method).bind(*args, **kwargs).arguments.get("load_module_only"):
                 loader.load_state_dict(initial)
             else:
-                go_on(decode(Path(path), text, engine.global_steps))
+                # A pipeline's middle stages would wait for the first batch in NCCL, under its time limit.
+                with all_ranks_waiting() if steps.mode.pipeline else nullcontext():
+                    go_on(decode(Path(path), text, engine.global_steps))
+                    if steps.mode.pipeline and steps.mode.must_iterate and loader.position:
+                        loader.catch_up()
         return path, client_state
 
     def go_on(checkpoint: Checkpoint) -> None:

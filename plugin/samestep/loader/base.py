@@ -5,8 +5,10 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from contextvars import ContextVar
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, Self, TypeAlias
 from weakref import WeakSet
 
@@ -21,6 +23,7 @@ from samestep.order.packing import Pack
 from samestep.protocols import BatchLayout
 from samestep.rows.nested import join, move
 from samestep.runtime.exchange import Exchange
+from samestep.runtime.gathering import gather_values
 from samestep.runtime.peers import Peers
 from samestep.runtime.settings import Settings
 from samestep.runtime.topology import Topology, checked_topology
@@ -75,6 +78,7 @@ class BaseLoader(ABC):
         self._settings, self._clock, self._clock_before = settings, Clock(), Clock()
         self._peers = Peers(Topology.of() if topology is None else checked_topology(topology), settings.timeout)
         self._running: Batches | None = None
+        self._caught_up = False
         self._waited, self._builder = 0.0, threading.get_ident()
 
     # Where the loader stands
@@ -233,6 +237,14 @@ class BaseLoader(ABC):
             batches = around(self, batches)
         return batches
 
+    def catch_up(self) -> None:
+        """For hooks: make the next batch now, since that can take long after a resume. The next loop starts with it."""
+        self._interrupt()
+        _iterated.add(self)
+        self._running = batches = self._paused_after_one()
+        next(batches)
+        self._caught_up = True
+
     def gather(self, values: Any) -> Any:
         """All ranks' values for the latest batch, in the order of the samples and without padding.
 
@@ -241,7 +253,9 @@ class BaseLoader(ABC):
         if self.exchange.size != self.topology.size:
             raise TopologyError("gather() needs the other ranks' values, and a simulated topology has no other ranks.")
         own = join([values], values, self._real_entries())
-        return join(self.exchange.all_gather(own), values, None) if self.topology.size > 1 else own
+        if self.topology.size == 1:
+            return own
+        return join(gather_values(self.exchange, self.topology.members, own), values, None)
 
     @property
     def exchange(self) -> Exchange:
@@ -261,7 +275,7 @@ class BaseLoader(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy goes on from the same position, with workers and connections of its own."""
-        return self.__dict__ | {"_running": None, "_clock": self._clock.after_loop()}
+        return self.__dict__ | {"_running": None, "_caught_up": False, "_clock": self._clock.after_loop()}
 
     def _derive(self, changes: dict[str, Any]) -> None:
         self._interrupt()
@@ -283,9 +297,10 @@ class BaseLoader(ABC):
                 if batches is None or batches is not self._running:
                     if epoch_end == self._clock.position:
                         return
-                    self._interrupt()
-                    channel = self._channel()
-                    batches = self._running = self._batches()
+                    if not self._caught_up:
+                        self._interrupt()
+                    channel, self._caught_up = self._channel(), False
+                    batches = self._running = self._running or self._batches()
                 self._check_thread()
                 try:
                     batch, clock = self._peers.together(partial(self._next, batches), self._clock.position, channel)
@@ -304,6 +319,19 @@ class BaseLoader(ABC):
             if batches is not None and batches is self._running:
                 self._interrupt()
 
+    def _paused_after_one(self) -> Batches:
+        with closing(self._batches()) as batches:
+            try:
+                first = self._peers.together(lambda: list(islice(batches, 1)), self._clock.position, None)
+                yield None, self._clock
+            except BaseException:  # Also if the loader is moved before training has got this batch.
+                batches.close()
+                self._abandon()
+                raise
+            while first:
+                yield first.pop()
+            yield from batches
+
     def _next(self, batches: Batches) -> tuple[Any, Clock]:
         batch, clock = next(batches)
         return batch if self.device is None else move(batch, self.device), clock
@@ -320,6 +348,7 @@ class BaseLoader(ABC):
     def _interrupt(self) -> None:
         """End the running `_batches()`. A live iterator starts a new one at its next batch."""
         running, self._running, self._clock = self._running, None, self._clock.after_loop()
+        self._caught_up = False
         if running is not None:
             self._peers.leave_loop()
             running.close()

@@ -3,6 +3,7 @@
 import inspect
 from argparse import ArgumentParser
 from collections.abc import Callable
+from contextlib import nullcontext
 from operator import length_hint
 from typing import Any
 
@@ -21,6 +22,7 @@ from samestep.megatron.framework import FRAMEWORK
 from samestep.megatron.iterators import BatchIterator, TrainIterator
 from samestep.megatron.run import Run, topology
 from samestep.order.mixing import Mix
+from samestep.runtime.waiting import all_ranks_waiting
 from samestep.sources import Indexed
 from samestep.sources.opening import open_data
 
@@ -45,10 +47,18 @@ def datasets_provider(provider: Provider | None = None) -> Provider:
     or loaders. The config's `data`, if any, takes the place of its training data.
     """
 
+    on_all_ranks = provider is None or getattr(provider, "is_distributed", False)
+
     def provide(sample_counts: Any, vp_stage: int | None = None) -> tuple[Any, Any, Any]:
         run = Run()
         config = _config(run, has_provider=provider is not None)
-        train, valid, test = _call(provider, sample_counts, vp_stage) if provider else (None, None, None)
+        data = _call(provider, sample_counts, vp_stage) if provider else (None, None, None)
+        with all_ranks_waiting() if on_all_ranks else nullcontext():
+            return iterators(run, config, vp_stage, *data) if provider or run.on_first_tensor_rank else data
+
+    def iterators(
+        run: Run, config: Config, vp_stage: int | None, train: Any, valid: Any, test: Any
+    ) -> tuple[Any, Any, Any]:
         is_first = torch.distributed.get_rank() == 0 and not vp_stage  # Other stages may rightly have no data.
         if is_first and _is_absent(valid) and (run["eval_iters"] or run["full_validation"]):
             raise ConfigError(
@@ -67,9 +77,11 @@ def datasets_provider(provider: Provider | None = None) -> Provider:
             valid = valid_iterator
         if saves and train_iterator:
             save_with_checkpoints(run, train_iterator, valid_iterator)
+        if train_iterator and train_iterator.loader.position and on_all_ranks and run.reads_batches(vp_stage):
+            train_iterator.loader.catch_up()
         return train_iterator, valid, _eval_iterator(run, config, test)
 
-    provide.is_distributed = getattr(provider, "is_distributed", False)  # type: ignore[attr-defined]
+    provide.is_distributed = on_all_ranks  # type: ignore[attr-defined]
     return provide
 
 

@@ -111,6 +111,19 @@ class Run:
         return bool(0 < stage < parallel_state.get_pipeline_model_parallel_world_size() - 1)
 
     @property
+    def on_first_tensor_rank(self) -> bool:
+        from megatron.core import parallel_state
+
+        return bool(parallel_state.get_tensor_model_parallel_rank() == 0)
+
+    def reads_batches(self, vp_stage: int | None) -> bool:
+        """Whether Megatron is sure to take batches on this rank, in this virtual stage."""
+        from megatron.core import parallel_state
+
+        ends = parallel_state.is_pipeline_first_stage, parallel_state.is_pipeline_last_stage
+        return self.on_first_tensor_rank and any(is_end(vp_stage is None, vp_stage) for is_end in ends)
+
+    @property
     def may_rerun(self) -> bool:
         """Whether the rerun state machine is on."""
         from megatron.core.rerun_state_machine import RerunMode, get_rerun_state_machine

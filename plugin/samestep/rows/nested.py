@@ -28,7 +28,9 @@ def move(value: Any, device: torch.device) -> Any:
 
 def pin(value: Any) -> Any:
     """`value` in pinned memory. A batch class of the user's takes part through a `pin_memory` method, as in torch."""
-    return value.pin_memory() if hasattr(value, "pin_memory") else map_tensors(value, torch.Tensor.pin_memory)
+    if hasattr(value, "pin_memory") and not isinstance(value, torch.Tensor):
+        return value.pin_memory()
+    return map_tensors(value, lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
 
 
 def join(parts: list[Any], like: Any, count: int | None) -> Any:

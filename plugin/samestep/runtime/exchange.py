@@ -1,5 +1,6 @@
 """How the ranks of one data-parallel group talk to each other."""
 
+import atexit
 import pickle
 import time
 from abc import ABC, abstractmethod
@@ -14,10 +15,14 @@ import torch
 
 from samestep.errors import SamestepError, TopologyError
 from samestep.rows.wire import dumps, split
-from samestep.runtime.meeting import Meeting
+from samestep.runtime.meeting import Connection, Meeting
 
 _BUSY, _FAILED, _READY = b"b", b"f", b"r"
 _UNUSED_TAG = 2**30
+
+_spares: dict[object, Connection] = {}
+"""Groups that an exchange has finished with. Connecting costs a socket for each pair of ranks, so they are reused."""
+atexit.register(_spares.clear)
 
 
 class Exchange(ABC):
@@ -44,6 +49,9 @@ class Exchange(ABC):
     def close(self) -> None:  # noqa: B027
         """End the connections, so that ranks that wait for this one raise at once. The next call connects again."""
 
+    def release(self) -> None:  # noqa: B027
+        """Leave the connections to a later exchange. Call this only when no rank is going to wait for this one."""
+
 
 class LocalExchange(Exchange):
     """The exchange of a rank that is alone."""
@@ -64,7 +72,8 @@ class GlooExchange(Exchange):
         self.rank, self.size = rank, len(members)
         self._members, self._timeout, self._channel = members, timeout, channel
         self._meeting: Meeting | None = None
-        self._group: Any = None
+        self._connection: Connection | None = None
+        self._kind = members, rank, timeout, bool(channel)
         self._last_heard = time.monotonic()
 
     def all_gather(self, value: Any) -> list[Any]:
@@ -109,14 +118,19 @@ class GlooExchange(Exchange):
         return results
 
     def close(self) -> None:
-        group, self._group = self._group, None
+        connection, self._connection = self._connection, None
         if self._meeting is not None:
             self._meeting.call_off()
-        for peer in range(self.size if group else 0):
+        for peer in range(self.size if connection else 0):
             # gloo ignores shutdown() and abort(). It does close all of a group's connections when a wait times out.
             with suppress(RuntimeError):
-                if peer != self.rank:
-                    group.recv([_numbers([0])], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                if connection and peer != self.rank:
+                    connection.group.recv([_numbers([0])], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+    def release(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection:
+            _spares[self._kind] = connection
 
     def _swap(self, outgoing: Sequence[Sequence[Any]], incoming: list[list[int]]) -> list[list[Any]]:
         with self._connected() as group:
@@ -158,12 +172,12 @@ class GlooExchange(Exchange):
     def _connected(self) -> Iterator[Any]:
         """The group. A collective that fails or is interrupted leaves the ranks out of step, so it ends the group."""
         try:
-            if self._group is None:
+            if self._connection is None:
                 # A rank whose reading stalls says so at the timeout, and the others must still be listening then.
                 patience = self._timeout + min(self._timeout / 2, 5.0)
                 self._meeting = Meeting(self._members, self.rank, self._channel, patience)
-                self._group = self._meeting.group()
-            yield self._group
+                self._connection = self._meeting.connect(_spares.pop(self._kind, None))
+            yield self._connection.group
         except BaseException as error:
             self.close()
             if not isinstance(error, RuntimeError):

@@ -13,6 +13,7 @@ import torch
 from samestep.errors import DataError, TopologyError
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.faults import public
+from samestep.runtime.meeting import CannotConnect
 
 PATIENCE_SECONDS = 10.0
 """How long a rank waits for the others at a loop's first batch. After that it is taken to be iterating alone."""
@@ -51,6 +52,7 @@ class Lookout:
         self._latest: _Request | None = None
         self._patience = 0.0 if channel in _unanswered else PATIENCE_SECONDS
         self._together = False
+        self._unreachable: CannotConnect | None = None
 
     def watch(self, position: int, fetch: Callable[[], T]) -> T:
         """This rank's batch from `fetch`, unless it or another rank fails to make its batch at this position."""
@@ -71,15 +73,20 @@ class Lookout:
                 raise
             if failure := self._share(None, request):
                 raise DataError(public(failure))
+            if self._unreachable:
+                raise self._unreachable
             return batch
         finally:
             if request:
                 request.left = True
                 request.fetched.set()
 
-    def close(self) -> None:
+    def close(self, finished: bool) -> None:
+        """`finished` says that the loop has run to its end."""
         if os.getpid() != self._owner:
             return  # A forked worker has copies of the parent's connections, and must not end them.
+        if finished and self._together:
+            return self._exchange.release()
         deadline = time.monotonic() + PATIENCE_SECONDS
         while True:
             done = self._latest is None or self._latest.answered.wait(0.01)
@@ -122,6 +129,8 @@ class Lookout:
     def _unless_lost(self) -> Iterator[None]:
         try:
             yield
+        except CannotConnect as error:
+            self._unreachable = error
         except (TopologyError, ValueError):  # torch raises the second once the process group is destroyed.
             # A rank has left its loop or died. The next batch looks for it without waiting.
             self._together, self._patience = False, 0.0

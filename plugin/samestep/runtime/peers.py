@@ -17,6 +17,8 @@ class Peers:
         self.topology, self._timeout = topology, timeout
         self._exchange: Exchange | None = None
         self._lookout: Lookout | None = None
+        self._finished = False
+        """True from the end of an epoch until the next batch is asked for. No rank then waits for another."""
 
     def exchange(self) -> Exchange:
         if self._exchange is None:
@@ -32,6 +34,7 @@ class Peers:
         def attempt() -> T:
             return self._or_hang_up(make)
 
+        self._finished = False
         if channel is None or len(self.topology.members) < 2:
             return attempt()
         if self._lookout is None:
@@ -47,10 +50,12 @@ class Peers:
     def leave_loop(self) -> None:
         lookout, self._lookout = self._lookout, None
         if lookout:
-            lookout.close()
+            lookout.close(self._finished)
 
     def close(self) -> None:
         self.leave_loop()
+        if self._exchange and self._finished:
+            self._exchange.release()
         self._exchange = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,6 +65,7 @@ class Peers:
         try:
             return function()
         except StopIteration:
+            self._finished = True
             raise
         except Exception:
             if self._exchange is not None:

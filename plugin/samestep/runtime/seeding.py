@@ -13,14 +13,16 @@ R = TypeVar("R")
 
 
 def seed_generators(seed: int) -> None:
-    """Seed Python's, NumPy's and torch's CPU generator with a 64-bit key."""
+    """Seed Python's, NumPy's and torch's CPU generator, and that of the GPU in use, with a 64-bit key."""
     random.seed(seed)
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)
+    if gpu := _gpu_generator():
+        gpu.manual_seed(seed)
 
 
 def borrowing_call(function: Callable[..., R], *arguments: Any) -> R:
-    """`function(*arguments)`, after which the three generators are put back as they were."""
+    """`function(*arguments)`, after which the global generators are put back as they were."""
     return _restoring(_GLOBAL, partial(function, *arguments))
 
 
@@ -83,7 +85,24 @@ def _accessor(value: Any) -> _Accessor | None:
     return None
 
 
-_GLOBAL = list(filter(None, map(_accessor, (random, np.random, torch.default_generator))))
+def _gpu_generator() -> torch.Generator | None:
+    """User code draws from it under a default device of `cuda`, and `torch.manual_seed` seeds it too."""
+    return torch.cuda.default_generators[torch.cuda.current_device()] if torch.cuda.is_initialized() else None
+
+
+def _read_gpu() -> torch.Tensor | None:
+    return gpu.get_state() if (gpu := _gpu_generator()) else None
+
+
+def _write_gpu(state: torch.Tensor | None) -> None:
+    if state is not None and (gpu := _gpu_generator()):
+        gpu.set_state(state)
+
+
+_GLOBAL = [
+    *filter(None, map(_accessor, (random, np.random, torch.default_generator))),
+    _Accessor(_read_gpu, _write_gpu),
+]
 
 
 def _restoring(accessors: list[_Accessor], function: Callable[[], R]) -> R:

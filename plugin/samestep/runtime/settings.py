@@ -14,6 +14,7 @@ from samestep.order.packing import Pack
 from samestep.order.skips import Skips
 from samestep.order.steps import Deal, deal_in_order
 from samestep.rows.collate import AfterCollate
+from samestep.runtime.topology import default_timeout
 from samestep.runtime.validation import Model, Natural, Positive
 
 
@@ -51,7 +52,7 @@ class SharedOptions(Model):
     seed: Natural = 0
     repeat: bool = False
     lanes: Positive = 64
-    timeout: Annotated[float, Field(gt=0, lt=1e9)] = 1800.0
+    timeout: float = Field(default_factory=default_timeout, gt=0, lt=1e9)
 
 
 class LoaderOptions(SharedOptions):

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, TopologyError
 from samestep.runtime.exchange import Exchange, GlooExchange, LocalExchange
+from samestep.runtime.torch_internals import collective_timeout
 
 # Not SLURM_NTASKS: sbatch also sets that for a script that runs as one process.
 _RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
@@ -72,6 +73,11 @@ class Topology:
                 "the same data. Call torch.distributed.init_process_group() before you build the loader. If this "
                 "process is meant to read all the data alone, pass topology=samestep.Topology.simulated(0, 1)."
             )
+
+
+def default_timeout() -> float:
+    """Half an hour, or less where NCCL's watchdog would otherwise end the job before samestep can name the cause."""
+    return min(1800.0, 0.9 * collective_timeout()) if _has_process_group() else 1800.0
 
 
 def _has_process_group() -> bool:

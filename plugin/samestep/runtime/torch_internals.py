@@ -1,5 +1,6 @@
 """Every use of torch's private names."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -7,10 +8,11 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore as PrefixStore
 from torch._C._distributed_c10d import ProcessGroupGloo as ProcessGroupGloo
 from torch._C._distributed_c10d import Store as Store
-from torch.distributed.distributed_c10d import _get_default_store
+from torch.distributed.distributed_c10d import _get_default_store, _world
 from torch.utils.data._utils import worker
 
 
@@ -49,6 +51,21 @@ def set_worker_info(info: WorkerInfo | None) -> None:
 def default_store() -> Store:
     """The store of the default process group."""
     return _get_default_store()
+
+
+def collective_timeout() -> float:
+    """The seconds after which the default process group gives up a collective, on the most impatient backend."""
+    world: Any = dist.group.WORLD
+    options: list[Any] = [getattr(world._get_backend(device), "options", None) for device in world._device_types]
+    return min((each._timeout.total_seconds() for each in options if hasattr(each, "_timeout")), default=math.inf)
+
+
+def group_of(members: tuple[int, ...], device: torch.device) -> Any:
+    """The oldest process group that has exactly these ranks and a backend for the device, if any."""
+    for group, ranks in _world.pg_group_ranks.items():
+        if tuple(ranks) == members and any(each.type == device.type for each in group._device_types):
+            return group
+    return None
 
 
 def shared_bytes(count: int) -> torch.Tensor:

@@ -77,7 +77,9 @@ def takes(options: type[Model]) -> Callable[[F], F]:
         signature = inspect.signature(function)
         *own, _ = signature.parameters.values()
         listed = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default)
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=field.get_default(call_default_factory=True)
+            )
             for name, field in options.model_fields.items()
         ]
         function.__signature__ = signature.replace(parameters=own + listed)  # type: ignore[attr-defined]

@@ -1,5 +1,6 @@
 """Maps a function over tasks in torch's DataLoader workers."""
 
+import gc
 import math
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from functools import partial
 from itertools import accumulate
 from multiprocessing.connection import wait
@@ -42,6 +44,7 @@ _ALIGNMENT = 64
 _ATOMIC_BYTES = 3072
 """A pipe takes this much in one write. Larger results avoid the pipe: torch would wait for ever for the rest of a
 message whose sender was killed."""
+_starting = ContextVar("starting", default=False)
 
 
 def process_context() -> BaseContext:
@@ -155,9 +158,22 @@ def starting_workers() -> Iterator[None]:
 
     Forked workers cannot use a GPU, so they get the CPU as their default device.
     """
-    on_cpu = torch.get_default_device().type == "cpu"
-    with warnings.catch_warnings(action="ignore"), nullcontext() if on_cpu else torch.device("cpu"):
-        yield
+    on_cpu, token = torch.get_default_device().type == "cpu", _starting.set(True)
+    try:
+        with warnings.catch_warnings(action="ignore"), nullcontext() if on_cpu else torch.device("cpu"):
+            yield
+    finally:
+        _starting.reset(token)
+
+
+def _leave_inherited_garbage() -> None:
+    """A worker that freed its parent's pinned memory, CUDA events or gRPC channels would crash or hang."""
+    if _starting.get():
+        gc.freeze()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_inherited_garbage)
 
 
 def tie_to_parent(parent: int) -> None:
