@@ -5,7 +5,7 @@ from pathlib import Path
 from string import Template
 
 from benchmarks.ratios import Figure
-from benchmarks.tables import INTERFACES, LOADERS, TARGETS
+from benchmarks.tables import BALANCING, INTERFACES, LOADERS, MODELLED, MODELLED_PEERS, ROWS, TARGETS
 
 HERE = Path(__file__).parent
 _HEADER = ["work", "samestep", "compared with", "ratio", "target", "holds"]
@@ -26,12 +26,14 @@ def write(results, folder):
 
 def render(results, explanations):
     runs = results["runs"]
-    targets = [row for row in TARGETS + INTERFACES if row.target]
+    targets = [row for row in ROWS if row.target]
     return Template((HERE / "template.md").read_text(encoding="utf-8")).substitute(
         results["machine"],
         score=f"{sum(bool(row.holds(runs)) for row in targets)} of the {len(targets)}",
         targets=_comparisons(TARGETS, runs),
         interfaces=_comparisons(INTERFACES, runs),
+        balancing=_comparisons(BALANCING, runs),
+        modelled=_modelled(runs),
         loaders=_loaders(runs),
         misses=_misses(runs, explanations),
     )
@@ -39,12 +41,20 @@ def render(results, explanations):
 
 def touched_rows(runs, cases):
     """The comparisons that these cases have a part in."""
-    rows = [row for row in TARGETS + INTERFACES if row.ours.case in cases or (row.theirs and row.theirs.case in cases)]
+    rows = [row for row in ROWS if row.ours.case in cases or (row.theirs and row.theirs.case in cases)]
     return _comparisons(rows, runs)
 
 
 def _comparisons(rows, runs):
     return _table(_HEADER, [row.cells(runs) for row in rows])
+
+
+def _modelled(runs):
+    def peers(row):
+        figures = (Figure(row.ours.case, key) for key in MODELLED_PEERS)
+        return [figure.show(figure.value(runs)) for figure in figures]
+
+    return _table([*_HEADER, *MODELLED_PEERS.values()], [row.cells(runs) + peers(row) for row in MODELLED])
 
 
 def _loaders(runs):
@@ -57,7 +67,7 @@ def _loaders(runs):
 
 
 def _missed(runs):
-    return [row for row in TARGETS + INTERFACES if row.holds(runs) is False]
+    return [row for row in ROWS if row.holds(runs) is False]
 
 
 def _explanation_name(row, explanations):

@@ -18,7 +18,7 @@ def on_ranks(size, function):
 
 
 def _rank(function, rank, size, folder):
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=LIMIT_SECONDS), size, rank)
     dist.barrier()
     result = function()

@@ -20,6 +20,11 @@ _UNITS = {  # For each figure, what it is multiplied by for show, and its unit.
     "files": (1, " files"),
     "samples": (1, " rows"),
     "rows_read": (1, " rows"),
+    "gap_points": (1, " points"),
+    **dict.fromkeys(["real_rate", "slowest_cpu_rate"], (1, " tokens/s")),
+    **dict.fromkeys(["gain", "cpu_gain", "predicted_gain"], (1, "x")),
+    **{f"{layout}_ms": (1, " ms") for layout in ("flat", "padded", "packed")},
+    **{f"{name}_cost": (1, "") for name in ("samestep", "bound", "plain", "rebalance", "megatron")},
 }
 
 
@@ -30,6 +35,9 @@ def best(runs):
         figures["rate"] = figures["tokens"] / figures["cpu_seconds"]
         figures["sample_us"] = figures["cpu_seconds"] / figures["samples"] * 1e6
         figures["batch_us"] = figures["sample_us"] * MICRO_BATCH
+    if "real_tokens" in figures:
+        figures["real_rate"] = figures["real_tokens"] / figures["seconds"]
+        figures["slowest_cpu_rate"] = figures["real_tokens"] / figures["slowest_cpu_seconds"]
     return figures
 
 

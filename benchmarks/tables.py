@@ -172,3 +172,47 @@ INTERFACES = [
         for case, against in [("datasets", "datasets"), ("datasets_tuned", "datasets, tuned")]
     ),
 ]
+
+
+def _training(theirs, against, least=None, ours="samestep", key="real_rate"):
+    work = "Trainer, chat lengths" + {"samestep": "", "samestep_padded": ', `layout="padded"`'}[ours]
+    work += {"real_rate": "", "slowest_cpu_rate": ", by the slower rank's CPU time"}[key]
+    return _compare(work, f"training.{ours}", f"training.{theirs}", against, key, least and ("≥", least))
+
+
+def _zero_3(work, ours, theirs, against):
+    ours, theirs = Figure("training.zero_3", ours), Figure("training.zero_3", theirs)
+    return Row(f"training.zero_3/{ours.key}", f"ZeRO-3, packed code, {work}", ours, against, theirs)
+
+
+BALANCING = [
+    _training("stock", "stock Trainer", 2),
+    _training("group_by_length", "`group_by_length`", 1.15),
+    _training("batch_rebalance", "`batch_rebalance`", 1.15),
+    _training("padding_free", "TRL's `padding_free`", 1.15),
+    _training("packing", "TRL's packing", 0.95),
+    _training("stock", "stock Trainer", key="slowest_cpu_rate"),
+    _training("stock", "stock Trainer", ours="samestep_padded"),
+    _training("batch_rebalance", "`batch_rebalance`", ours="samestep_padded"),
+    _zero_3("gain from `balance`", "gain", "predicted_gain", "the cost model"),
+    _zero_3("gain by the slower rank's CPU time", "cpu_gain", "predicted_gain", "the cost model"),
+    _own("ZeRO-3, packed code, gain's distance from the cost model", "training.zero_3", "gap_points", ("≤", 5)),
+    *(
+        _own(f"Planning 4,096 samples on 512 ranks, {layout}", "modelled.planning", f"{layout}_ms", ("<", 5))
+        for layout in ("flat", "padded", "packed")
+    ),
+]
+
+MODELLED_DATA = {"chat": "Chat lengths", "code_32k": "Code packed to 32K", "code_128k": "Code packed to 128K"}
+MODELLED_RANKS = (8, 64, 512)
+MODELLED_PEERS = {"plain_cost": "plain deal", "rebalance_cost": "`batch_rebalance`", "megatron_cost": "Megatron"}
+
+
+def _modelled(data, ranks):
+    ours, bound = (Figure(f"modelled.{data}_{ranks}", key) for key in ("samestep_cost", "bound_cost"))
+    return Row(f"{ours.case}/bound", f"{MODELLED_DATA[data]}, {ranks} ranks", ours, "lower bound", bound, ("≤", 1.03))
+
+
+MODELLED = [_modelled(data, ranks) for data in MODELLED_DATA for ranks in MODELLED_RANKS]
+
+ROWS = TARGETS + INTERFACES + BALANCING + MODELLED

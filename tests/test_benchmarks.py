@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks import page
 from benchmarks.ratios import Figure, Row, best
-from benchmarks.tables import INTERFACES, TARGETS
+from benchmarks.tables import ROWS
 
 
 def passes(*cpu_seconds):
@@ -54,7 +54,7 @@ def test_the_page_shows_figures_ratio_target_and_verdict():
 
 def test_a_case_that_failed_or_did_not_run_never_holds():
     text = render({"rows.samestep": passes(1), "rows.grain": []})
-    assert text.count("| not measured |") == len(TARGETS + INTERFACES)
+    assert text.count("| not measured |") == len(ROWS)
     assert "\n0 of the " in text
 
 
@@ -68,7 +68,7 @@ def test_an_explanation_is_shown_once_and_only_while_a_target_is_missed():
 
 
 def test_rows_have_names_of_their_own_and_each_explanation_belongs_to_one():
-    names = [row.name for row in TARGETS + INTERFACES]
+    names = [row.name for row in ROWS]
     assert len(set(names)) == len(names)
     for beginning in tomllib.loads((page.HERE / "explanations.toml").read_text(encoding="utf-8")):
         assert any(name.startswith(beginning) for name in names), beginning

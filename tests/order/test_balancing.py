@@ -64,7 +64,7 @@ def test_flat_chat_rows_come_close_to_the_mean_cost_or_to_what_the_longest_row_f
         work = rows(random.lognormal(np.log(450), 0.9, sizes.step).clip(1, 4096).astype(np.int64))
         costs = 6 * HIDDEN * work.tokens + work.squares
         taken += step_time(deal_by_cost(work, sizes, "flat", HIDDEN), work, "flat")
-        bound += max(costs.sum() / sizes.ranks, np.sort(costs)[:: -sizes.ranks][: sizes.grad_accum_steps].sum())
+        bound += max(costs.sum() / sizes.ranks, costs.max())
     assert taken < 1.03 * bound
 
 
@@ -77,6 +77,15 @@ def test_a_balanced_step_never_takes_longer_than_the_plain_one(layout):
         work = packed(random, sizes.step, 4096) if layout == "packed" else rows(lengths)
         plain = step_time(deal_in_order(0, sizes.step, sizes), work, layout if layout == "packed" else "padded")
         assert step_time(deal_by_cost(work, sizes, layout, HIDDEN), work, layout) <= 1.02 * plain
+
+
+def test_single_packed_samples_get_the_best_plan_there_is():
+    random = np.random.default_rng(3)
+    for _ in range(100):
+        sizes = Sizes(int(random.integers(1, 9)), 1, int(random.integers(1, 9)))
+        work = packed(random, sizes.step, 4096)
+        best = np.sort(6 * HIDDEN * work.tokens + work.squares)[:: -sizes.ranks].sum()
+        assert step_time(deal_by_cost(work, sizes, "packed", HIDDEN), work, "packed") == best
 
 
 def test_waste_counts_padding_and_the_slowest_rank():

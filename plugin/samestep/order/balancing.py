@@ -55,8 +55,10 @@ def deal_by_cost(work: Work, sizes: Sizes, layout: Layout, hidden_size: int | No
     if layout in _PADDING:
         places = _cut(costs, lengths, room, shape)
     else:
-        # Each packed micro-batch gets equally many samples, so only what they cost above the cheapest counts.
-        places = _fill(costs - costs[-1] if layout == "packed" else costs, lengths, room, shape)
+        if layout == "packed":  # Each micro-batch gets equally many samples, so only their cost above the least counts.
+            costs = costs - costs[-1]
+        heights = _heights(costs, shape, room // int(lengths.min())).repeat(sizes.ranks)
+        places = _fill(costs, lengths, room, heights)
     batch_of = np.empty(count, np.int64)
     batch_of[order] = places
     counts = np.bincount(batch_of).reshape(shape)
@@ -95,12 +97,11 @@ def _lengths_and_costs(work: Work, layout: Layout, hidden_size: int | None) -> t
     return lengths, 6 * (hidden_size or _USUAL_HIDDEN_SIZE) * lengths + squares
 
 
-def _fill(costs: Ints, lengths: Ints, room: int, shape: tuple[int, int]) -> Ints:
+def _fill(costs: Ints, lengths: Ints, room: int, heights: Ints) -> Ints:
     """The micro-batch of each sample, dearest first: the one that lies farthest below its micro-step's height."""
-    batches, count = shape[0] * shape[1], len(costs)
+    batches, count = len(heights), len(costs)
     # A key is (cost so far - height) * batches + the batch's number, so the heap holds plain numbers.
-    heights = _heights(costs, shape).repeat(shape[1]).tolist()
-    open_keys = [batch - height * batches for batch, height in enumerate(heights)]
+    open_keys = [batch - height * batches for batch, height in enumerate(heights.tolist())]
     heapify(open_keys)
     too_full: list[tuple[int, int]] = []
     tokens, empty = [0] * batches, batches
@@ -120,12 +121,19 @@ def _fill(costs: Ints, lengths: Ints, room: int, shape: tuple[int, int]) -> Ints
     return np.array(places)
 
 
-def _heights(costs: Ints, shape: tuple[int, int]) -> Ints:
-    """What a batch of each micro-step should cost: as even as the dearest samples allow, and enough for all."""
-    micro_steps, ranks = shape
-    forced = costs[::ranks][:micro_steps]
-    levels = (int(costs.sum()) // ranks - offsets_of(forced)[:-1]) // np.arange(micro_steps, 0, -1)
-    return np.maximum(forced, int(levels.min()))
+def _heights(costs: Ints, shape: tuple[int, int], most: int) -> Ints:
+    """What a batch of each micro-step should cost: an even share of what is left, or that of the dearest sample left.
+
+    `most` is how many samples a batch has room for.
+    """
+    (micro_steps, ranks), totals = shape, costs.cumsum()
+    heights, dearest, used = [], 0, 0
+    for left in range(micro_steps, 0, -1):
+        heights.append(max(int(totals[-1] - used) // (left * ranks), int(costs[dearest])))
+        used += heights[-1] * ranks
+        fitting = min(int(totals.searchsorted(used, side="right")), dearest + most * ranks)
+        dearest = min(fitting, len(costs) - (left - 1) * ranks)  # Each later batch needs a sample.
+    return np.array(heights)
 
 
 def _cut(costs: Ints, lengths: Ints, room: int, shape: tuple[int, int]) -> Ints:
