@@ -76,9 +76,12 @@ $(READY): pyproject.toml constraints.txt
 	$(PIP) --no-deps --ignore-requires-python megatron-core
 	touch $@
 
+# Grain has no build for Python 3.15 yet.
+BENCH_PYTHON ?= python3.14
+
 .venv-bench/.ready: PIP := .venv-bench/bin/python -m pip install --quiet --constraint constraints.txt
 .venv-bench/.ready: pyproject.toml constraints.txt benchmarks/requirements.txt
-	$(PYTHON) -m venv .venv-bench
+	$(BENCH_PYTHON) -m venv .venv-bench
 	$(PIP) "pip>=25.1"
 	$(PIP) torch
 	$(PIP) --editable ".[datasets,deepspeed,tokenizers,transformers]" --requirement benchmarks/requirements.txt
