@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from benchmarks.runner import FORK, LIMIT_SECONDS
+from benchmarks.runner import FORK
 
 
 def on_ranks(size, function):
@@ -19,7 +19,7 @@ def on_ranks(size, function):
 
 def _rank(function, rank, size, folder):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=LIMIT_SECONDS), size, rank)
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(minutes=5), size, rank)
     dist.barrier()
     result = function()
     dist.barrier()
