@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-from datasets import DownloadConfig, Features, load, packaged_modules
+from datasets import DownloadConfig, Features, SplitGenerator, load, packaged_modules
 from datasets import iterable_dataset as nodes
 from datasets.utils import file_utils
 from pandas._libs.parsers import STR_NA_VALUES
@@ -259,6 +259,20 @@ def format_of(builder: Any) -> str:
     generate = getattr(builder, "_generate_tables", None) or getattr(builder, "_generate_examples", None)
     package, _, name = getattr(generate, "__module__", "").rpartition(".")
     return str(name) if package == f"datasets.packaged_modules.{name}" and name != "generator" else ""
+
+
+def streamed(builder: Any, split: str) -> Any:
+    """A builder's stream. From 5.3, `datasets` reads the first Parquet file for its metadata, and fails on damage."""
+    if format_of(builder) != "parquet" or not builder.info.features or builder.config.columns:
+        return builder.as_streaming_dataset(split=split)
+    builder._split_generators = lambda downloads: [
+        SplitGenerator(name, {"files": files, "row_groups_list": [None] * len(files)})
+        for name, files in downloads.download(builder.config.data_files).items()
+    ]
+    try:
+        return builder.as_streaming_dataset(split=split)
+    finally:
+        del builder._split_generators
 
 
 def has_own_reader(builder: Any) -> bool:

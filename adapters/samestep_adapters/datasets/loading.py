@@ -74,7 +74,7 @@ def _load(path: str, arguments: dict[str, Any]) -> Any:
     _check_matches(arguments, builder, split, resolve=path in _FORMATS)
     if builder.info.features is None:
         builder.info.features = find_features(builder, split, columns)
-    dataset = builder.as_streaming_dataset(split=split)
+    dataset = internals.streamed(builder, split)
     if dataset.features and (unknown := [name for name in columns or () if name not in dataset.features]):
         raise ConfigError(f"The data has no column {unknown[0]!r}. {suggest(unknown[0], dataset.features)}")
     return dataset.select_columns(columns) if columns else dataset
