@@ -1,6 +1,5 @@
 """A job on two hosts, which are network namespaces with a data folder each. They reach only each other."""
 
-import ctypes
 import json
 import os
 import shutil
@@ -33,12 +32,12 @@ class Host:
     def entered(self):
         """Sockets that are opened meanwhile belong to this host."""
         with Path("/proc/thread-self/ns/net").open() as home, Path("/run/netns", self.name).open() as away:
-            _set_namespace(away)
+            os.setns(away)
             try:
                 with patch.dict(os.environ, GLOO_SOCKET_IFNAME=LINK):
                     yield
             finally:
-                _set_namespace(home)
+                os.setns(home)
 
     def bytes_on_link(self):
         (link,) = json.loads(self.ip("-json", "-statistics", "link", "show", LINK))
@@ -113,8 +112,3 @@ def _two_hosts(folder):
 
 def _ip(*arguments):
     return subprocess.run(["ip", *arguments], check=True, stdout=subprocess.PIPE).stdout
-
-
-def _set_namespace(file):
-    if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0):  # os.setns needs Python 3.12.
-        raise OSError(ctypes.get_errno(), f"Cannot enter {file.name}")

@@ -59,7 +59,7 @@ def run_processes(size, function, *args, timeout=300):
 def _rank_main(rank, size, port, environment, folder, function, args):
     os.environ.update(environment, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), RANK=str(rank))
     os.environ.update(LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
-    multiprocessing.set_start_method("fork", force=True)  # As in a process that a launcher starts.
+    multiprocessing.set_start_method(None, force=True)  # As in a process that a launcher starts.
     try:
         dist.init_process_group("gloo")
         (folder / f"{rank}.result").write_bytes(pickle.dumps(function(*args)))

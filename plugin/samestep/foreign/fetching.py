@@ -13,7 +13,7 @@ from samestep.rows.digest import digest
 from samestep.rows.nested import pin
 from samestep.runtime.progress import Stalled, Watchdog, stall_error
 from samestep.runtime.seeding import seeded_call
-from samestep.runtime.workers import WorkerPool
+from samestep.runtime.workers import WorkerPool, script_context
 
 Task: TypeAlias = tuple[Any, int, int]
 """One yield of the sampler, the seed for its transforms, and its pass."""
@@ -68,6 +68,8 @@ def pins(parts: LoaderParts) -> bool:
 def worker_pool(parts: LoaderParts, function: Callable[[Any], Any], **overrides: Any) -> WorkerPool:
     """Workers with the settings of the user's DataLoader."""
     options = {"num_workers": parts.num_workers, "pin_memory": pins(parts), **parts.worker_options, **overrides}
+    if options["num_workers"] and not options.get("multiprocessing_context"):
+        options["multiprocessing_context"] = script_context()
     return WorkerPool(function, dataset=parts.dataset, **options)
 
 

@@ -52,6 +52,12 @@ def process_context() -> BaseContext:
     return multiprocessing.get_context("fork" if sys.platform == "linux" else None)
 
 
+def script_context() -> BaseContext:
+    """The start method that the script has set. Python's default, a fork server from 3.14, counts as no choice."""
+    method, default = multiprocessing.get_start_method(allow_none=True), multiprocessing.get_all_start_methods()[0]
+    return process_context() if method in (None, default) else multiprocessing.get_context(method)
+
+
 def in_workers(
     function: Callable[[Any], Any], tasks: Iterable[Any], num_workers: int, *, pin_memory: bool, timeout: float
 ) -> Generator[Any, None, None]:
