@@ -34,7 +34,7 @@ def _balanced(step: NextStep, end: int, settings: Settings, work: Work | None) -
         stop = min(start + step.sizes.step, end)
         plans.append(deal_by_cost(work.between(start, stop), step.sizes, settings.layout, settings.model_width))
         taken += _taken(plans[-1], start, stop, 0)
-    positions, counts, real = (np.concatenate([plan[field] for plan in plans]) for field in range(3))
+    positions, counts, real = map(np.concatenate, zip(*(plan[:3] for plan in plans), strict=True))
     return StepPlan(positions, counts, real, work, taken)
 
 

@@ -63,7 +63,7 @@ class Spans:
         """The spans one after another, in new memory."""
         arrays, lengths = self.arrays, self.lengths.tolist()
         if not lengths or (len(arrays) == 1 and sum(lengths) <= _LONG * len(lengths)):
-            return arrays[0][ranges(self.starts, self.lengths)].astype(dtype or arrays[0].dtype, copy=False)
+            return np.asarray(arrays[0][ranges(self.starts, self.lengths)], dtype)
         places = zip(self.chunks.tolist(), self.starts.tolist(), lengths, strict=True)
         return np.concatenate([arrays[chunk][start : start + length] for chunk, start, length in places], dtype=dtype)
 

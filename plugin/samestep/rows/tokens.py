@@ -37,6 +37,7 @@ def measure(rows: Rows, picks: Ints) -> Ints:
             return spans[picks].joined()
         return required(name, _values(rows, picks, name), widths)
 
+    kept: slice | Array
     tokens, kept = widths, slice(None)
     if "attention_mask" in names and not (real := column("attention_mask") != 0).all():
         tokens, kept = sums(real, widths), real

@@ -62,6 +62,7 @@ def collective_timeout() -> float:
 
 def group_of(members: tuple[int, ...], device: torch.device) -> Any:
     """The oldest process group that has exactly these ranks and a backend for the device, if any."""
+    group: Any
     for group, ranks in _world.pg_group_ranks.items():
         if tuple(ranks) == members and any(each.type == device.type for each in group._device_types):
             return group
