@@ -116,6 +116,12 @@ def a_used_source_pickles_without_its_files(events):
     assert_same(copy.deepcopy(source).batch(np.arange(2)), oracle(dataset, range(2)))
 
 
+def tensors_come_from_workers(_):
+    rows = [{"x": torch.full((3,), number, dtype=torch.bfloat16), "n": torch.tensor(number)} for number in range(4)]
+    with samestep.Loader(rows, 4, shuffle=False, num_workers=1) as loader:
+        torch.testing.assert_close(list(loader), [default_collate(rows)])
+
+
 def core_loop(events, layout):
     """A hand-written loop's batches on this rank."""
     dist.init_process_group("gloo")

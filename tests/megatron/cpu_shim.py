@@ -10,20 +10,16 @@ import multiprocessing
 import os
 import sys
 import types
-import typing
 import warnings
 from importlib import import_module
 from unittest import mock
 
 import torch
-import typing_extensions
 
 
 def import_megatron(package):
-    """Import Megatron on a machine without triton. There is no way back, so call it in a process of its own."""
+    """Import Megatron, with or without triton. There is no way back, so call it in a process of its own."""
     os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_DEVICE_MAX_CONNECTIONS="1")
-    if sys.version_info < (3, 12):
-        typing.override = typing_extensions.override
     builtins.__import__ = functools.partial(_import_without_triton, builtins.__import__)
     with warnings.catch_warnings(action="ignore"):
         import_module(package)
@@ -31,6 +27,7 @@ def import_megatron(package):
 
 def install(*, training):
     """Import Megatron, and put the stand-ins in place."""
+    _keep_broadcasts_working()
     import_megatron("megatron.training" if training else "megatron.core")
     _keep_tensors_on_the_cpu()
     _replace_cuda()
@@ -40,6 +37,12 @@ def install(*, training):
         _skip_compilers()
         # A spawned checkpoint writer would start without these stand-ins.
         torch.multiprocessing.get_context = lambda method=None: multiprocessing.get_context("fork")
+
+
+def _keep_broadcasts_working():
+    """Megatron replaces torch's unpickling of tensors by one that torch 2.16 refuses, and fails in its own saves."""
+    as_it_was = mock.patch("torch.storage._load_from_bytes", torch.storage._load_from_bytes)
+    torch.distributed.broadcast_object_list = as_it_was(torch.distributed.broadcast_object_list)
 
 
 def _import_without_triton(real, name, globals=None, locals=None, fromlist=(), level=0):

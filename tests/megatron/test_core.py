@@ -24,6 +24,10 @@ def test_against_gpt_dataset(megatron, check):
     assert megatron.call(1, Remote(f"checks.{check}")).codes == [0]
 
 
+def test_tensors_come_from_workers_though_megatron_has_replaced_their_unpickling(megatron):
+    assert megatron.call(1, Remote("checks.tensors_come_from_workers")).codes == [0]
+
+
 @pytest.mark.parametrize("split", ["tensor_model", "pipeline_model", "context"])
 def test_a_hand_written_loop_splits_the_data_over_the_data_parallel_ranks_only(megatron, split):
     alone = samestep.Loader(parquet_stream(megatron.cwd / "train-*.parquet"), 1)

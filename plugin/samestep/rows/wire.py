@@ -10,6 +10,8 @@ import torch
 
 from samestep.errors import DataError
 
+_INTEGERS = {1: torch.int8, 2: torch.int16}
+
 
 def dumps(value: Any, buffer_callback: Callable[[pickle.PickleBuffer], Any] | None = None) -> bytes:
     """Like `pickle.dumps`, but a view or a slice does not bring along all that it was cut from."""
@@ -40,6 +42,9 @@ class _Pickler(pickle.Pickler):
             try:
                 return torch.from_numpy, (value.numpy(force=True),)
             except TypeError:  # NumPy lacks this dtype.
+                # Importing megatron-core 0.21 breaks torch 2.16's own unpickling of tensors.
+                if value.is_floating_point():
+                    return torch.Tensor.view, (value.detach().view(_INTEGERS[value.element_size()]), value.dtype)
                 return value.detach().to("cpu", copy=True).__reduce_ex__(5)
         if type(value) is pa.Table and value.get_total_buffer_size() > 1.1 * value.nbytes + 1024:
             columns = [
