@@ -105,6 +105,13 @@ def take(loader, count):
     return list(islice(across_epochs(loader), count))
 
 
+def forking(dataloader):
+    """The bare DataLoader, with workers that start as those of `prepare` do. Python's default is a fork server."""
+    if dataloader.num_workers:
+        dataloader.multiprocessing_context = "fork"
+    return dataloader
+
+
 def flat(nested):
     return [row for each in nested for row in flat(each)] if isinstance(nested, list | tuple) else [nested]
 

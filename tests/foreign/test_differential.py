@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from samestep import DataError, Loader, prepare
 from tests.foreign import ways
-from tests.foreign.helpers import flat, saved, take
+from tests.foreign.helpers import flat, forking, saved, take
 from tests.support.ranks import run_threads
 
 pytestmark = pytest.mark.filterwarnings("ignore:Length of IterableDataset", "ignore:This DataLoader will create")
@@ -24,7 +24,7 @@ def bare_epochs(dataloader):
     for epoch in range(EPOCHS):
         for each in (dataloader.dataset, dataloader.batch_sampler):
             getattr(each, "set_epoch", int)(epoch)
-        epochs.append([batch for batch in dataloader])  # noqa: C416  list() would ask for the length.
+        epochs.append([batch for batch in forking(dataloader)])  # noqa: C416  list() would ask for the length.
     return epochs
 
 
@@ -221,7 +221,7 @@ def test_an_endless_stream_goes_on_resumes_and_leaves_no_worker(workers, already
     loader, resumed = (prepare(dataloader, already_sharded=already_sharded) for _ in range(2))
     first = take(loader, 5)
     resumed.load_state_dict(saved(loader))
-    assert first + take(resumed, 5) == list(itertools.islice(dataloader, 10))
+    assert first + take(resumed, 5) == list(itertools.islice(forking(dataloader), 10))
     resumed.close()
     del loader
     assert set(multiprocessing.active_children()) <= others
@@ -317,7 +317,7 @@ def test_workers_whose_files_begin_alike_lose_no_row(files, already_sharded):
 
     dataloader = DataLoader(ways.Stream(()), collate_fn=list, num_workers=len(files), worker_init_fn=pick_file)
     got = epochs_with_resumes(lambda t: prepare(dataloader, topology=t, already_sharded=already_sharded), 1, 1)
-    assert [sorted(rows) for rows in rows_of(got)] == [sorted(flat(list(dataloader)))] * EPOCHS
+    assert [sorted(rows) for rows in rows_of(got)] == [sorted(flat(list(forking(dataloader))))] * EPOCHS
 
 
 @pytest.mark.parametrize("already_sharded", [None, True])

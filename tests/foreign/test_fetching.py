@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from samestep import DataError, Loader, prepare
+from samestep.runtime.workers import script_context
 from tests.foreign.helpers import Rows, flat, generator_states, megatron_samplers, on_ranks, over, plain, saved, take
 from tests.support.ranks import run_threads
 
@@ -115,6 +116,12 @@ def test_worker_init_fn_finds_its_data_set_and_workers_stop_at_close():
     assert len(set(multiprocessing.active_children()) - others) == 2
     loader.close()
     assert set(multiprocessing.active_children()) <= others
+
+
+@pytest.mark.parametrize("method", [None, multiprocessing.get_all_start_methods()[0], "spawn"])
+def test_workers_fork_unless_the_script_has_chosen_another_start_method(monkeypatch, method):
+    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: method)
+    assert script_context().get_start_method() == ("spawn" if method == "spawn" else "fork")
 
 
 def test_workers_stop_with_the_pass():

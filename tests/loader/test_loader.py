@@ -228,7 +228,7 @@ def test_iterating_inside_a_dataloader_worker_is_refused():
         def __iter__(self):
             return iter(Loader(range(4), 1))
 
-    batches = iter(DataLoader(Wrapper(), num_workers=1))
+    batches = iter(DataLoader(Wrapper(), num_workers=1, multiprocessing_context="fork"))
     with pytest.raises(SamestepError, match="inside a DataLoader worker"):
         next(batches)
     assert list(batches) == []  # This also ends the worker, for which the garbage collector would wait 5 s.
