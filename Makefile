@@ -1,23 +1,25 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV := .venv
+BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PIP_BESIDE := $(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python --target
-READY := .venv/.ready
-OLDEST_DATASETS := .venv/datasets-5.1.0
-TEST_OLDEST_DATASETS := PYTHONPATH=$(abspath $(OLDEST_DATASETS)) $(BIN)/python -m pytest tests/adapters/datasets
+PIP_BESIDE := $(BIN)/python -m pip install --quiet --no-deps --target
+READY := $(VENV)/.ready
+# pytest would load the newest huggingface_hub's plugin from the oldest one, which has none.
+TEST_OLDEST := PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest -p no:huggingface_hub -m "not newest"
+OLDEST_SAMPLE := tests/adapters/datasets/test_pipelines.py
 
-.PHONY: test test-adapters test-core lint demo test-megatron test-oldest-datasets campaign soak two-hosts many-ranks gpu-check bench
+.PHONY: test test-adapters test-core lint demo test-megatron test-oldest test-pythons campaign soak two-hosts many-ranks gpu-check bench
 
 # The two parts run side by side, since most tests leave a second core idle. Each prints its output when it ends.
-test: lint $(OLDEST_DATASETS) .venv/samplers .venv/nvrx
+test: lint $(VENV)/oldest $(VENV)/samplers $(VENV)/nvrx
 	$(MAKE) --jobs 2 --output-sync --no-print-directory test-core test-adapters
 
-test-core: $(READY) .venv/samplers .venv/nvrx
+test-core: $(READY) $(VENV)/samplers $(VENV)/nvrx
 	$(BIN)/python -m pytest --ignore tests/adapters
 
-test-adapters: $(READY) $(OLDEST_DATASETS)
+test-adapters: $(READY) $(VENV)/oldest
 	$(BIN)/python -m pytest tests/adapters
-	PIPELINES=20 $(TEST_OLDEST_DATASETS) --ignore tests/adapters/datasets/test_remote.py
+	PIPELINES=20 $(TEST_OLDEST) $(OLDEST_SAMPLE)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -35,11 +37,19 @@ MEGATRON_RELEASES ?= 0.16.1 0.17.1 0.18.2 0.19.2 0.20.1 0.21.0
 test-megatron: $(MEGATRON_RELEASES:%=test-megatron-%)
 
 # 0.16 has no pretrain(), so it runs what needs only megatron.core.
-test-megatron-%: .venv/megatron-% .venv/nvrx
+test-megatron-%: $(VENV)/megatron-% $(VENV)/nvrx
 	MEGATRON_WIDE=1 PYTHONPATH=$(abspath $<) $(BIN)/python -m pytest tests/megatron$(if $(filter 0.16.%,$*),/test_core.py)
 
-test-oldest-datasets: $(OLDEST_DATASETS)
-	$(TEST_OLDEST_DATASETS)
+test-oldest: $(VENV)/oldest
+	$(TEST_OLDEST) tests/accelerate tests/adapters tests/deepspeed tests/hooks tests/transformers tests/transforms
+
+PYTHONS ?= 3.12 3.14
+
+test-pythons: $(PYTHONS:%=test-python-%)
+
+# Under pyenv, .python-version would hide every other Python.
+test-python-%:
+	$(MAKE) test-core test-adapters VENV=.venv-$* PYTHON="PYENV_VERSION=$* python$*"
 
 # The long runs of docs/scale.md. two-hosts needs root.
 
@@ -66,18 +76,17 @@ gpu-check:
 bench: .venv-bench/.ready
 	.venv-bench/bin/python -m benchmarks
 
-# Environments. megatron-core's newest wheels declare Python 3.12, and run on 3.11 too.
+# Environments
 
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 	$(PIP) "pip>=25.1"
 	$(PIP) torch
-	$(PIP) --editable ".[datasets,deepspeed,tokenizers,transformers]" --group dev
-	$(PIP) --no-deps --ignore-requires-python megatron-core
+	$(PIP) --editable ".[datasets,deepspeed,megatron,tokenizers,transformers]" --group dev
 	touch $@
 
 # Grain has no build for Python 3.15 yet.
-BENCH_PYTHON ?= python3.14
+BENCH_PYTHON ?= PYENV_VERSION=3.14 python3.14
 
 .venv-bench/.ready: PIP := .venv-bench/bin/python -m pip install --quiet --constraint constraints.txt
 .venv-bench/.ready: pyproject.toml constraints.txt benchmarks/requirements.txt
@@ -85,20 +94,21 @@ BENCH_PYTHON ?= python3.14
 	$(PIP) "pip>=25.1"
 	$(PIP) torch
 	$(PIP) --editable ".[datasets,deepspeed,tokenizers,transformers]" --requirement benchmarks/requirements.txt
-	$(PIP) --no-deps --ignore-requires-python megatron-core litdata==0.2.78
+	$(PIP) --no-deps megatron-core litdata==0.2.78
 	touch $@
 
-.PRECIOUS: .venv/megatron-%
-.venv/megatron-%: | $(READY)
+.PRECIOUS: $(VENV)/megatron-%
+$(VENV)/megatron-%: | $(READY)
 	$(PIP_BESIDE) $@ megatron-core==$*
 
-.venv/datasets-%: | $(READY)
-	$(PIP_BESIDE) $@ datasets==$*
+$(VENV)/oldest: constraints-oldest.txt | $(READY)
+	rm -rf $@
+	$(PIP_BESIDE) $@ --requirement $<
 
 # The real samplers that the newest megatron-core lacks.
-.venv/samplers: | $(READY)
+$(VENV)/samplers: | $(READY)
 	$(PIP_BESIDE) $@ megatron-core==0.20.1 megatron-bridge==0.8.0
 
-# Megatron's asynchronous saving. It is pure Python, but comes only in wheels for a newer Python and C library.
-.venv/nvrx: | $(READY)
+# Megatron's asynchronous saving. It needs none of its compiled parts, so one wheel serves every Python and C library.
+$(VENV)/nvrx: | $(READY)
 	$(PIP_BESIDE) $@ --python-version 3.12 --platform manylinux_2_39_x86_64 nvidia-resiliency-ext==0.7.1

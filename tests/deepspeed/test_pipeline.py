@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 from deepspeed.pipe import PipelineModule
-from deepspeed.runtime.pipe.dualpipev import DualPipeVModule
 from torch import nn
 
 from samestep import ConfigError
@@ -59,10 +58,13 @@ def test_three_stages_resume_as_two_stages_on_two_data_parallel_ranks(tmp_path):
 
 
 def folded():
+    from deepspeed.runtime.pipe.dualpipev import DualPipeVModule
+
     engine, loader = initialize(model=partial(pipeline, 2, DualPipeVModule))
     return train(engine, loader, 5)
 
 
+@pytest.mark.newest
 def test_dualpipev_reads_on_its_first_rank():
     first, second = run_processes(2, folded)
     assert samples([first]) == order([12] * 5)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from samestep.registry import registrations
 from tests.megatron import cpu_shim
-from tests.megatron.launch import HAS_PRETRAIN, ROOT
+from tests.megatron.launch import HAS_PRETRAIN
 from tests.support.ranks import free_port
 
 TIMEOUT = 240
@@ -63,7 +63,7 @@ def run(job):
 def main():
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
-    sys.path.append(str(ROOT / ".venv/nvrx"))  # Megatron saves asynchronously with nvidia-resiliency-ext.
+    sys.path.append(str(Path(sys.prefix, "nvrx")))  # Megatron saves asynchronously with nvidia-resiliency-ext.
     cpu_shim.install(training=HAS_PRETRAIN)
     for name in ("data", "checks", *["job"] * HAS_PRETRAIN):
         import_module(f"tests.megatron.{name}")

@@ -14,6 +14,7 @@ from samestep.hooks.accelerator.mesh import follow_mesh
 from samestep.hooks.balancing import fit_to_models, require_loss_weight
 from samestep.hooks.borders import check_parallelism, drops_mask, keep_borders, requires_borders
 from samestep.loader.base import BaseLoader
+from samestep.releases import require_releases
 
 L = TypeVar("L", bound=BaseLoader)
 
@@ -24,6 +25,7 @@ def prepare(accelerator: Any, loader: L, *, checkpoint: bool = True, start_posit
     With `checkpoint=False`, `save_state` and `load_state` leave the loader out. `start_position` says where the data
     starts when a checkpoint holds no state for it, or was loaded before this call.
     """
+    require_releases("accelerate")
     if not isinstance(loader, BaseLoader):
         raise ConfigError(
             f"Expected a samestep.Loader or the result of samestep.prepare(), not a {type(loader).__name__}."

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from deepspeed.runtime.dataloader import RepeatingLoader
-from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 from torch.utils.data import DataLoader
 
 from samestep.config.build import build_loader
@@ -23,6 +22,7 @@ from samestep.hooks.borders import check_ulysses, keep_borders, requires_borders
 from samestep.hooks.framework import Launch
 from samestep.hooks.switch import Switch
 from samestep.loader.base import BaseLoader
+from samestep.releases import require_releases
 
 _NO_LOADER = (
     f'The config has a "{SECTION}" section, but the engine would train without samestep\'s loader. Pass training_data '
@@ -35,6 +35,7 @@ def start(
     initialize: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], switch: Switch | None = None
 ) -> tuple[Any, Any, Any, Any]:
     """The results of `initialize(*args, **kwargs)` with the plugin on. `switch` is that of `samestep run`."""
+    require_releases("deepspeed")
     call = dict(inspect.signature(initialize).bind(*args, **kwargs).arguments)
     with _section_taken_out(call) as document:
         data = call.get("training_data")
@@ -96,6 +97,8 @@ def start(
 @contextmanager
 def _section_taken_out(call: dict[str, Any]) -> Iterator[Mapping[str, Any]]:
     """The whole config. Meanwhile `call` lacks the section: DeepSpeed would log and save any credentials in it."""
+    from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config  # A release that is too old lacks it.
+
     options = vars(call["args"]) if hasattr(call.get("args"), "__dict__") else {}
     places = [(call, "config"), (call, "config_params")]
     places += [(options, name) for name in ("deepspeed_config", "deepscale_config")]

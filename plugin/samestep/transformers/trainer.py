@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
-from transformers.trainer_pt_utils import BatchRebalanceSampler
+from transformers import trainer_pt_utils
 from transformers.trainer_utils import RemoveColumnsCollator, has_length
 
 from samestep.config.build import build_loader
@@ -23,6 +23,7 @@ from samestep.hooks.borders import drops_mask, keep_borders, pretrained_models, 
 from samestep.hooks.framework import Launch
 from samestep.loader.base import BaseLoader
 from samestep.order.mixing import Mix
+from samestep.releases import require_releases
 from samestep.rows.borders import KeepsPositions
 from samestep.rows.collate import AfterCollate
 from samestep.rows.labels import MASKS, collate_checked
@@ -55,6 +56,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def __init__(
         self, *args: Any, samestep: dict[str, Any] | Config | str | os.PathLike[str] | None = None, **kwargs: Any
     ) -> None:
+        require_releases("transformers", "accelerate")
         if trl_classes(self):
             self._construct_trl(samestep, args, kwargs)
         else:
@@ -122,6 +124,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         }
         if not plain:
             batching = {"sampler": sampler, "batch_size": batch_size, "drop_last": args.dataloader_drop_last}
+            if isinstance(sampler, trainer_pt_utils.BatchRebalanceSampler):
+                batching = {"batch_sampler": sampler}
             dataloader = DataLoader(
                 dataset,
                 collate_fn=partial(collate_checked, collator),
@@ -129,7 +133,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 prefetch_factor=args.dataloader_prefetch_factor,
                 multiprocessing_context=args.dataloader_multiprocessing_context,
                 **workers,
-                **({"batch_sampler": sampler} if isinstance(sampler, BatchRebalanceSampler) else batching),
+                **batching,
             )
             return self._build(config, dataloader, None, {"split_batches": self.accelerator.split_batches})
 
@@ -250,18 +254,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         epochs, examples = sys.maxsize if progress.first_step < steps else 0, progress.rows or steps * step_size
         return epochs, steps, examples, steps * step_size, step_size, steps * args.gradient_accumulation_steps, steps
 
-    def _run_epoch(self, **arguments: Any) -> Any:
-        if self._progress is not None:  # The loader is at its place already, so Trainer must skip no batch.
-            arguments["steps_trained_in_current_epoch"] = 0
-        return super()._run_epoch(**arguments)
-
-    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if self._progress is None:
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """The epochs and the batches that Trainer skips. The loader is at its place already."""
+        epochs, batches = super()._init_training_state(*args, **kwargs)
+        if self._progress is None and batches:
             raise ConfigError(
                 f"{type(self).__name__} replaces Trainer's training loop, so samestep cannot resume its data. Call "
                 "super()._inner_training_loop()."
             )
-        return dataloader
+        return epochs, 0
 
     def _load_callback_state(self) -> None:
         self.state.stateful_callbacks.pop(KEY, None)  # Trainer would warn that it has no callback of this name.
