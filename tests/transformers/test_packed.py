@@ -98,7 +98,11 @@ def test_flash_attention_is_told_the_borders_of_a_batch_of_several_samples(tmp_p
         lengths = cu_seqlens_q.diff().tolist()
         return torch.cat([dense(*parts) for parts in zip(*(x.split(lengths) for x in (q, k, v)), strict=True)])
 
-    kernels = (dense, varlen, None, None, None), (lambda **_: {}, None)
+    def options(**_):
+        return {}
+
+    is_oldest = transformers.__version__.startswith("5.17.")
+    kernels = (dense, varlen, None, None, None), options if is_oldest else (options, None)
     monkeypatch.setattr("transformers.modeling_flash_attention_utils.lazy_import_flash_attention", lambda *_: kernels)
     model = model_of("llama")
     expected = alone(model)
@@ -179,7 +183,7 @@ def test_a_model_that_cannot_keep_the_borders_is_refused_unless_they_are_not_req
     assert made.train().training_loss > 0
 
 
-@pytest.mark.parametrize("task", ["CausalLM", "MaskedLM"])
+@pytest.mark.parametrize("task", ["CausalLM", pytest.param("MaskedLM", marks=pytest.mark.newest)])
 def test_the_models_that_are_refused_are_those_whose_documents_see_each_other(task):
     kinds = {
         "CausalLM": ["mistral", "qwen3", "gemma2", "gpt_neox", "opt", "phi3", "mpt", "minimax", "qwen3_next", "xlm"],

@@ -53,11 +53,9 @@ def mode_of(engine: Any, config: Config) -> Mode:
             '"sequence_parallel_size" alone does not tell which ranks share a sequence. Also set "data_parallel_size", '
             "or pass mesh_param or an mpu."
         )
-    pipeline = engine.pipeline_parallelism
-    return Mode(
-        Topology.of(engine.data_parallel_group),
-        pipeline=pipeline,
-        model_parallel=engine.mp_world_size > 1,
-        # With an mpu, scripts often read on one tensor-parallel rank and broadcast the batch.
-        must_iterate=engine.is_first_stage() or engine.is_last_stage() if pipeline else engine.checkpoint_mp_rank == 0,
-    )
+    pipeline, model_parallel = engine.pipeline_parallelism, engine.mp_world_size > 1
+    if pipeline:
+        must_iterate = engine.is_first_stage() or engine.is_last_stage()
+    else:  # With an mpu, scripts often read on one tensor-parallel rank and broadcast the batch.
+        must_iterate = not model_parallel or engine.mpu.get_model_parallel_rank() == 0
+    return Mode(Topology.of(engine.data_parallel_group), pipeline, model_parallel, must_iterate)

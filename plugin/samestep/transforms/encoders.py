@@ -110,7 +110,7 @@ def _snapshot(tokenizer: Any) -> Snapshot:
         encoder,
         {"default": templates} if isinstance(templates, str) else dict(templates),
         dict(tokenizer.special_tokens_map),
-        bool(tokenizer.sanitize_control_tokens),
+        bool(getattr(tokenizer, "sanitize_control_tokens", False)),
     )
 
 
