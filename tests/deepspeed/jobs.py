@@ -1,5 +1,6 @@
 """Small real DeepSpeed jobs. Each row is its own number, so a step's samples are a list of numbers."""
 
+import copy
 import sys
 from dataclasses import dataclass
 from importlib import import_module
@@ -59,9 +60,10 @@ def config(section=None, *, batch=12, micro=2, **more):
 def initialize(settings=None, data=NUMBERS, model=Model, **more):
     deepspeed.init_distributed()
     torch.manual_seed(0)
-    engine, _, loader, _ = samestep.deepspeed.initialize(
-        model=model(), config=settings or config(), training_data=data, **more
-    )
+    settings = settings or config()
+    if isinstance(settings, dict) and "optimizer" in settings:  # DeepSpeed 0.18 takes torch_adam out of it.
+        settings = settings | {"optimizer": copy.deepcopy(settings["optimizer"])}
+    engine, _, loader, _ = samestep.deepspeed.initialize(model=model(), config=settings, training_data=data, **more)
     return engine, loader
 
 

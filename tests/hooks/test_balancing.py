@@ -40,7 +40,7 @@ SECTIONS = {
 def chat_rows():
     """Rows of very different lengths, with prompts of any length. The longest have no label, and come alone."""
     draw, rows = random.Random(0), []
-    for length in draw.choices([2, 3, 5, 9, 22], [3, 3, 3, 3, 2], k=96):
+    for length in draw.choices([2, 3, 5, 9, 22], [3, 3, 3, 3, 2], k=128):
         prompt = length if length == 22 and draw.random() < 0.5 else draw.randrange(length)
         mask = [int(place >= prompt) for place in range(length)]
         rows.append({"input_ids": draw.choices(range(1, 40), k=length), "completion_mask": mask})
