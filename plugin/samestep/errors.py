@@ -31,3 +31,24 @@ class Damaged(DataError):
 
 class StateError(SamestepError):
     """A saved state is missing, damaged, or does not fit this data and these settings."""
+
+
+class Changed(StateError):
+    """The data or the order settings are not those of the state. A revision can accept that."""
+
+    @classmethod
+    def in_(cls, findings: list[str]) -> "Changed":
+        """Each finding goes on from the word "other"."""
+        listed = "; and with other ".join(findings)
+        return cls(f"The state was saved with other {listed}. Resuming would train on other samples.")
+
+    def at(self, position: int, *, within_step: bool = False) -> StateError:
+        """The error for users, with the remedy for a state at this position."""
+        accept = (
+            "revise from a checkpoint that was saved between two steps"
+            if within_step
+            else f'add this line to the config: "revise_at": {position} (in code: revise_at={position})'
+        )
+        return StateError(
+            f"{self} Put things back as they were, or start the data afresh. If the change is meant, {accept}."
+        )

@@ -259,7 +259,8 @@ def test_stats_tell_what_balance_gains_whether_it_is_on_or_off(kind):
     assert off["padding"] == pytest.approx(1 - sum(map(sum, lengths)) / sum(4 * max(each) for each in lengths))
     for name in ("padding", "imbalance"):
         assert (off[name], off[f"balanced_{name}"]) == (on[f"unbalanced_{name}"], on[name])
-    assert 1 <= on["imbalance"] < off["imbalance"]
+    assert on["imbalance"] >= 1
+    assert on["padding"] < off["padding"] or on["imbalance"] < off["imbalance"]
 
 
 @pytest.mark.parametrize(

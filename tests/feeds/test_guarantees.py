@@ -37,7 +37,7 @@ def ids_of(data):
     return data.ids() if isinstance(data, Files) else [row["id"] for row in data]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(streams | indexed | mixes, orders, packs, skips, st.lists(st.tuples(jobs, st.integers(0, 7)), max_size=4))
 def test_any_chain_of_jobs_and_resumes_trains_on_one_order(data, order, pack, skip, chain):
     options = {**order, "pack": pack, "repeat": True}

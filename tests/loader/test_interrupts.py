@@ -48,7 +48,7 @@ def test_a_loop_that_goes_on_after_an_interrupt_gets_the_same_batches(name):
 
 @pytest.mark.parametrize("name", LOADERS)
 def test_a_state_saved_in_a_signal_handler_goes_on_with_the_batch_that_was_being_made(name):
-    assert count_sound_saves(LOADERS[name], endless, length=30, runs=60, calls=2500) > 10
+    assert count_sound_saves(LOADERS[name], endless, length=30, runs=40, calls=6000) > 10
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda loader: pickle.loads(pickle.dumps(loader))])
@@ -105,13 +105,13 @@ def test_a_background_thread_may_iterate_where_no_user_code_runs_in_this_process
     assert in_background(lambda: [samples_of(batch) for batch in loader]) == [samples_of(batch) for batch in make()]
 
 
-def test_a_weight_changed_at_a_resume_names_each_share_and_the_schedule_that_works():
+def test_a_weight_changed_at_a_resume_names_each_share_and_a_schedule_needs_no_revision():
     def build(weight):
         return Loader(mix({"code": (ROWS, 1), "web": (Files([20]), weight)}), 2, repeat=True)
 
     loader = build(3)
     list(islice(loader, 4))
-    with pytest.raises(StateError, match=r"'web' had 75% and now has 0%.*\{0: old weight, 8: new weight\}"):
+    with pytest.raises(StateError, match=r"'web' had 75% and now has 0%.*revise_at=8"):
         build(0).load_state_dict(loader.state_dict())
     resumed = build({0: 3, 8: 0})
     resumed.load_state_dict(loader.state_dict())

@@ -32,11 +32,12 @@ def test_the_rest_of_a_document_opens_the_next_sample(data):
 @given(st.integers(1, 40), st.integers(1, 30), st.integers(1, 4), st.integers(0, 20))
 def test_concat_loses_no_token_across_files_passes_and_a_resume(seq_length, shuffle_buffer, ranks, stop):
     data, options = Files([9, 0, 14, 2]), {"shuffle_buffer": shuffle_buffer, "repeat": True}
-    documents = Loader(data, 3 * 25, collate_fn=list, **options)
-    expected = [token for row in next(iter(documents)) for token in row["input_ids"]]
+    expected = [token for row in chain(*data.content) for token in row["input_ids"]]
     first, state = Job(ranks).run(data, stop, pack=Pack(seq_length), **options)
-    rest, _ = Job(2).run(data, len(expected) // seq_length // 2 + 1, state, pack=Pack(seq_length), **options)
-    assert list(chain(*first, *rest))[: len(expected)] == expected
+    rest, _ = Job(2, 4).run(data, 2 * len(expected) // seq_length // 8 + 1, state, pack=Pack(seq_length), **options)
+    tokens = list(chain(*first, *rest))
+    for start in (0, len(expected)):
+        assert sorted(tokens[start : start + len(expected)]) == expected
 
 
 @given(st.integers(1, 30), st.integers(1, 30))

@@ -78,16 +78,19 @@ def test_a_corrupt_parquet_file_is_named_on_every_rank(tmp_path):
 
 
 @pytest.mark.parametrize("stop", [2, 12, 13, 20])
-def test_a_skipped_unit_is_recorded_and_stays_skipped_once_it_is_readable(tmp_path, stop):
+def test_a_skipped_unit_is_recorded_and_stays_skipped_until_its_pass_ends(tmp_path, stop):
     data = Files([20, 20], change=failing(tmp_path / "flag", Damaged()))
     options = {"skip_bad_units": True, "shuffle_buffer": 6, "repeat": True}
     unbroken, _ = Job(1, 2).run(data, 40, **options)
     assert sorted(unbroken[:32]) == [*range(12), *range(20, 40)]
     first, state = Job(2, 1).run(data, stop, **options)
-    if stop > 12:
-        assert state["sources"][0]["bad_units"] == [[0, 0, 12, None]]
-        (tmp_path / "flag").unlink()
     assert first + Job(1, 1, 1, 2).run(data, 80 - 2 * stop, state, **options)[0] == unbroken
+    if stop > 12:
+        assert [bad[1:3] for bad in state["sources"][0]["bad_units"]] == [[0, 12]]
+        (tmp_path / "flag").unlink()
+        healed = first + Job().run(data, 120 - 2 * stop, state, **options)[0]
+        assert healed[:32] == unbroken[:32]
+        assert set(range(12, 20)) < set(healed[32:])
 
 
 @pytest.mark.parametrize("kind", ["indexed", "stream"])

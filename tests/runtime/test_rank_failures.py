@@ -105,7 +105,7 @@ def interrupt_one_rank_while_it_collates():
             signal.raise_signal(signal.SIGINT)
         return rows[0]["id"]
 
-    loader, got = Loader(Files([20, 10]), 1, shuffle_buffer=6, collate_fn=collate), []
+    loader, got = Loader(Files([20, 10]), 1, shuffle_buffer=24, collate_fn=collate), []
     try:
         got.extend(islice(loader, 7 + dist.get_rank()))
     except KeyboardInterrupt:
@@ -115,7 +115,7 @@ def interrupt_one_rank_while_it_collates():
 
 def test_ranks_that_were_interrupted_at_different_instants_go_on_together():
     first, second = run_processes(2, interrupt_one_rank_while_it_collates, timeout=60)
-    expected = [int(batch["id"]) for batch in Loader(Files([20, 10]), 1, shuffle_buffer=6)]
+    expected = [int(batch["id"]) for batch in Loader(Files([20, 10]), 1, shuffle_buffer=24)]
     assert (first, second) == (expected[::2], expected[1::2])
 
 

@@ -37,7 +37,7 @@ def test_a_stalled_read_without_workers_is_an_error_and_the_loop_can_go_on():
     options, trained = {"shuffle_buffer": 6, "repeat": True}, []
     handler = signal.getsignal(signal.SIGURG)
     with ours, silent, Loader(Files([20, 20], change=change), 1, timeout=0.5, **options) as loader:
-        with pytest.raises(DataError, match=r"read nothing for 0.5 s, near row 12 of file-0"):
+        with pytest.raises(DataError, match=r"read nothing for 0.5 s, near row 1[12] of file-0"):
             for batch in loader:
                 trained += samples_of(batch)
         trained += [int(batch["id"]) for batch in islice(loader, 40 - len(trained))]

@@ -47,7 +47,10 @@ LOADERS = {
     "prepare, stream with a state": own_stream,
 }
 BATCHES = 8
-SOLE_RECORDS = re.compile(r"/round/(number|cells|pass_index) |/bad_units |^/(pass_index|samples|batches) ")
+SOLE_RECORDS = re.compile(
+    r"/round/((number|cells|pass_index|order) |expansion|paces|plan/(borders|piece_rows|wanted_lanes))"
+    r"|/bad_units |^/(pass_index|samples|batches) "
+)
 """Nothing else in a state tells these, so another value can be a true place in the order, or in another one."""
 MARKS = re.compile(r"/cursors/\d+/4 ")
 """Only a stream can judge its own marks, and what it raises is reported as a failure to read."""

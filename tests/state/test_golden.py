@@ -1,6 +1,7 @@
 """Pins the order, and states that every later release must open. Never change what golden/ already holds.
 
-To add a case, name it in CASES and run `python -m tests.state.test_golden`.
+states.json and starts.json were written by commit 5e2401a: format 1. To add a case to the present format's record, name
+it in CASES and run `python -m tests.state.test_golden`.
 """
 
 import json
@@ -15,7 +16,7 @@ from samestep.config.source import SourceConfig
 from tests.support.data import Job, document
 
 GOLDEN = Path(__file__).parent / "golden"
-RECORD = GOLDEN / "states.json"
+FORMAT_1, FORMAT_1_STARTS, FORMAT_2 = (GOLDEN / f"{name}.json" for name in ("states", "starts", "states-2"))
 ROWS = [document(n) for n in range(50)]
 SMALL = {"lanes": 2, "shuffle_buffer": 8}
 
@@ -94,25 +95,41 @@ def run(name, job, batches, state=None):
     return " ".join(str(sample).replace(" ", "") for sample in samples), state
 
 
+def recorded(path):
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def opened(name, state):
+    data, options = CASES[name]()
+    loader = Job(1, 2).loader(data, **options)
+    loader.load_state_dict(state)
+    return loader
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_the_order_is_as_released(name):
-    record = json.loads(RECORD.read_text())[name]
+    record = recorded(FORMAT_2)[name]
     assert run(name, Job(), 81)[0] == f"{record['before']} {record['after']}"
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_released_state_goes_on_in_the_same_order(name):
-    record = json.loads(RECORD.read_text())[name]
-    data, options = CASES[name]()
-    loader = Job(1, 2).loader(data, **options)
-    loader.load_state_dict(record["state"])
-    assert loader.position == 21
+@pytest.mark.parametrize("name", recorded(FORMAT_1))
+def test_a_run_that_began_under_format_1_has_that_order_from_its_start(name):
+    record, loader = recorded(FORMAT_1)[name], opened(name, recorded(FORMAT_1_STARTS)[name])
+    assert run(name, Job(), 81, loader.state_dict())[0] == f"{record['before']} {record['after']}"
+
+
+@pytest.mark.parametrize(
+    ("path", "name"), [pytest.param(p, n, id=f"{p.stem}, {n}") for p in (FORMAT_1, FORMAT_2) for n in recorded(p)]
+)
+def test_a_released_state_goes_on_in_the_same_order(path, name):
+    record = recorded(path)[name]
+    assert (loader := opened(name, record["state"])).position == 21
     assert run(name, Job(2, 2), 15, loader.state_dict())[0] == record["after"]
 
 
 if __name__ == "__main__":
-    records = json.loads(RECORD.read_text()) if RECORD.exists() else {}
+    records = recorded(FORMAT_2)
     for new in [name for name in CASES if name not in records]:
         before, saved = run(new, Job(1, 3), 7)
         records[new] = {"before": before, "state": saved, "after": run(new, Job(1, 3), 20, saved)[0]}
-    RECORD.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in records.items()) + "\n}\n")
+    FORMAT_2.write_text("{\n" + ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in records.items()) + "\n}\n")

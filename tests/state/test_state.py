@@ -2,6 +2,7 @@ import copy
 import json
 import random
 import shutil
+from itertools import islice
 
 import datasets
 import pytest
@@ -70,8 +71,8 @@ class Trip:
         (Rows(0).rows, Rows(1).rows, "digest of sample rows"),
         (datasets.Dataset.from_list(Rows(0).rows), datasets.Dataset.from_list(Rows(0).rows).shuffle(0), "sample rows"),
         (Trip(0), Trip(1), "digest of the first rows"),
-        (Files([20, 9, 5]), Files([20, 8, 5]), "'file-1' has changed"),
-        (Files([20, 9]), Files([20, 9, 5]), "there were 2 files and there are now 3"),
+        (Files([20, 9, 5]), Files([20, 8, 5]), "changed: 'file-1'.* \"revise_at\": 12 "),
+        (Files([20, 9]), Files([20, 9, 5]), "new: 'file-2'"),
         (Files([20, 9]), Rows(0), "lanes was 64 and is now None"),
     ],
 )
@@ -127,15 +128,24 @@ def test_a_state_survives_moving_the_files(tmp_path):
     data = parquet_stream(tmp_path / "here", [30, 11])
     expected, state = Job(1, 4).run(data, 8)[0], saved(data)
     shutil.move(tmp_path / "here", tmp_path / "there")
-    assert Job(2, 2).run(open_parquet(tmp_path / "there"), 5, state)[0] == expected[12:]
+    loader = Loader(open_parquet(tmp_path / "there"), 4)
+    loader.load_state_dict(state)
+    assert Job(2, 2).run(open_parquet(tmp_path / "there"), 5, loader.state_dict())[0] == expected[12:]
 
 
-def test_a_state_stays_under_64_kib_with_many_files_and_batch_size_changes():
-    loader = Loader(Files([1] * 20_000), 1)
-    for _ in zip(range(3000), loader, strict=False):
-        if not loader.state_dict()["handed"]:
-            loader.configure(grad_accum_steps=1 + loader.step % 2)
+def test_a_state_stays_under_64_kib_through_many_batch_size_changes():
+    loader = Loader(Files([40] * 100), 1, shuffle_buffer=256, lanes=4)
+    batches = iter(loader)
+    for step in range(1500):
+        loader.configure(grad_accum_steps=1 + step % 2)
+        list(islice(batches, 1 + step % 2))
+    assert loader.step == 1500
     assert len(json.dumps(loader.state_dict())) < 64 * 1024
+
+
+def test_a_state_grows_by_at_most_24_bytes_for_a_file():
+    few, many = (len(json.dumps(saved(Files([1] * count), shuffle_buffer=64))) for count in (1000, 21_000))
+    assert many - few <= 24 * 20_000
 
 
 def test_skip_ranges_ahead_may_change_and_those_behind_hold():
@@ -152,8 +162,8 @@ def test_a_newer_format_is_refused_with_both_numbers():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: {"format": 1, "x": "x" * (17 << 20)}, "limit of 16 MiB"),
-        (lambda: {"format": 1, "x": [[0] * 1000] * 10**6}, "limit of 16 MiB"),
+        (lambda: {"format": 1, "x": "x" * (65 << 20)}, "limit of 64 MiB"),
+        (lambda: {"format": 1, "x": [[0] * 1000] * 10**6}, "limit of 64 MiB"),
         (lambda: {"format": 1, "x": json.loads("[" * 40 + "]" * 40)}, "limit of 32 levels"),
         (dict, "no format number"),
         (lambda: None, "no format number"),

@@ -10,10 +10,11 @@ def count_harmless_interrupts(make, batches, *, length, runs, calls):
     """Interrupts loops within so many calls, asserts that each gets all its batches, and counts the interrupts."""
     expected, draw, interrupts = list(islice(batches(make()), length)), random.Random(0), 0
     for _ in range(runs):
-        loader, got = make(), []
+        loader, got, reach = make(), [], calls
         while len(got) < len(expected):
+            reach *= 2  # Starting again may take more calls than that.
             try:
-                with at_call(draw.randrange(1, calls), interrupt):
+                with at_call(draw.randrange(1, reach // 2), interrupt):
                     for each in islice(batches(loader), len(expected) - len(got)):
                         got.append(each)
             except KeyboardInterrupt:

@@ -162,7 +162,7 @@ def test_single_values_stay_while_text_and_lists_go_and_marks_pass_through(form)
     row = {**kept, "body": "b a", "tags": [1, 2, 3], "meta": {"x": 1}, "input_ids": [9]}
     stream = tokenize(Pieces(form([row]), form([]), form([row | {"body": "c"}])), words(), column="body")
     assert rows_of(stream) == [{**kept, "input_ids": ids} for ids in ([2, 1, 4], [3, 4])]
-    assert [(len(rows), mark) for rows, mark in stream.read(0, 1, size=1, pass_index=0)] == [(0, 2), (1, 3)]
+    assert [(len(rows), mark) for rows, mark, _ in stream.read(0, 1, size=1, pass_index=0)] == [(0, 2), (1, 3)]
 
 
 def test_any_data_can_be_tokenized():
@@ -275,7 +275,7 @@ def test_a_row_without_text_names_its_unit_and_the_cause(form, row, cause):
 )
 def test_a_damaged_text_is_named_after_the_good_rows_before_it(rows, cause):
     pieces = tokenize(Pieces(rows), words()).read(0, None, size=8, pass_index=0)
-    good, mark = next(pieces)
+    good, mark, _ = next(pieces)
     assert (len(good), mark) == (1, None)
     with pytest.raises(Damaged, match=cause):
         next(pieces)

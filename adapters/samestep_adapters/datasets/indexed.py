@@ -50,6 +50,9 @@ class _FormattedRows(MapStyle):
     def matches(self, identity: dict[str, Any]) -> bool:
         return identity == self.identity()
 
+    def head(self, length: int) -> Indexed:
+        return self._raw.head(length)
+
 
 def _is_plain(dataset: Any) -> bool:
     from datasets import Dataset

@@ -15,9 +15,11 @@ from samestep.rows import Rows
 from samestep.rows.digest import digest
 from samestep.rows.tables import as_list
 from samestep.runtime.faults import retrying
-from samestep.sources import Piece, Stream
+from samestep.sources import Layout, Piece, Stream, Visit
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.csv_files import CsvFiles
+from samestep_adapters.datasets.layout import DatasetLayout
+from samestep_adapters.datasets.media import left_encoded, media_of
 from samestep_adapters.datasets.parts import Format1, Part
 from samestep_adapters.datasets.parts.steps import Changed, Mapped
 from samestep_adapters.datasets.pipelines.planning import PartBuilder
@@ -41,14 +43,19 @@ class DatasetStream(Stream):
         builder = PartBuilder(pipeline.root, format_1)
         root, formatting = builder.root, pipeline.formatting
         applied = builder.guesses.declared(features, root)
-        self._arguments, self._decodes = (dataset, format_1), bool(applied) and require_decoding(applied)
+        self._arguments, self._tokens = (dataset, format_1), pipeline.tokens
+        self._decodes, self._media = bool(applied) and require_decoding(applied), media_of(applied)
         self._format = formatting.format_type if formatting else None
         self._formatter = get_formatter(self._format, features=applied, token_per_repo_id=pipeline.tokens)
         wants_tables = bool(formatting and formatting.is_table)
         if formatting or (features and root.features != features):
+            if self._media and not (formatting or root.iter_arrow):
+                features, self.decodes = left_encoded(features, self._media), True
             root = internals.formatted(root, features, formatting, pipeline.tokens)
         part = builder.plan(root)
         if root.iter_arrow and self._decodes and not wants_tables:
+            self.decodes = not any(require_decoding(applied[name]) for name in applied if name not in self._media)
+        if root.iter_arrow and self._decodes and not (wants_tables or self.decodes):
             part = Changed(part, lambda rows: rows if isinstance(rows, list) else self.to_rows(rows))
         elif root.iter_arrow and self._format == "torch":
             part = Changed(part, _in_single_precision)
@@ -57,7 +64,8 @@ class DatasetStream(Stream):
         self._part, self.units = part, part.units
         self.shuffled, self.endless = builder.shuffled, builder.endless
         self._guessed_at_joins = builder.guesses.any_at_joins
-        self.pure = not (self._decodes or any(each.runs_user_code for each in part.walk()))
+        decodes_now = self._decodes and not self.decodes
+        self.pure = not (decodes_now or any(each.runs_user_code for each in part.walk()))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return DatasetStream, self._arguments
@@ -65,7 +73,7 @@ class DatasetStream(Stream):
     @property
     def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
         """Not under a map or filter. There the pass ends with the old values, so that its digests are compared."""
-        return self._format_1 is Format1.ROWS and self._reads_other_values
+        return self.decodes or (self._format_1 is Format1.ROWS and self._reads_other_values)
 
     def format_1_rows(self, dropped: bool) -> Stream | None:
         return self._format_1_streams[dropped] if self._format_1_streams else None
@@ -94,7 +102,17 @@ class DatasetStream(Stream):
         return f"{key(str([storage.content_digest(index) for storage, index in chosen])):016x}" if chosen else ""
 
     def matches(self, identity: dict[str, Any]) -> bool:
-        return {_CONTENT: self.content} | identity == {_CONTENT: self.content} | self.identity()  # Format 1 lacks it.
+        """Format 1 lacks the content, and had more units where it split Parquet files."""
+        own = {_CONTENT: self.content} | self.identity()
+        if identity.get("units") != self.units:
+            own["units"] = len(self.layout().format_1_units() or range(self.units))
+        return {_CONTENT: self.content} | identity == own
+
+    def continues(self, identity: dict[str, Any]) -> bool:
+        """Maps and filters may come and go."""
+        pipelines = (str(each.get("pipeline")).split(" < ") for each in (identity, self.identity()))
+        before, now = ([step for step in steps if not step.startswith(("map", "filter"))] for steps in pipelines)
+        return self.matches(identity | {"pipeline": self.identity()["pipeline"]}) and before == now
 
     def identity(self) -> dict[str, Any]:
         steps = " < ".join(part.label for part in self._part.walk() if part.label)
@@ -103,17 +121,20 @@ class DatasetStream(Stream):
         return {"pipeline": steps, "units": self.units} | ({_CONTENT: self.content} if self.content else {})
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
+        return self.visit(Visit(unit), mark, size=size, pass_index=pass_index)
+
+    def visit(self, visit: Visit, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
         # A resume reads some rows again in the parts beneath, and their random draws must repeat. So the unit gets one
         # seed, from which each part derives its own for each place.
         seed, inner = mark or (0 if self.pure else random.getrandbits(52), None)
-        for rows, after in self._part.read(unit, inner, size, seed):
-            yield Piece(rows, [seed, after])
+        for rows, after, trace in self._part.read(visit, inner, size, seed):
+            yield Piece(rows, [seed, after], trace)
+
+    def layout(self) -> Layout:
+        return DatasetLayout(leaves) if (leaves := self._part.leaves()) else Layout(None)
 
     def unit_name(self, unit: int) -> str:
         return self._part.name(unit)
-
-    def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
-        return self._part.locate(unit, row)
 
     def files(self) -> Sequence[tuple[str, str]]:
         lists = [files for part in self._part.walk() if (files := part.files())]
@@ -126,7 +147,12 @@ class DatasetStream(Stream):
         maps = itertools.islice(filter(_may_drop_rows, self._part.walk()), _COMPARED_PARTS)
         return [row for rows in [*map(_first_rows, filters), *map(_first_batch_if_resized, maps)] for row in rows]
 
-    def to_rows(self, table: pa.Table) -> list[Any]:
+    def to_rows(self, table: Rows) -> list[Any]:
+        if isinstance(table, list):
+            encoded = ({name: row[name] for name in self._media if name in row} for row in table)
+            return [
+                row | self._media.decode_example(each, self._tokens) for row, each in zip(table, encoded, strict=True)
+            ]
         if self._format is None:
             rows = as_list(table)
             return list(map(self._formatter.python_features_decoder.decode_row, rows)) if self._decodes else rows
@@ -156,16 +182,16 @@ def _may_drop_rows(part: Part) -> bool:
 
 def _first_batch_if_resized(part: Part) -> list[Any]:
     """Nothing from a map that keeps the number of rows, or from one that gives other rows at each run."""
-    batches = (next(part.read(0, None, 1, 0), Piece([], [0, None])) for _ in range(2))
-    rows, (given, _) = next(batches)
+    batches = (next(part.read(Visit(0), None, 1, 0), Piece([], [0, None])) for _ in range(2))
+    rows, (given, _), _ = next(batches)
     if len(rows) == given or digest(rows) != digest(next(batches).rows):
         return []
     return [{"rows": len(rows), "digest": digest(rows)}]
 
 
 def _first_rows(part: Part) -> list[Any]:
-    pieces = itertools.islice(part.read(0, None, _COMPARED_ROWS, 0), _COMPARED_PIECES)
-    return next((as_list(found[:_COMPARED_ROWS]) for found, _ in pieces if len(found)), [])
+    pieces = itertools.islice(part.read(Visit(0), None, _COMPARED_ROWS, 0), _COMPARED_PIECES)
+    return next((as_list(found[:_COMPARED_ROWS]) for found, *_ in pieces if len(found)), [])
 
 
 def _as_table(rows: Rows) -> Rows:

@@ -60,7 +60,7 @@ def _source(source: SourceState, total: int) -> dict[str, Any]:
         "weights": [{"index": index, "share": share} for index, share in latest],
         "passes": source.passes,
         "in_first_pass": source.round is not None and source.round.pass_index == 0,
-        "files": source.data.files,
+        "files": source.data.files if source.data else 0,
         "bad_units": [bad._asdict() for bad in source.bad_units],
     }
 

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -9,6 +10,7 @@ from torch.utils.data import DataLoader
 from samestep.config.model import Config
 from samestep.config.source import SourceConfig
 from samestep.errors import ConfigError
+from samestep.feeds.stream.reading import Deferred
 from samestep.foreign import prepare
 from samestep.foreign.adapters import loader_adapter
 from samestep.loader.base import BaseLoader
@@ -72,8 +74,9 @@ def _data(config: Config, own: Any) -> Any:
         if own is None:
             raise ConfigError('There is no data: the script passes none, and the "samestep" section has no "data".')
         return tokenized(config, own) if config.tokenizer else own
-    sources = {name: (_source(config, entry), entry.weight) for name, entry in config.data.items()}
-    return mix(sources) if len(sources) > 1 else next(iter(sources.values()))[0]
+    if len(config.data) == 1:
+        return _source(config, *config.data.values())
+    return mix({name: (Deferred(partial(_source, config, entry)), entry.weight) for name, entry in config.data.items()})
 
 
 def _source(config: Config, entry: SourceConfig) -> Any:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from samestep.order.steps import LastStep, MicroStep, Sizes, Work
 from samestep.runtime.settings import Settings
-from samestep.sources import Stream
-from samestep.state.loader import SourceState
+from samestep.sources import Layout, Stream
+from samestep.state.loader import Revision, SourceState
+from samestep.state.rounds import PassPlan
 
 ONLY_SOURCE = "data"
 """The name of the source of a loader that has no mix."""
@@ -38,6 +39,8 @@ class SourcePlan(NamedTuple):
     lanes: int
     round_rows: int
     readers: list[int]
+    plan: PassPlan
+    layout: Layout
 
 
 class Rest(NamedTuple):
@@ -123,8 +126,16 @@ class Feed(ABC):
         """What is needed to go on from the start of the current or the next step."""
 
     @abstractmethod
-    def restore(self, position: int, sources: list[SourceState]) -> None:
-        """Go on from what `save` gave, or raise `StateError` and change nothing."""
+    def differences(self, position: int, sources: list[SourceState], latest: Revision | None) -> list[str]:
+        """How the data differs from that of a state, for `Changed.in_`. `latest` is the state's last revision."""
+
+    @abstractmethod
+    def restore(self, position: int, sources: list[SourceState], latest: Revision | None) -> None:
+        """Go on from what `save` gave for the same data, or raise `StateError` and change nothing."""
+
+    @abstractmethod
+    def revise(self, position: int, sources: list[SourceState], order: dict[str, Any]) -> Revision:
+        """Go on with the present data from a state with other data or another `order`, or raise and change nothing."""
 
     def seek(self, position: int, current: int) -> None:  # noqa: B027
         """Get ready to go on from any position instead of the `current` one, or raise and change nothing."""

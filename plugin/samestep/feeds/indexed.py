@@ -13,9 +13,10 @@ import pyarrow as pa
 from samestep.errors import DataError, SamestepError
 from samestep.feeds.feed import ONLY_SOURCE, SAME_LOADER, Feed, NextStep, Origin, Sample
 from samestep.feeds.finishing import finish
+from samestep.feeds.indexed_passes import checked, first_pass, revised_pass, rows_at
 from samestep.feeds.regrouping import Share, plain_batches, regrouped, work_of
 from samestep.order.arrays import Ints, offsets_of
-from samestep.order.keys import indexed_order, key
+from samestep.order.keys import key
 from samestep.order.steps import MicroStep, Work
 from samestep.rows import Rows
 from samestep.rows.collate import collate
@@ -30,8 +31,7 @@ from samestep.runtime.settings import Settings
 from samestep.runtime.workers import in_one_worker, in_workers
 from samestep.sources import Indexed
 from samestep.sources.fingerprint import Recogniser
-from samestep.state.envelope import require_same
-from samestep.state.loader import SourceState
+from samestep.state.loader import IndexedPass, Revision, SourceState
 
 _PLANNED_SAMPLES = 8192
 """About how many samples are planned at once, over all ranks."""
@@ -44,6 +44,8 @@ class IndexedFeed(Feed):
         self._source, self._settings, self._connect = source, settings, connect
         self.samples_per_pass = len(source)
         self._recogniser = Recogniser(source, ONLY_SOURCE, settings)
+        self._seed = settings.seed if settings.shuffle else None
+        self._revised: IndexedPass | None = None
         self._running: Generator[Any, None, None] | None = None
         self._ending: object = None
         self._agreement: dict[str, Any] = {}
@@ -62,11 +64,12 @@ class IndexedFeed(Feed):
         self._agreement = agreement | {"rows": self.samples_per_pass}
 
     def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int]:
-        return self.samples_per_pass, self._settings.skips.position((pass_index + 1) * self.samples_per_pass)
+        first, count = self._first_pass, self.samples_per_pass
+        return count, self._settings.skips.position(first.start + (pass_index + 1 - first.pass_index) * count)
 
     def progress(self, position: int) -> dict[str, dict[str, float]]:
         index = self._settings.skips.reached(position)
-        return {ONLY_SOURCE: {"samples": index, "passes": index / self.samples_per_pass}}
+        return {ONLY_SOURCE: {"samples": index, "passes": self._passes(index)}}
 
     def begin_step(self, step: NextStep, settings: Settings) -> Iterator[tuple[MicroStep, Any]]:
         whole_steps = settings.balance or step.rest or self._measures
@@ -101,12 +104,26 @@ class IndexedFeed(Feed):
 
     def save(self, position: int) -> list[SourceState]:
         index = self._settings.skips.reached(position)
-        passes = index / self.samples_per_pass
-        return [SourceState(name=ONLY_SOURCE, data=self._recogniser.fingerprint, samples=index, passes=passes)]
+        data, passes = self._recogniser.fingerprint, self._passes(index)
+        return [SourceState(name=ONLY_SOURCE, data=data, samples=index, passes=passes, indexed=self._revised)]
 
-    def restore(self, position: int, sources: list[SourceState]) -> None:
-        require_same("data", {"the list of sources": [s.name for s in sources]}, {"the list of sources": [ONLY_SOURCE]})
-        self._recogniser.require(sources[0].data)
+    def differences(self, position: int, sources: list[SourceState], latest: Revision | None) -> list[str]:
+        if (names := [source.name for source in sources]) != [ONLY_SOURCE] or sources[0].data is None:
+            return [f"sources: the list of sources was {names!r:.300} and is now {[ONLY_SOURCE]}"]
+        return self._recogniser.differences(sources[0].data)
+
+    def restore(self, position: int, sources: list[SourceState], latest: Revision | None) -> None:
+        self._revised = checked(sources[0], self.samples_per_pass)
+
+    def revise(self, position: int, sources: list[SourceState], order: dict[str, Any]) -> Revision:
+        self._revised, notes = revised_pass(sources, order, self._recogniser, self.samples_per_pass, self._seed)
+        return Revision(position=position, samples={ONLY_SOURCE: sources[0].samples}, changes=notes)
+
+    def seek(self, position: int, current: int) -> None:
+        if position:
+            self._rows_at(np.array([self._settings.skips.reached(position)]))
+        else:
+            self._revised = None
 
     def samples(self, start: int, stop: int, position: int) -> list[Sample]:
         indices = np.arange(start, stop)
@@ -118,7 +135,16 @@ class IndexedFeed(Feed):
         ]
 
     def _rows_at(self, indices: Ints) -> Ints:
-        return indexed_order(indices, self.samples_per_pass, self._settings.seed if self._settings.shuffle else None)
+        return rows_at(indices, self._first_pass)
+
+    @property
+    def _first_pass(self) -> IndexedPass:
+        """The earliest pass that is known."""
+        return self._revised or first_pass(self.samples_per_pass, self._seed)
+
+    def _passes(self, index: int) -> float:
+        start, pass_index = (self._revised.start, self._revised.pass_index) if self._revised else (0, 0)
+        return pass_index + (index - start) / self.samples_per_pass
 
     @cached_property
     def _holds_tokens(self) -> bool:

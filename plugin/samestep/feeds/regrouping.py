@@ -66,4 +66,4 @@ def regrouped(
         own = slots[ranks == rank]
         outgoing[rank] = RowParcel(0, own - borders[rank], take(share.rows, picks[own]), np.arange(len(own)))
     parcels = exchange.all_to_all(outgoing) if exchange.size > 1 else outgoing
-    return cut(RowShelf([parcel for parcel in parcels if parcel], [source]), plan, step.rank, settings)
+    return cut(RowShelf([parcel for parcel in parcels if parcel], {0: source}), plan, step.rank, settings)

@@ -13,6 +13,7 @@ from samestep.feeds.stream.feed import StreamFeed
 from samestep.loader.base import BaseLoader, Batches
 from samestep.loader.clock import Clock
 from samestep.loader.meter import Meter
+from samestep.loader.resuming import resume
 from samestep.order.mixing import Mix, mix
 from samestep.order.steps import LastStep, Sizes, deal_in_order
 from samestep.protocols import BatchLayout
@@ -23,7 +24,7 @@ from samestep.runtime.validation import takes
 from samestep.sources import Indexed, Stream
 from samestep.sources.opening import open_data
 from samestep.state.envelope import require_same, seal, unseal
-from samestep.state.loader import LoaderState
+from samestep.state.loader import LoaderState, Revision
 
 
 class Loader(BaseLoader):
@@ -59,6 +60,7 @@ class Loader(BaseLoader):
         self._meter = Meter()
         if isinstance(self._feed, StreamFeed) and self._feed.only_pack:  # The data may have chosen the method.
             self._settings = self._settings.model_copy(update={"pack": self._feed.only_pack})
+        self._revisions: list[Revision] = []
 
     @property
     def fractional_epoch(self) -> float:
@@ -76,6 +78,11 @@ class Loader(BaseLoader):
         self.loss_weight_was_asked = True
         clock = self._clock_before if self.is_read_ahead else self._clock
         return self._meter.loss_weight(self._feed, clock, self._sizes, self.topology.rank)
+
+    @property
+    def revisions(self) -> list[tuple[int, list[str]]]:
+        """The position of each revision that the run has gone through, and what it changed."""
+        return [(each.position, [*each.changes]) for each in self._revisions]
 
     def batch_layout(self) -> BatchLayout:
         return BatchLayout(self.micro_batch_size, self.topology.size)
@@ -97,17 +104,18 @@ class Loader(BaseLoader):
             order=self._order(),
             skipped=self._settings.skips.behind(clock.reached),
             sources=sources,
+            revise_at=self._settings.revise_at,
+            revisions=self._revisions,
         )
         return seal("Loader", content)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = unseal(state, "Loader", LoaderState)
-        require_same("order settings", saved.order, self._order())
         step = saved.position, saved.step, saved.step_start, saved.handed
         clock = Clock(*step, saved.epoch, saved.epoch_start, runs=tuple(saved.steps), taken=int(saved.taken, 16))
         behind = self._settings.skips.behind(clock.reached)
         require_same("skip ranges for the part already trained on", {"skip": saved.skipped}, {"skip": behind})
-        self._feed.restore(saved.step_start, saved.sources)
+        self._revisions = resume(self._feed, saved, self._order(), self._settings.revise_at)
         self._interrupt()
         self._clock = clock
 
@@ -118,9 +126,11 @@ class Loader(BaseLoader):
         if position:
             self._feed.start(self._agreement() | {"position": position}, self._clock.step_start)
         self._feed.seek(position, self._clock.step_start)
+        self._revisions = self._revisions if position else []
         self._clock = Clock(position, step=-(-position // size), step_start=position)
         epoch = int(self.fractional_epoch)
-        start = self._settings.skips.position(epoch * (self.samples_per_pass or 0))
+        before = self._feed.pass_bounds(epoch - 1, 0, 0) if epoch and self.samples_per_pass else None
+        start = before[1] if before else 0
         self._clock = self._clock._replace(epoch=epoch, epoch_start=start)
         if position and not self.repeat:
             try:
@@ -170,6 +180,11 @@ class Loader(BaseLoader):
         A stream is replayed from the loader's position, or from its beginning if the range lies before that.
         """
         start = whole_number("start", start, 0)
+        if self._clock.position < (revise_at := self._settings.revise_at or 0):
+            raise ConfigError(
+                f"These settings hold from position {revise_at} on, so they need a checkpoint from there on. For "
+                "earlier samples, use the settings that were in force then."
+            )
         return self._feed.samples(start, whole_number("stop", stop, start + 1), self._clock.step_start)
 
     @property
@@ -189,7 +204,7 @@ class Loader(BaseLoader):
         if settings.repeat != self.repeat:  # That changes how the feed reads, where a collate_fn does not.
             feed, start = self._new_feed(settings), self._clock.step_start
             if self._clock.position:
-                feed.restore(start, self._feed.save(start))
+                feed.restore(start, self._feed.save(start), self._revisions[-1] if self._revisions else None)
             self._feed = feed
         self._settings = settings
 

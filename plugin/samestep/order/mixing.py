@@ -55,10 +55,34 @@ def mix(sources: Mapping[str, tuple[Any, Weight]]) -> Mix:
         shares = tuple(float(weight / total) for weight in weights)
         if not phases:
             phases.append(Phase(0, shares, (0.0,) * len(names)))
-        elif shares != (last := phases[-1]).shares:
-            owed = tuple(o + share * (start - last.start) for o, share in zip(last.owed, last.shares, strict=True))
-            phases.append(Phase(start, shares, owed))
+        elif shares != phases[-1].shares:
+            phases.append(_after(phases[-1], start, shares))
     return Mix({name: sources[name][0] for name in names}, phases)
+
+
+def phase_at(phases: list[Phase], index: int) -> Phase:
+    return phases[max(bisect_right(phases, index, key=lambda phase: phase.start) - 1, 0)]
+
+
+def rebased(phases: list[Phase], index: int, counts: list[int]) -> list[Phase]:
+    """The phases from an index on, when no source is ahead of its share there or behind it."""
+    found = [Phase(index, phase_at(phases, index).shares, tuple(map(float, counts)))]
+    for start, shares, _ in phases:
+        if start > index:
+            found.append(_after(found[-1], start, shares))
+    return found
+
+
+def share_at(phases: list[Phase], source: int, sample: int) -> float:
+    """A source's share when it gives one of its samples. Phases that have not begun by then make no difference."""
+    with_share = [phase for phase in phases if phase.shares[source]]
+    begun = [phase for phase in with_share if phase.owed[source] <= sample - 1] or with_share[:1]
+    return begun[-1].shares[source] if begun else 1.0
+
+
+def _after(last: Phase, start: int, shares: tuple[float, ...]) -> Phase:
+    owed = tuple(o + share * (start - last.start) for o, share in zip(last.owed, last.shares, strict=True))
+    return Phase(start, shares, owed)
 
 
 def _schedule(name: str, weight: Weight) -> dict[int, Fraction]:
@@ -96,24 +120,26 @@ class Turns:
 
     def __init__(self, phases: list[Phase], index: int, counts: list[int]) -> None:
         self._phases, self._is_mix = phases, len(counts) > 1
+        self.removed = index - sum(counts)
+        """The samples of sources that a revision has removed."""
         # Replaced in one assignment, so that an interrupt or a signal handler never finds it half changed.
         self._known = _Known(index, np.array(counts, np.int64), np.empty(0, np.int64), np.empty(0, np.int64))
 
     def counts(self, index: int) -> list[int]:
         """How many samples each source has before an index."""
-        return self._reach(index).counts(index) if self._is_mix else [index]
+        return self._reach(index).counts(index) if self._is_mix else [index - self.removed]
 
     def at(self, indices: Ints) -> tuple[Ints, Ints]:
         """The source of each index, and which of that source's samples it holds."""
         if not self._is_mix:
-            return np.zeros_like(indices), indices
+            return np.zeros_like(indices), indices - self.removed
         known = self._reach(int(indices.max()) + 1)
         return known.sources[indices - known.first], known.samples[indices - known.first]
 
     def covered(self, available: list[int], horizon: int) -> int:
         """The first index whose sample is not among those `available` from its source. A mix stops at `horizon`."""
         if not self._is_mix:
-            return available[0]
+            return available[0] + self.removed
         first = self._known.first
         sources, samples = self.at(np.arange(first, horizon))
         missing = np.flatnonzero(samples >= np.array(available)[sources])

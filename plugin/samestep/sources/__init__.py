@@ -24,7 +24,7 @@ class Source(ABC):
     values_changed_since_format_1: bool = False
     """True if the release that saved states of format 1 read other values. Its digests are then not compared."""
     decodes: bool = False
-    """True if `to_rows` decodes values, such as images. A stream's default batch is then made from those rows."""
+    """True if a stream's rows hold encoded values, such as images. `to_rows` then decodes them, in lists too."""
     transforms: tuple[dict[str, Any], ...] = ()
     """The identity of each transform that the rows go through. Only `Transformed` sets it."""
 
@@ -33,12 +33,16 @@ class Source(ABC):
         """A little JSON that tells this data from other data.
 
         It is saved in states and shown in errors, so it holds no credentials, and it stays the same when the data
-        moves or a library is upgraded.
+        moves or a library is upgraded. A stream's marks must hold as long as the entry "pipeline", if any, is the same.
         """
 
     def matches(self, identity: dict[str, Any]) -> bool:
         """Whether a saved identity is this data's."""
         return identity == self.identity()
+
+    def continues(self, identity: dict[str, Any]) -> bool:
+        """Whether a revision can go on from data of a saved identity, because its rows or units keep their numbers."""
+        return self.matches(identity)
 
     def to_rows(self, table: pa.Table) -> list[Any]:
         """The rows of one of this source's tables, as a `collate_fn` expects them."""
@@ -62,6 +66,34 @@ class Indexed(Source):
         """The batch of these rows when there is no `collate_fn`. Override it where there is a faster way."""
         return collate(self.fetch(indices))
 
+    def head(self, length: int) -> "Indexed | None":
+        """The first rows alone, to compare their identity with a saved one. Without it the data may not grow."""
+        return None
+
+    def continues(self, identity: dict[str, Any]) -> bool:
+        """Rows are known by their index. Data that has grown must begin as it did, or they might have moved."""
+        length = identity.get("length")
+        if not isinstance(length, int) or not 0 < length <= len(self):
+            return self.matches(identity)
+        return length == len(self) or ((head := self.head(length)) is not None and head.matches(identity))
+
+
+class Trace(NamedTuple):
+    """Where a piece's rows are stored. With it lanes end together, and a revision may change a filter."""
+
+    length: float
+    """How much of the unit the piece stands for: stored bytes if there is a `reach`, else any measure of size."""
+    reach: int | None = None
+    """A byte of the file before which all rows that were read so far begin."""
+    numbers: Ints | None = None
+    """For each row, its number among the stored rows of the range that is read."""
+    first_number: int | None = None
+    """No row of the piece comes from a stored row before this one."""
+    restart: Any = None
+    """A little JSON for `Visit.origin`: a stored row at or before the piece's first, whatever the filters are."""
+    stored_rows: int = 0
+    """How many rows were read for the piece, if that is known. It bounds a round under a filter."""
+
 
 class Piece(NamedTuple):
     """Some consecutive rows of a unit, perhaps none."""
@@ -69,6 +101,57 @@ class Piece(NamedTuple):
     rows: Rows
     mark: Any = None
     """A little JSON from which `Stream.read` goes on with the piece after this one. None means: replay to get there."""
+    trace: Trace | None = None
+
+
+class Visit(NamedTuple):
+    """What to read: the rows of a unit that begin in a range of its stored bytes."""
+
+    unit: int
+    start: int = 0
+    stop: int | None = None
+    piece_bytes: int | None = None
+    """A piece should end at the row that brings its `value_bytes` to this. None in the order of format 1."""
+    origin: Any = None
+    """Where reading begins if there is no mark: a `Trace.restart`, or None for the start of the range."""
+
+
+class StoredFile(NamedTuple):
+    path: str
+    signature: str
+    size: int | None
+
+
+class Layout:
+    """How a stream's units lie in storage. Only a stream that can read a range of a unit needs a subclass."""
+
+    def __init__(self, files: Sequence[StoredFile] | None) -> None:
+        self.files = files
+        """Each unit's file. None unless the units are the files."""
+
+    def is_divisible(self, unit: int) -> bool:
+        """Whether reading can begin in the middle of a unit. This must not read the file."""
+        return False
+
+    def borders(self, unit: int) -> Sequence[int]:
+        """The ascending bytes at which a divisible unit is best cut."""
+        return ()
+
+    def open_bytes(self) -> int:
+        """About how much an open unit holds in memory, whatever is asked of it. It must follow from the files alone."""
+        return 0
+
+    def probe(self, unit: int) -> int:
+        """A positive number that tells a unit from another one of its name and size. 0 if that is not cheap to find."""
+        return 0
+
+    def locate(self, visit: Visit, number: int) -> tuple[str, int] | None:
+        """Where people find a stored row of a range: a name, and a row number there."""
+        return None
+
+    def format_1_units(self) -> list[Visit] | None:
+        """The units of format 1, where they are not the present ones."""
+        return None
 
 
 class Stream(Source):
@@ -91,6 +174,17 @@ class Stream(Source):
         them. Many units are open at once, and the iterator may be closed early.
         """
 
+    def visit(self, visit: Visit, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
+        """As `read`. Override it if the `layout` has divisible units, or if pieces can be bounded in bytes."""
+        return self.read(visit.unit, mark, size=size, pass_index=pass_index)
+
+    def layout(self) -> Layout:
+        """If `files` gives one file for each unit, with its size as its signature, lanes are paced by those sizes."""
+        files = self.files()
+        if len(files) != self.units:
+            return Layout(None)
+        return Layout([StoredFile(name, size, int(size) if size.isdecimal() else None) for name, size in files])
+
     @abstractmethod
     def unit_name(self, unit: int) -> str:
         """The unit as people know it, such as a file and its row groups. No credentials."""
@@ -100,6 +194,14 @@ class Stream(Source):
 
         `name` is the source's name in that loader, and `round_rows` is how many rows it reads at a time.
         """
+        return self
+
+    def view(self) -> dict[str, Any] | None:
+        """A little JSON that says which rows the units hold, if that depends on the settings or the data's length."""
+        return None
+
+    def continued(self, view: dict[str, Any]) -> "Stream":
+        """The stream with the units of an earlier view, and after them units for any rows that were added since."""
         return self
 
     def format_1_rows(self, dropped: bool) -> "Stream | None":

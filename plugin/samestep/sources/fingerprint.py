@@ -9,38 +9,40 @@ from typing import Any, TypeVar
 
 import xxhash
 
-from samestep.errors import StateError
 from samestep.rows.digest import digest
 from samestep.runtime.seeding import seeded_call
 from samestep.runtime.settings import Settings
 from samestep.runtime.workers import in_one_worker
-from samestep.sources import Source, Stream
-from samestep.state.envelope import require_same
+from samestep.sources import Source, StoredFile, Stream
+from samestep.sources.file_lists import FileChanges, compare_files, file_ids, file_names
+from samestep.state.envelope import differences
 from samestep.state.loader import Fingerprint
 
-_MAX_BUCKETS, _DIGEST_BYTES = 2048, 4
+_FORMAT_1_BUCKETS, _DIGEST_BYTES = 2048, 4
 T = TypeVar("T")
 
 
 class Recogniser:
     """Takes a source's fingerprint once, and compares saved ones with it."""
 
-    def __init__(self, source: Source, name: str, settings: Settings) -> None:
-        self._source, self._name, self._timeout = source, name, settings.timeout
+    def __init__(
+        self, source: Source, name: str, settings: Settings, units: Sequence[StoredFile] | None = None
+    ) -> None:
+        """`units` are the source's files, if each is one unit."""
+        self._source, self._name, self._timeout, self._units = source, name, settings.timeout, units
         # User code that opens a file at first use must not run here and then share that file with forked workers.
         self._isolated = settings.num_workers > 0 and not (source.pure or source.recognises_itself)
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        count = min(len(self._files), _MAX_BUCKETS)
-        buckets = ("\0".join(map("\0".join, self._files[i::count])) for i in range(count))
-        digests = b"".join(xxhash.xxh32_digest(bucket.encode(errors="replace")) for bucket in buckets)
-        identity = self._run(self._source.identity)
         return Fingerprint(
-            identity=identity,
+            identity=self._run(self._source.identity),
             transforms=list(self._source.transforms),
-            files=len(self._files),
-            file_digests=base64.b64encode(digests).decode(),
+            files=len(self._stored),
+            file_digests=base64.b64encode(b"".join(self._digests(1))).decode(),
+            file_ids=file_ids(self._stored),
+            file_names=file_names(self._stored) if self._stored else "",
+            units_are_files=self._units is not None,
         )
 
     @cached_property
@@ -48,39 +50,63 @@ class Recogniser:
         """A digest for the ranks to compare. None if the rows cannot be read, which a lane will report."""
         return self._run(partial(_first_rows_digest, self._source))
 
-    def require(self, saved: Fingerprint) -> None:
-        """Refuse a fingerprint of other data."""
-        now = self.fingerprint
-        if (saved.files, saved.file_digests) != (now.files, now.file_digests):
-            raise StateError(
-                f"The state was saved with other files in {self._name!r}: {self._changed_files(saved)}. Resuming would "
-                "train on other samples. Put back the files as they were, or start the data afresh."
-            )
+    def differences(self, saved: Fingerprint) -> list[str]:
+        """Findings for `Changed.in_`. If there are none, the saved identity is kept from here on."""
+        now, name = self.fingerprint, repr(self._name)
+        found = [f"files in {name}: {files}"] if (files := self.changed_files(saved)) else []
         for before, after in zip_longest(saved.transforms, now.transforms):
-            require_same(f"transforms of {self._name!r}", before or {}, after or {})
-        if saved.identity != now.identity and not self._run(partial(self._source.matches, saved.identity)):
-            require_same(f"data in {self._name!r}", saved.identity, now.identity)
-        self.fingerprint = saved
+            found += [f"transforms of {name}: {each}" for each in [differences(before or {}, after or {})] if each]
+        if (
+            not files
+            and saved.identity != now.identity
+            and not self._run(partial(self._source.matches, saved.identity))
+        ):
+            found.append(f"data in {name}: {differences(saved.identity, now.identity)}")
+        if not found and saved.file_ids is not None:
+            self.fingerprint = now.model_copy(update={"identity": saved.identity})
+        return found
 
-    def _changed_files(self, other: Fingerprint) -> str:
-        """How the files differ from those of another fingerprint."""
-        now = self.fingerprint
-        pairs = zip(_split(other.file_digests), _split(now.file_digests), strict=False)
-        changed = [(i, theirs, ours) for i, (theirs, ours) in enumerate(pairs) if theirs != ours]
-        if other.files != now.files:
-            found = f"there were {other.files} files and there are now {now.files}"
-            exact = changed and max(other.files, now.files) <= _MAX_BUCKETS
-            return f"{found}, which differ from {self._files[changed[0][0]][0]!r} on" if exact else found
-        details = []
-        for i, theirs, ours in changed[:5]:
-            suspects = self._files[i :: min(now.files, _MAX_BUCKETS)]
-            names = " or ".join(repr(name) for name, _ in suspects[:50]) + " or others" * (len(suspects) > 50)
-            details.append(f"{names} has changed (its digest was {theirs} and is now {ours})")
-        return "; ".join(details) + (f"; and {len(changed) - 5} more" if len(changed) > 5 else "")
+    def continues(self, saved: Fingerprint) -> bool:
+        """Whether a revision can go on unit by unit, where the units are not files."""
+        return not self.changed_files(saved) and self._run(partial(self._source.continues, saved.identity))
+
+    def compare_files(self, saved: Fingerprint, differs: Callable[[int, int], bool] | None = None) -> FileChanges:
+        return compare_files(saved, self.fingerprint, self._stored, differs)
+
+    def changed_files(self, saved: Fingerprint) -> str:
+        """Empty if the files have the same names below their folder, the same signatures and the same order."""
+        if saved.file_ids is None:
+            return self._changed_since_format_1(saved)
+        if saved.file_digests == self.fingerprint.file_digests:
+            return ""
+        return (
+            "; ".join(self.compare_files(saved).findings()) or "they are listed in another order, or have moved apart"
+        )
+
+    def _changed_since_format_1(self, saved: Fingerprint) -> str:
+        """Format 1 has one digest for each of some buckets of files."""
+        count = len(self._files)
+        if saved.files != count:
+            return f"there were {saved.files} and there are now {count}"
+        digests, theirs = self._digests(_FORMAT_1_BUCKETS), b""
+        with suppress(ValueError):
+            theirs = base64.b64decode(saved.file_digests)
+        changed = [i for i, each in enumerate(digests) if not theirs.startswith(each, i * _DIGEST_BYTES)]
+        names = [" or ".join(repr(name) for name, _ in self._files[i :: len(digests)][:50]) for i in changed[:5]]
+        return f"changed: {', '.join(names)}" + f" and {len(changed) - 5} more" * (len(changed) > 5) if changed else ""
+
+    def _digests(self, most: int) -> list[bytes]:
+        count = min(len(self._files), most)
+        buckets = ("\0".join(map("\0".join, self._files[i::count])) for i in range(count))
+        return [xxhash.xxh32_digest(bucket.encode(errors="replace")) for bucket in buckets]
 
     @cached_property
     def _files(self) -> Sequence[tuple[str, str]]:
         return self._source.files() if isinstance(self._source, Stream) else ()
+
+    @cached_property
+    def _stored(self) -> Sequence[StoredFile]:
+        return self._units or [StoredFile(name, signature, None) for name, signature in self._files]
 
     def _run(self, function: Callable[[], T]) -> T:
         return in_one_worker(function, self._timeout) if self._isolated else function()
@@ -90,11 +116,3 @@ def _first_rows_digest(source: Any) -> str | None:
     with suppress(Exception):
         return digest(seeded_call(0, source.first_rows))
     return None
-
-
-def _split(digests: str) -> list[str]:
-    try:
-        raw = base64.b64decode(digests)
-    except ValueError:
-        return []
-    return [raw[i : i + _DIGEST_BYTES].hex() for i in range(0, len(raw), _DIGEST_BYTES)]

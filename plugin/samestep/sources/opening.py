@@ -17,7 +17,8 @@ from samestep.registry import find_adapter
 from samestep.rows.digest import digest
 from samestep.sources import DataAdapter, Indexed, Stream
 from samestep.sources.iterables import IterableStream
-from samestep.sources.plain import IndexedAsStream, MapStyle
+from samestep.sources.plain import MapStyle
+from samestep.sources.stretches import IndexedAsStream
 from samestep.sources.tables import TableRows
 
 _REMEDIES: list[tuple[Any, str]] = [

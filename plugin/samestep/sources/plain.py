@@ -1,22 +1,20 @@
 """Sources for data that needs no adapter: sequences and map-style data sets."""
 
-from collections.abc import Callable, Iterator, Mapping
+import copy
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from samestep.errors import DataError
 from samestep.order.arrays import Ints
-from samestep.order.keys import indexed_order, key
 from samestep.rows import Rows
 from samestep.rows.digest import digest
 from samestep.runtime.faults import read_error
 from samestep.runtime.seeding import seeded_call
-from samestep.runtime.settings import Settings
-from samestep.sources import Indexed, Piece, Stream
+from samestep.sources import Indexed
 
 _SAMPLED_ROWS, _REPEATED_PROBES, _WATCHED_READS = 64, 32, 64
 _ROWS, _FIELDS = "digest of sample rows", "digests of their fields"
@@ -34,6 +32,7 @@ class MapStyle(Indexed):
 
     def __init__(self, data: Any) -> None:
         self._data = data
+        self._length: int | None = None
         self._is_array = type(data) in (np.ndarray, np.memmap) and data.dtype.kind in "biuf"
         self.pure = self._is_array or type(data) in (list, tuple, range, torch.Tensor)
         self._settings = _settings_of(data)
@@ -43,7 +42,7 @@ class MapStyle(Indexed):
         self.fetch_one = None if self._takes_batches else partial(self._read, data.__getitem__)
 
     def __len__(self) -> int:
-        return len(self._data)
+        return len(self._data) if self._length is None else self._length
 
     def fetch(self, indices: Ints) -> Rows:
         if not self._takes_batches:
@@ -92,6 +91,11 @@ class MapStyle(Indexed):
                 return True
         return False
 
+    def head(self, length: int) -> Indexed:
+        head = copy.copy(self)
+        head._length = length
+        return head
+
     def _read(self, read: Callable[[Any], Any], argument: Any) -> Any:
         """`read(argument)`. The first calls note the attributes that reading changes, which are no settings."""
         if self._reads >= _WATCHED_READS:
@@ -126,44 +130,3 @@ def _field_digests(rows: list[Any]) -> dict[str, str]:
     ]
     names = [name for name in fields[0] if isinstance(name, str | int)] if len(fields) == len(rows) else []
     return {str(name): digest([each.get(name) for each in fields]) for name in names[:_SAMPLED_ROWS]}
-
-
-class IndexedAsStream(Stream):
-    """Indexed data for packing and mixing: each unit is a stretch of the pass's permutation."""
-
-    def __init__(self, source: Indexed, seed: int | None = None) -> None:
-        self._source, self._seed = source, seed
-        self.pure, self.marks_fit_any_size = source.pure, True
-        self.recognises_itself = source.recognises_itself
-        self.values_changed_since_format_1 = source.values_changed_since_format_1
-        self.units = min(-(-len(source) // 256), 1024)
-
-    def for_loader(self, settings: Settings, name: str, round_rows: int) -> Stream:
-        return IndexedAsStream(self._source, key(settings.seed, name)) if settings.shuffle else self
-
-    def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
-        first, stop = self._first_place(unit), self._first_place(unit + 1)
-        for place in range(first + (mark or 0), stop, size):
-            end = min(place + size, stop)
-            yield Piece(self._source.fetch(self._rows(np.arange(place, end), pass_index)), end - first)
-
-    def unit_name(self, unit: int) -> str:
-        return f"part {unit} of the data set"
-
-    def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
-        return "", int(self._rows(np.array([self._first_place(unit) + row]), pass_index)[0])
-
-    def identity(self) -> dict[str, Any]:
-        return self._source.identity()
-
-    def matches(self, identity: dict[str, Any]) -> bool:
-        return self._source.matches(identity)
-
-    def to_rows(self, table: pa.Table) -> list[Any]:
-        return self._source.to_rows(table)
-
-    def _first_place(self, unit: int) -> int:
-        return unit * len(self._source) // self.units
-
-    def _rows(self, places: Ints, pass_index: int) -> Ints:
-        return indexed_order(places + pass_index * len(self._source), len(self._source), self._seed)

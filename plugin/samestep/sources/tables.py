@@ -35,6 +35,11 @@ class TableRows(Indexed):
     def identity(self) -> dict[str, Any]:
         return sampled_identity(self)
 
+    def head(self, length: int) -> Indexed:
+        if self._selection is None:
+            return TableRows(self._table.slice(0, length), None, self._narrow_floats)
+        return TableRows(self._table, self._selection[:length], self._narrow_floats)
+
     def fetch(self, indices: Ints) -> pa.Table:
         rows = self._gather(self._places(indices))
         return rows.cast(self._narrow_schema) if self._narrow_floats else rows

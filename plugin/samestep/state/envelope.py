@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Any, Self, TypeVar
 
 import xxhash
@@ -11,7 +12,8 @@ from samestep.checks import check_size
 from samestep.errors import StateError
 
 FORMAT = 2
-MAX_STATE_BYTES = 16 << 20
+MAX_STATE_BYTES = 64 << 20
+_LONG_TEXT = 4096
 
 Count = Annotated[int, Field(ge=0, lt=2**62, strict=True)]
 
@@ -69,9 +71,10 @@ def unseal(state: Any, kind: str, model: type[R]) -> R:
     if (saved := content.pop("kind", None)) != kind:
         raise StateError(f"The state was saved by {saved!r}, but this loader comes from {kind!r}. Build it as before.")
     record = validated(model, content, "The state")
+    record = record.from_format_1() if state["format"] == 1 else record
     if found := record.contradiction():
         raise StateError(f"The state is damaged: {found}. Use another checkpoint.")
-    return record.from_format_1() if state["format"] == 1 else record
+    return record
 
 
 def validated(model: type[R], content: Any, where: str) -> R:
@@ -111,6 +114,21 @@ def require_same(what: str, saved: Mapping[str, Any], current: Mapping[str, Any]
 
 
 def _checksum(content: dict[str, Any]) -> str:
+    content = content if content.get("format") == 1 else _shortened(content)
     # Some JSON tools write 1.0 as 1.
     plain = json.loads(json.dumps(content), parse_float=lambda text: int(n) if (n := float(text)).is_integer() else n)
     return xxhash.xxh3_64_hexdigest(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _shortened(value: Any) -> Any:
+    """Long text, such as the list of files, stands for its digest. That is found once, and not at every save."""
+    if isinstance(value, dict):
+        return {name: _shortened(each) for name, each in value.items()}
+    if isinstance(value, list) and value and isinstance(value[0], dict):
+        return list(map(_shortened, value))
+    return _text_digest(value) if isinstance(value, str) and len(value) > _LONG_TEXT else value
+
+
+@lru_cache(64)
+def _text_digest(text: str) -> str:
+    return xxhash.xxh3_128_hexdigest(text.encode())

@@ -1,58 +1,13 @@
 """What a `Loader`'s state holds. A change here needs a new format number and a migration."""
 
-from typing import Annotated, Any, Literal, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field
 
 from samestep.state.envelope import Count, Record
+from samestep.state.rounds import BadUnit, RoundContent, RoundStart
 
-RowSet = Literal["all", "format 1", "dropped"]
-"""Which of a stream's rows are read. Only a pass that began under format 1 has the last two: `Stream.format_1_rows`."""
-
-
-class Cursor(NamedTuple):
-    """A lane's place: it has finished `units_done` of its units, and `row` rows of the next one.
-
-    Reading goes on from `mark`, which lies before piece number `piece` and after `mark_row` rows.
-    """
-
-    units_done: Count = 0
-    row: Count = 0
-    piece: Count = 0
-    mark_row: Count = 0
-    mark: Any = None
-
-
-class RoundStart(Record):
-    """All that is needed to run a round. A cell is a token's place in a packed sample, or else a whole sample."""
-
-    pass_index: Count = 0
-    number: Count = 0
-    cells: Count = 0
-    pass_start_cells: Count = 0
-    previous_pass_samples: Count = 0
-    cursors: list[Cursor | None]
-    """None for a lane that has finished the pass."""
-    row_set: RowSet = "all"
-
-    def contradiction(self) -> str | None:
-        cursors = [cursor for cursor in self.cursors if cursor]
-        if not cursors or any(cursor.mark_row > cursor.row for cursor in cursors):
-            return "its places in the files are impossible"
-        # No pass is empty.
-        if not max(self.pass_index, self.previous_pass_samples) <= self.pass_start_cells <= self.cells:
-            return "its passes do not fit its position"
-        return None
-
-
-class BadUnit(NamedTuple):
-    """From this pass on, a unit ends at `row`."""
-
-    pass_index: Count
-    unit: Count
-    row: Count
-    until_pass: Count | None = None
-    """The first pass that reads the unit whole again. Only format 1 recorded units that may be sound."""
+Legs = Annotated[list[tuple[Count, Annotated[int, Field(ge=1, lt=2**62)], int | None]], Field(min_length=1)]
 
 
 class Weights(NamedTuple):
@@ -66,6 +21,10 @@ class Fingerprint(Record):
     identity: dict[str, Any]
     files: Count = 0
     file_digests: str = ""
+    file_ids: str | None = None
+    """None in format 1, which does not tell the files apart."""
+    file_names: str = ""
+    units_are_files: bool = False
     transforms: list[dict[str, Any]] = []
 
     def from_format_1(self) -> Self:
@@ -77,9 +36,43 @@ class Fingerprint(Record):
         return self.model_copy(update={"identity": identity, "transforms": [{n: self.identity[n] for n in names}]})
 
 
+class Before(Record):
+    """How a source was read until a revision."""
+
+    name: str
+    order: dict[str, Any]
+    sources: Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class StretchView(Record):
+    """The `Stream.view` of indexed data that is packed or mixed."""
+
+    legs: Legs
+    first: Count = 0
+    """The places before this one were trained on before the data became a stream."""
+    grown: list[Count] = []
+    """The data's length after each revision in this pass that added rows."""
+
+
+class IndexedPass(Record):
+    """The latest pass over indexed data in which there was a revision, and the index at which it began."""
+
+    pass_index: Count
+    start: Count
+    legs: Legs
+
+
+class Revision(Record):
+    position: Count
+    samples: dict[str, Count]
+    """How many each source had given by then."""
+    changes: list[str]
+
+
 class SourceState(Record):
     name: str
-    data: Fingerprint
+    data: Fingerprint | None
+    """None for a source that has had no weight yet."""
     samples: Count
     """How many of this source's samples lie before the step's start, skipped ones included."""
     passes: float
@@ -87,13 +80,26 @@ class SourceState(Record):
     round: RoundStart | None = None
     """For a stream: the oldest round that is not used up, and a digest of each of its blocks if it was read."""
     digests: list[str] = []
+    content: RoundContent | None = None
     bad_units: list[BadUnit] = []
-    is_format_1: bool = Field(default=False, exclude=True)
+    indexed: IndexedPass | None = None
+    is_format_1: bool = False
+    """True until a source of a migrated state is opened."""
+    before: Before | None = None
+    """Set while a revision waits for the source: one without weight is not opened."""
+    is_removed: bool = False
 
     def contradiction(self) -> str | None:
-        if not 0 <= self.passes <= (self.round.pass_index + 1 if self.round else self.samples):
+        least, most = (self.round.pass_index, self.round.pass_index + 1) if self.round else (0, self.samples)
+        if not least <= self.passes <= most:
             return "its passes do not fit its position"
         return self.round.contradiction() if self.round else None
+
+    def from_format_1(self) -> Self:
+        start = self.round and self.round.model_copy(update={"order": 1})
+        return self.model_copy(
+            update={"is_format_1": True, "data": self.data and self.data.from_format_1(), "round": start}
+        )
 
 
 class LoaderState(Record):
@@ -110,6 +116,9 @@ class LoaderState(Record):
     order: dict[str, Any]
     skipped: list[Annotated[list[Count], Field(min_length=2, max_length=2)]]
     sources: list[SourceState]
+    revise_at: Count | None = None
+    """That of the loader that saved the state."""
+    revisions: list[Revision] = []
 
     def contradiction(self) -> str | None:
         step_size = self.steps[-1][2] if self.steps and self.handed else 0
@@ -125,5 +134,4 @@ class LoaderState(Record):
         return next(filter(None, (source.contradiction() for source in self.sources)), None)
 
     def from_format_1(self) -> Self:
-        sources = [s.model_copy(update={"is_format_1": True, "data": s.data.from_format_1()}) for s in self.sources]
-        return self.model_copy(update={"sources": sources})
+        return self.model_copy(update={"sources": [source.from_format_1() for source in self.sources]})

@@ -12,7 +12,7 @@ from samestep.runtime.faults import is_damage, read_error, retrying
 from samestep.runtime.seeding import seeded_call
 from samestep.runtime.settings import Settings
 from samestep.runtime.workers import in_one_worker
-from samestep.sources import Piece, Stream
+from samestep.sources import Piece, Stream, Visit
 from samestep.transforms.chat import TRAIN_ON, TokenizeChat
 from samestep.transforms.conversations import PAIR, as_written
 from samestep.transforms.encoders import open_tokenizer
@@ -84,10 +84,10 @@ class Tokenized(Transformed):
         stream._settle(settings)
         return stream
 
-    def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
+    def visit(self, visit: Visit, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
         if not self._is_settled:
             self._settle(Settings())
-        return super().read(unit, mark, size=size, pass_index=pass_index)
+        return super().visit(visit, mark, size=size, pass_index=pass_index)
 
     def _settle(self, settings: Settings) -> None:
         content = self.content(settings)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from samestep.errors import Damaged, DataError
 from samestep.rows import Rows
 from samestep.runtime.settings import Settings
-from samestep.sources import Piece, Stream
+from samestep.sources import Layout, Piece, Stream, Visit
 from samestep.sources.opening import open_stream
 
 
@@ -55,17 +55,30 @@ class Transformed(Stream):
     def matches(self, identity: dict[str, Any]) -> bool:
         return self._source.matches(identity)
 
+    def continues(self, identity: dict[str, Any]) -> bool:
+        return self._source.continues(identity)
+
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
-        for rows, next_mark in self._source.read(unit, mark, size=size, pass_index=pass_index):
+        return self.visit(Visit(unit), mark, size=size, pass_index=pass_index)
+
+    def visit(self, visit: Visit, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
+        for rows, next_mark, trace in self._source.visit(visit, mark, size=size, pass_index=pass_index):
+            if self._source.decodes and not self.decodes and len(rows):
+                rows = self._source.to_rows(rows)
             try:
                 changed = self.transform.apply(rows) if len(rows) else rows
             except BadRow as bad:
                 if bad.number:
                     yield Piece(self.transform.apply(rows[: bad.number]))
                 raise (Damaged if bad.damaged else DataError)(
-                    f"A row of {self.unit_name(unit)} {bad.problem}"
+                    f"A row of {self.unit_name(visit.unit)} {bad.problem}"
                 ) from None
-            yield Piece(changed, next_mark)
+            if trace and len(changed) != len(rows):
+                trace = trace._replace(numbers=None)
+            yield Piece(changed, next_mark, trace)
+
+    def layout(self) -> Layout:
+        return self._source.layout()
 
     def to_rows(self, table: pa.Table) -> list[Any]:
         return self._source.to_rows(table) if self.transform.keeps_columns else super().to_rows(table)
@@ -75,6 +88,12 @@ class Transformed(Stream):
 
     def for_loader(self, settings: Settings, name: str, round_rows: int) -> Stream:
         return copy.copy(self)._use(self._source.for_loader(settings, name, round_rows))
+
+    def view(self) -> dict[str, Any] | None:
+        return self._source.view()
+
+    def continued(self, view: dict[str, Any]) -> Stream:
+        return copy.copy(self)._use(self._source.continued(view))
 
     def format_1_rows(self, dropped: bool) -> Stream | None:
         source = self._source.format_1_rows(dropped)
@@ -93,5 +112,6 @@ class Transformed(Stream):
         self._source, self.pure = source, source.pure and self.transform.pure
         self.units, self.shuffled, self.endless = source.units, source.shuffled, source.endless
         self.marks_fit_any_size, self.recognises_itself = source.marks_fit_any_size, source.recognises_itself
+        self.decodes = source.decodes and self.transform.keeps_columns
         self.transforms = (*source.transforms, self.transform.identity())
         return self

@@ -33,11 +33,11 @@ def write(path, rows, row_group_size=None):
 
 
 def write_tar(path, rows):
-    """A WebDataset shard with one JSON file for each row."""
+    """A WebDataset shard with one JSON file for each row, or with the files of a dict."""
+    files = rows if isinstance(rows, dict) else {f"{n}.json": json.dumps(row).encode() for n, row in enumerate(rows)}
     with tarfile.open(path, "w") as archive:
-        for number, row in enumerate(rows):
-            member, content = tarfile.TarInfo(f"{number}.json"), json.dumps(row).encode()
-            member.size = len(content)
+        for name, content in files.items():
+            (member := tarfile.TarInfo(name)).size = len(content)
             archive.addfile(member, io.BytesIO(content))
     return path
 
@@ -58,7 +58,7 @@ def pieces(stream, unit, size, mark=None, first=0, pass_index=0):
         seed_generators(key(pass_index, unit, number))
         if (piece := next(reader, None)) is None:
             return
-        rows = piece.rows if isinstance(piece.rows, list) else stream.to_rows(piece.rows)
+        rows = piece.rows if isinstance(piece.rows, list) and not stream.decodes else stream.to_rows(piece.rows)
         yield rows, json.loads(json.dumps(piece.mark))
 
 

@@ -16,6 +16,7 @@ import pytest
 from datasets import ClassLabel, Features, Value
 from PIL import Image
 
+from samestep import Loader
 from samestep.config.source import SourceConfig
 from samestep.errors import DataError
 from samestep.runtime.faults import is_damage
@@ -246,18 +247,13 @@ def test_a_file_that_changes_or_goes_during_the_run_is_named(tmp_path):
             list(pieces(stream, unit, 8))
 
 
-def test_few_parquet_files_are_split_by_row_group_and_small_groups_are_merged(tmp_path):
-    rows = [{"id": number} for number in range(1000)]
-    write(tmp_path / "a.parquet", rows, row_group_size=250)
-    write(tmp_path / "b.parquet", rows, row_group_size=2)
-    stream = open_data(load(tmp_path, "parquet"))
-    assert (stream.units, read_all(stream)) == (4 + 8, rows * 2)
-    assert stream.unit_name(1) == f"{tmp_path}/a.parquet, row group 1"
-    assert stream.unit_name(5) == f"{tmp_path}/b.parquet, row groups 64 to 127"
-    assert stream.locate(5, 3, 0) == (f"{tmp_path}/b.parquet", 131)
-    for number in range(62):
-        shutil.copy(tmp_path / "a.parquet", tmp_path / f"copy{number}.parquet")
-    assert open_data(load(tmp_path, "parquet")).units == 64
+def test_lanes_share_a_parquet_file_by_row_groups_and_each_row_is_found_in_its_file(tmp_path):
+    write(tmp_path / "a.parquet", [{"id": number} for number in range(4000)], row_group_size=250)
+    loader = Loader(load(tmp_path, "parquet"), 1, lanes=4, shuffle_buffer=64)
+    samples = loader.samples(0, 4000)
+    assert len({sample.row["id"] // 1000 for sample in samples[:64]}) == 4
+    assert [sample.origins[0][1:] for sample in samples] == [(f"{tmp_path}/a.parquet", s.row["id"]) for s in samples]
+    assert sorted(sample.row["id"] for sample in samples) == list(range(4000))
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -273,8 +269,8 @@ def test_the_fingerprint_survives_a_move_and_is_pinned(tmp_path, corpus, suffix)
 def test_saved_marks_stay_readable(corpus):
     data = load(corpus, "jsonl").map(dict, batched=True, batch_size=4).skip(2)
     mark = [5, [28, [28, [[2, [None, 4]], 0]]]]
-    assert [row for rows, _ in pieces(open_data(data), 0, 4, mark) for row in rows] == list(data)[26:]
-    assert list(pieces(open_data(data), 0, 4))[6][1][1] == mark[1]
+    assert [row for rows, *_ in pieces(open_data(data), 0, 4, mark) for row in rows] == list(data)[26:]
+    assert list(pieces(open_data(data), 0, 4))[6][1][1] == [28, [28, [[2, ["row", 4, [None, 4]]], 0]]]
 
 
 @both_ways

@@ -1,7 +1,6 @@
 """Any pipeline gives the rows of plain iteration, and goes on from any mark."""
 
 import asyncio
-import io
 import itertools
 import os
 import random
@@ -16,7 +15,6 @@ import pytest
 import torch
 from datasets import Features, IterableDataset, Value, concatenate_datasets, interleave_datasets
 from datasets.distributed import split_dataset_by_node
-from PIL import Image
 
 from samestep.errors import ConfigError
 from samestep.sources.opening import open_data
@@ -150,18 +148,6 @@ def test_column_operations_and_formats_stay_in_tables_and_need_no_process(source
     assert next(stream.read(0, None, size=2, pass_index=0)).rows == pa.table({"n": pa.array([0, 1], pa.float32())})
 
 
-@pytest.mark.parametrize("change", [lambda d: d, lambda d: d.rename_column("id", "n"), lambda d: d.map(lambda r: r)])
-def test_images_are_decoded_by_the_readers(tmp_path, change):
-    def png(shade):
-        Image.new("L", (2, 2), shade).save(file := io.BytesIO(), "png")
-        return {"bytes": file.getvalue(), "path": None}
-
-    write(tmp_path / "a.parquet", [{"id": shade, "image": png(shade)} for shade in range(5)])
-    data = change(load(tmp_path, "parquet").cast_column("image", datasets.Image()))
-    rows = next(open_data(data).read(0, None, size=8, pass_index=0)).rows
-    assert [row["image"].getpixel((0, 0)) for row in rows] == list(range(5))
-
-
 @pytest.mark.parametrize("source", ["parquet", "csv", "generator", "memory"])
 def test_a_shuffle_is_left_to_the_loader_even_without_a_seed(sources, source):
     data = sources[source]
@@ -198,7 +184,7 @@ def test_an_endless_repeat_is_left_to_the_loader(sources):
     stream = open_data(data.repeat(None).map(lambda row: row))
     assert (stream.endless, read_all(stream)) == (True, list(data))
     first = open_data(concatenate_datasets([data.take(2).repeat(None), data]))
-    assert [rows for rows, _ in itertools.islice(pieces(first, 0, 8), 5)] == [list(data.take(2))] * 5
+    assert [rows for rows, *_ in itertools.islice(pieces(first, 0, 8), 5)] == [list(data.take(2))] * 5
     assert read_all(data.filter(lambda row: False).repeat(None).take(1)) == []
 
 

@@ -104,7 +104,7 @@ def test_three_ranks_fetch_each_byte_about_once(server, tmp_path, suffix, shape)
             return [row for batch in loader for row in loader.gather(batch)]
 
     assert bag(run_threads(3, rank)[0]) == bag(expected)
-    samples_for_types = 3 * 2_300_000 if suffix == "csv" else 0
+    samples_for_types = 3 * {"csv": 2_300_000, "jsonl.gz": 3 * gzip.READ_BUFFER_SIZE}.get(suffix, 0)
     assert 0.95 * size <= sum(server.sent) <= 1.1 * size + samples_for_types
 
 

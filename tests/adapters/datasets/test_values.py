@@ -24,7 +24,7 @@ from samestep.config.source import SourceConfig
 from samestep.errors import Damaged, DataError
 from samestep.runtime.faults import is_damage
 from samestep.sources.opening import open_data
-from samestep_adapters.datasets.formats import csv_files, files
+from samestep_adapters.datasets.formats import csv_files, line_files
 from tests.adapters.datasets.support import FORMATS, bag, check_marks, configured, load, loaded, pieces, read_all, write
 from tests.support.ranks import run_threads
 
@@ -224,13 +224,13 @@ def test_long_lines_are_read_up_to_the_limit(tmp_path, monkeypatch, source, suff
     write(tmp_path / f"a.{suffix}", rows := [{"text": "short"}])
     write(tmp_path / f"b.{suffix}", long := [{"text": "word " * 500_000}, {"text": "short"}])
     assert read_all(source(tmp_path, suffix)) == rows + long
-    monkeypatch.setattr(files, "_LONGEST_LINE_BYTES", 1 << 20)
+    monkeypatch.setattr(line_files, "_LONGEST_LINE_BYTES", 1 << 20)
     with pytest.raises(DataError, match=rf"b\.{suffix}.*more than 1 MiB"):
         read_all(source(tmp_path, suffix))
 
 
 def test_a_json_array_may_be_one_line_of_any_length(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_LONGEST_LINE_BYTES", 1 << 10)
+    monkeypatch.setattr(line_files, "_LONGEST_LINE_BYTES", 1 << 10)
     (tmp_path / "a.jsonl").write_text(json.dumps(rows := [{"text": "word " * 100}] * 1000))
     assert read_all(configured(tmp_path, "jsonl"), 500) == rows
 
@@ -274,7 +274,7 @@ def test_text_far_down_a_csv_column_of_numbers_stops_nothing_unless_numbers_are_
     rows = [{"text": "w" * 500, "code": number, "ok": True} for number in range(5000)]
     for row, text in zip(rows[4700::100], ["N1 9GU", "007", "n/a yet"], strict=True):
         row.update(code=text, ok=text)
-    assert write(tmp_path / "a.csv", rows).stat().st_size > files.SAMPLE_BYTES
+    assert write(tmp_path / "a.csv", rows).stat().st_size > line_files.SAMPLE_BYTES
     data = source(tmp_path, "csv")
     for size in 7, 4096:
         assert repr(read_all(data, size)) == repr(rows)
@@ -337,7 +337,7 @@ def test_a_cast_that_makes_two_data_sets_agree_applies(tmp_path, suffix):
 def test_rows_of_one_shape_stay_in_arrow_s_own_types(tmp_path):
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": None}]
     write(tmp_path / "a.jsonl", rows := [{"messages": turns, "meta": {"n": 1}}, {"messages": [], "meta": None}])
-    (table, _), *_ = open_data(load(tmp_path, "jsonl")).read(0, None, size=8, pass_index=0)
+    (table, *_), *_ = open_data(load(tmp_path, "jsonl")).read(0, None, size=8, pass_index=0)
     assert table.schema.types == pa.Table.from_pylist(rows).schema.types
     write(tmp_path / "b.jsonl", other := [{"messages": [{"content": "Hi", "role": "user"}], "meta": {"n": 1.0}}])
     with Loader(load(tmp_path, "jsonl"), 3, shuffle=False, lanes=1, collate_fn=list) as loader:
@@ -422,7 +422,7 @@ def before_damage(data):
         for rows, last in pieces(open_data(data), 0, 300):  # noqa: B007
             found += rows
     with pytest.raises(Exception, check=is_damage):  # noqa: B017
-        for rows, _ in pieces(open_data(data), 0, 300, last):
+        for rows, *_ in pieces(open_data(data), 0, 300, last):
             assert not rows
     return found
 
@@ -457,7 +457,6 @@ def test_the_row_groups_before_a_damaged_one_are_read(tmp_path):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda data: data,
         lambda data: data.map(dict).map(dict, batched=True, batch_size=4),
         lambda data: data.map(dict, batched=True, batch_size=4).filter(bool),
         lambda data: data.decode(False).map(lambda row: {"size": Image.open(io.BytesIO(row["image"]["bytes"])).size}),

@@ -6,7 +6,7 @@ from contextlib import suppress
 import pyarrow as pa
 
 from samestep.errors import Damaged
-from samestep.sources import Piece
+from samestep.sources import Piece, Visit
 from samestep_adapters.datasets.formats.files import Files
 from samestep_adapters.datasets.parts.pieces import counted, cut
 
@@ -23,8 +23,9 @@ class ArrowFiles(Files):
                     return table.schema
         return pa.schema([])
 
-    def pieces(self, unit: int, mark: object, size: int) -> Iterator[Piece]:
-        return cut(lambda inner: counted(map(self.conformed, self._tables(unit)), inner), mark, size)
+    def pieces(self, visit: Visit, mark: object, size: int) -> Iterator[Piece]:
+        tables = map(self.conformed, self._tables(visit.unit))
+        return cut(lambda inner: counted(tables, inner), mark, size, visit.piece_bytes)
 
     def _tables(self, unit: int) -> Iterator[pa.Table]:
         if self.storage.sizes[unit] == 0:

@@ -15,7 +15,7 @@ from samestep.rows.columns import untyped
 from samestep.rows.objects import exact
 from samestep.sources import Piece
 from samestep_adapters.datasets.formats.csv_cells import Cells
-from samestep_adapters.datasets.formats.files import SAMPLE_BYTES, LineFiles
+from samestep_adapters.datasets.formats.line_files import SAMPLE_BYTES, LineFiles
 from samestep_adapters.datasets.formats.schemas import REMEDY, require_known_column
 from samestep_adapters.datasets.parts import Format1
 from samestep_adapters.datasets.parts.pieces import counted
@@ -48,7 +48,7 @@ class CsvFiles(LineFiles):
     def _cells(self, name: str) -> Cells:
         return Cells(self.config, name, as_format_1=self.has_format_1_values)
 
-    def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]:
+    def parse(self, file: IO[bytes], mark: Any, stop: int | None) -> Iterator[Piece]:
         return map(Piece, map(self._table, self._columns(file, itertools.repeat(_CHUNK_ROWS))))
 
     def _parse(self, unit: int, member: str | None, mark: Any) -> Iterator[Piece]:
@@ -57,7 +57,7 @@ class CsvFiles(LineFiles):
     def _tables(self, unit: int, member: str | None) -> Iterator[pa.Table]:
         chunks = rows = 0
         with contextlib.suppress(pd.errors.ParserError):
-            for table, _ in super()._parse(unit, member, None):
+            for table, *_ in super()._parse(unit, member, None):
                 chunks += 1
                 yield table
             return

@@ -1,5 +1,6 @@
 """Reads JSON Lines, and files that hold one JSON array. Every value is the one that Python's `json` gives."""
 
+import codecs
 import json
 import re
 from collections.abc import Iterator
@@ -17,8 +18,9 @@ from samestep.errors import Damaged, DataError
 from samestep.rows.columns import untyped
 from samestep.rows.objects import ABSENT, exact, objects
 from samestep.rows.tables import concat
-from samestep.sources import Piece
-from samestep_adapters.datasets.formats.files import CHUNK_BYTES, LineFiles
+from samestep.sources import Piece, Visit
+from samestep_adapters.datasets.formats.files import CHUNK_BYTES
+from samestep_adapters.datasets.formats.line_files import LineFiles
 from samestep_adapters.datasets.formats.schemas import merged
 from samestep_adapters.datasets.parts.salvage import CutShort, salvaged
 
@@ -44,17 +46,24 @@ class JsonFiles(LineFiles):
         budgets = self.budgets(less_if_remote=True)
         if budgets and self.storage.is_local(first := min(budgets)):
             budgets[first] = max(budgets[first], self.config.chunksize)  # As much as `datasets` looks at.
-        for budget, (rows, end) in self.sample(self._first_run, budgets):
+        for budget, (rows, end, _) in self.sample(self._first_run, budgets):
             yield rows
             if isinstance(end, int) and end > min(64 * budget, 2 * self.config.chunksize):
                 return  # A long array has to be read whole, so one of them is enough.
 
     def _first_run(self, file: IO[bytes], budget: int) -> Iterator[tuple[int, Piece]]:
-        yield budget, next(salvaged(partial(self._runs, file, budget), None), Piece([]))
+        yield budget, next(salvaged(partial(self._runs, file, budget, None), None), Piece([]))
 
-    def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]:
-        runs = salvaged(partial(self._runs, file, CHUNK_BYTES), mark)
-        return (Piece(self._table(rows), after) for rows, after in runs if rows)
+    def parse(self, file: IO[bytes], mark: Any, stop: int | None) -> Iterator[Piece]:
+        runs = salvaged(partial(self._runs, file, CHUNK_BYTES, stop), mark)
+        return (Piece(self._table(rows), after) for rows, after, _ in runs if rows)
+
+    def has_row_lines(self, start: bytes | None = None) -> bool:
+        """The first line tells. One that is longer than `start` is no part of an object that is spread over lines."""
+        if self.config.field is not None or start is None:
+            return self.config.field is None
+        line, newline, _ = start.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
+        return line.startswith(b"{") and (not newline or line.rstrip().endswith(b"}"))
 
     @cached_property
     def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
@@ -64,7 +73,9 @@ class JsonFiles(LineFiles):
         if not self.storage.is_local(0) or self.storage.total_bytes > _MOST_BYTES_TO_COMPARE:
             return True
         with suppress(DataError):
-            table: Any = concat([rows for unit in range(self.units) for rows, _ in self.read(unit, None, 4096, 0)])
+            table: Any = concat(
+                [each.rows for unit in range(self.units) for each in self.read(Visit(unit), None, 4096, 0)]
+            )
             return not len(table) or not all(
                 map(_needs_no_cast, table.columns, self.schema.types + [None] * table.num_columns)
             )
@@ -83,9 +94,9 @@ class JsonFiles(LineFiles):
                 fields.append(untyped(_column_name(name), columns[-1].type, optional=True))
         return self.typed(pa.Table.from_arrays(columns, schema=pa.schema(fields)))
 
-    def _runs(self, file: IO[bytes], size: int, offset: int | None) -> Iterator[Piece]:
+    def _runs(self, file: IO[bytes], size: int, stop: int | None, offset: int | None) -> Iterator[Piece]:
         """The rows of about `size` bytes at a time, as Python values. The mark is the offset after them."""
-        chunks = (each for each in self.chunks(file, offset or 0, size) if each[0] and not each[0].isspace())
+        chunks = (each for each in self.chunks(file, offset or 0, size, stop) if each[0] and not each[0].isspace())
         for chunk, after in chunks:
             is_document = not offset and self.is_one_document(chunk)
             if is_document or (not offset and _OBJECTS_OVER_LINES.match(chunk)):

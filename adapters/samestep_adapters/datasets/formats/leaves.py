@@ -5,6 +5,7 @@ from typing import Any
 import datasets
 
 from samestep.errors import DataError
+from samestep.sources import Visit
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.arrow_files import ArrowFiles
 from samestep_adapters.datasets.formats.csv_files import CsvFiles
@@ -70,5 +71,5 @@ def find_features(builder: Any, split: str, columns: list[str] | None, format_1:
         if reader.features:
             return reader.features
     for unit in range(reader.units):
-        next(reader.read(unit, None, 1, 0), None)  # For the error of a damaged file.
+        next(reader.read(Visit(unit), None, 1, 0), None)  # For the error of a damaged file.
     raise DataError(f"The data has no rows: {reader.name(0)} is empty{', and so are the others' * (len(paths) > 1)}.")

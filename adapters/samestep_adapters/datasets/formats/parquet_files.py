@@ -1,37 +1,47 @@
 """Reads Parquet files, a few rows at a time."""
 
 import contextlib
+import math
+from bisect import bisect_left
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, chain
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
 
 from samestep.errors import DataError
 from samestep.runtime.faults import is_damage
-from samestep.sources import Piece
+from samestep.sources import Piece, StoredFile, Trace, Visit
 from samestep_adapters.datasets.formats.files import CHUNK_BYTES, Files
 from samestep_adapters.datasets.formats.schemas import has_unknown_type, merged
 from samestep_adapters.datasets.parts.pieces import cut
+from samestep_adapters.datasets.parts.traces import trace_after
 from samestep_adapters.datasets.storage import Storage
 from samestep_adapters.datasets.storage.remote_file import RemoteFile
 
-# These decide the units, and so the order.
+# These decided the units of format 1.
 _SPLIT_BELOW_FILES = 64
 _MOST_UNITS = 256
 _LEAST_ROWS = 128
 
+_MEASURED_FOOTERS, _PAGE_ROWS, _PAGE_BYTES = 4, 1024, 1 << 20
+_MOST_HELD_BYTES = 32 << 20
 _MOST_FOOTERS_FOR_NULLS = 16
+_PLACE = "samestep: place in the piece"
 _REQUEST_BYTES = 4 << 20
 _LOCAL_BUFFER_BYTES = 64 << 10
 
 
 class ParquetFiles(Files):
-    """A unit is a file. Where there are few, it is a run of row groups, which costs reading every footer at once."""
+    """A unit is a file, or what `reshard()` chose of one. A range of bytes holds the row groups that begin in it."""
 
     label = "parquet"
     _row_groups: Sequence[Sequence[int] | None] = ()
+    _all_files: int | None = None
 
     def __init__(
         self, storage: Storage, builder: Any, features: Any, columns: list[str] | None, _: object = None
@@ -40,17 +50,11 @@ class ParquetFiles(Files):
         super().__init__(storage, builder, features, columns or builder.config.columns)
         filters = self.config.filters
         self._filter = pq.filters_to_expression(filters) if isinstance(filters, list) else filters
-        self._units: list[tuple[int, Sequence[int] | None]] = [(index, None) for index in range(self.units)]
+        self._row_groups = [None] * self.units
 
     def divide(self, row_groups: Sequence[Sequence[int] | None], all_files: int | None) -> None:
-        """Set the units. `row_groups` holds what `reshard()` chose in each file; without `all_files` none is split."""
-        self._units, self._row_groups = [], row_groups
-        for index, groups in enumerate(row_groups):
-            if groups is None and all_files and all_files < _SPLIT_BELOW_FILES:
-                self._units += [(index, run) for run in self._split(index, _MOST_UNITS // all_files)]
-            else:
-                self._units.append((index, groups))
-        self.units = len(self._units)
+        """`row_groups` holds what `reshard()` chose in each file. Without `all_files` format 1 split none."""
+        self._row_groups, self._all_files = row_groups, all_files
 
     def files(self) -> Sequence[tuple[str, str]]:
         if not any(self._row_groups):
@@ -58,21 +62,59 @@ class ParquetFiles(Files):
         pairs = zip(super().files(), self._row_groups, strict=True)
         return [(f"{name} {list(groups or ())}", size) for (name, size), groups in pairs]
 
-    def file_of(self, unit: int) -> int:
-        return self._units[unit][0]
+    def stored_files(self) -> list[StoredFile]:
+        files, shards = super().stored_files(), Counter(self.storage.paths) if any(self._row_groups) else {}
+        for unit, groups in enumerate(self._row_groups):
+            if groups:
+                path, signature, size = files[unit]
+                files[unit] = StoredFile(
+                    f"{path} {list(groups)}", signature, size and size // shards[self.storage.paths[unit]]
+                )
+        return files
 
     def name(self, unit: int) -> str:
-        index, groups = self._units[unit]
-        if not groups:
-            return self.storage.name(index)
+        if not (groups := self._row_groups[unit]):
+            return self.storage.name(unit)
         span = f"group {groups[0]}" if len(groups) == 1 else f"groups {groups[0]} to {groups[-1]}"
-        return f"{self.storage.name(index)}, row {span}"
+        return f"{self.storage.name(unit)}, row {span}"
 
-    def locate(self, unit: int, row: int) -> tuple[str, int]:
-        index, groups = self._units[unit]
-        if not groups or self._filter is not None or (footer := self._kept_footer(index)) is None:
-            return super().locate(unit, row)
-        return self.storage.name(index), row + sum(footer.row_group(group).num_rows for group in range(groups[0]))
+    def is_divisible(self, unit: int) -> bool:
+        return self.storage.is_plain(unit) and not self._row_groups[unit]
+
+    def borders(self, unit: int) -> Sequence[int]:
+        return [] if (footer := self._kept_footer(unit)) is None else self._starts(unit, footer)[:-1]
+
+    def open_bytes(self) -> int:
+        """A reader holds a page of each column as stored and as decoded, and its dictionary.
+
+        Arrow's writer ends a page only after a batch of rows, however long they are. So for a row group of few pages it
+        takes less memory to hold all its rows.
+        """
+        sizes = []
+        for unit in range(0, self.units, -(-self.units // _MEASURED_FOOTERS)):
+            if (footer := self._kept_footer(unit)) is not None and footer.num_row_groups:
+                group, columns = footer.row_group(0), self._columns_to_read(footer.schema.to_arrow_schema().names)
+                whole = [chunk.total_uncompressed_size for chunk in _chunks(footer, [0], columns)]
+                pages = (min(size, max(size * _PAGE_ROWS // max(group.num_rows, 1), _PAGE_BYTES)) for size in whole)
+                sizes.append(sum(whole) if _is_held_whole(group) else 3 * sum(pages))
+        return sum(sizes) // max(len(sizes), 1)
+
+    def rows_before(self, visit: Visit) -> int | None:
+        if not (visit.start or self._row_groups[visit.unit]):
+            return 0
+        if (footer := self._kept_footer(visit.unit)) is None or not (groups := self._groups(visit, footer)):
+            return None
+        return sum(footer.row_group(group).num_rows for group in range(groups[0]))
+
+    def format_1_units(self) -> list[Visit] | None:
+        """Few files were split into runs of row groups."""
+        if not self._all_files or self._all_files >= _SPLIT_BELOW_FILES:
+            return None
+        visits = []
+        for unit, chosen in enumerate(self._row_groups):
+            cuts = [] if chosen else self._format_1_cuts(unit, _MOST_UNITS // self._all_files)
+            visits += [Visit(unit, start, stop) for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
+        return visits
 
     def infer_schema(self) -> pa.Schema:
         footers = (self._kept_footer(index) for index in range(len(self.storage.paths)))
@@ -83,21 +125,52 @@ class ParquetFiles(Files):
                 schema = merged([schema, next(schemas, schema)]).with_metadata(schema.metadata or {})
         return schema
 
-    def pieces(self, unit: int, mark: Any, size: int) -> Iterator[Piece]:
-        """The mark counts the unit's rows before any filter."""
-        (index, groups), count = self._units[unit], mark or 0
-        if self.storage.sizes[index] == 0:
+    def pieces(self, visit: Visit, mark: Any, size: int) -> Iterator[Piece]:
+        """The mark counts the rows that were read."""
+        unit, count = visit.unit, mark or 0
+        if self.storage.sizes[unit] == 0:
             return
         try:
-            with self._open(index) as file:
-                footer = self._footers.get(index) or _read_footer(file)
-                tables = self._tables(file, footer, groups or range(footer.num_row_groups), count, size)
-                for table, _ in cut(lambda _: map(Piece, tables), None, size):
+            with self._open(unit) as file:
+                footer = self._footers.get(unit) or _read_footer(file)
+                groups, starts = self._groups(visit, footer), self._starts(unit, footer)
+                ends = list(accumulate(footer.row_group(group).num_rows for group in groups))
+                tables, row_bytes = (
+                    self._tables(file, footer, groups, count, size),
+                    starts[-1] / max(footer.num_rows, 1),
+                )
+                for table, *_ in cut(lambda _: map(Piece, tables), None, size, visit.piece_bytes):
                     count += len(table)
-                    yield Piece(self.conformed(self._filtered(table)), count)
+                    reach = starts[groups[min(bisect_left(ends, count), len(groups) - 1)] + 1]
+                    yield Piece(table, count, Trace(len(table) * row_bytes, reach) if self.is_divisible(unit) else None)
         except pa.ArrowInvalid:
             if self.config.on_bad_files == "error":
                 raise
+
+    def finished(self, piece: Piece) -> Piece:
+        table: Any = piece.rows
+        if self._filter is None:
+            return Piece(self.conformed(table), *piece[1:])
+        try:
+            rows = pyarrow.dataset.dataset(table.append_column(_PLACE, pa.array(np.arange(len(table)))))
+            kept = rows.to_table(filter=self._filter, use_threads=False)
+        except pa.ArrowException as error:
+            raise DataError(f"`filters` does not fit its columns {table.column_names}: {error!s:.200}") from None
+        trace = trace_after(piece.trace, len(kept), kept[_PLACE].to_numpy())
+        return Piece(self.conformed(kept.drop_columns(_PLACE)), piece.mark, trace)
+
+    def _starts(self, unit: int, footer: Any) -> list[int]:
+        """About where each row group begins, and where the last one ends. They follow from the row counts alone."""
+        count = footer.num_row_groups
+        rows = [0, *accumulate(footer.row_group(group).num_rows for group in range(count))]
+        room = max((self.storage.sizes[unit] or 0) - count, 0)
+        return [group + room * before // max(rows[-1], 1) for group, before in enumerate(rows)]
+
+    def _groups(self, visit: Visit, footer: Any) -> Sequence[int]:
+        if not (visit.start or visit.stop):
+            return self._row_groups[visit.unit] or range(footer.num_row_groups)
+        starts = self._starts(visit.unit, footer)[:-1]
+        return range(bisect_left(starts, visit.start), bisect_left(starts, visit.stop or math.inf))
 
     def _open(self, index: int) -> Any:
         if self.storage.is_local(index) and "::" not in self.storage.paths[index]:
@@ -112,12 +185,12 @@ class ParquetFiles(Files):
                 self._footers[index] = _read_footer(file)
         return self._footers.get(index)
 
-    def _split(self, index: int, most: int) -> Sequence[Sequence[int] | None]:
-        if (footer := self._kept_footer(index)) is None:
-            return [None]
-        least = max(footer.num_rows / most, _LEAST_ROWS)
+    def _format_1_cuts(self, unit: int, most: int) -> list[int]:
+        if (footer := self._kept_footer(unit)) is None:
+            return []
+        least, starts = max(footer.num_rows / most, _LEAST_ROWS), self._starts(unit, footer)
         runs = _runs(range(footer.num_row_groups), lambda group: footer.row_group(group).num_rows, least)
-        return runs if len(runs) > 1 else [None]
+        return [starts[run[0]] for run in runs[1:]]
 
     def _tables(self, file: Any, footer: Any, groups: Sequence[int], skip: int, size: int) -> Iterator[pa.Table]:
         left: list[int] = []
@@ -138,7 +211,10 @@ class ParquetFiles(Files):
         for run in _runs(left, lambda group: footer.row_group(group).total_byte_size, _REQUEST_BYTES):
             if remote:
                 _hold(file, footer, run, columns)
-            for batch in _batches(reader, batch_rows, run, columns):
+            batches = _batches(reader, batch_rows, run, columns)
+            if _is_held_whole(footer.row_group(run[0])):
+                batches = chain.from_iterable(_ahead(_batches(reader, batch_rows, [each], columns)) for each in run)
+            for batch in batches:
                 if len(batch) > skip:
                     yield pa.Table.from_batches([batch[skip:]])
                 skip = max(skip - len(batch), 0)
@@ -152,14 +228,6 @@ class ParquetFiles(Files):
             name for name in names if name in self.features or (self._filter is not None and name in str(self._filter))
         ]
         return needed if 0 < len(needed) < len(names) else None
-
-    def _filtered(self, table: pa.Table) -> pa.Table:
-        if self._filter is None:
-            return table
-        try:
-            return pyarrow.dataset.dataset(table).to_table(filter=self._filter, use_threads=False)
-        except pa.ArrowException as error:
-            raise DataError(f"`filters` does not fit its columns {table.column_names}: {error!s:.200}") from None
 
 
 def _batches(reader: Any, batch_rows: int, run: list[int], columns: list[str] | None) -> Iterator[pa.RecordBatch]:
@@ -175,6 +243,22 @@ def _batches(reader: Any, batch_rows: int, run: list[int], columns: list[str] | 
                 yield batch[done:]
                 done = max(done - len(batch), 0)
         raise
+
+
+def _is_held_whole(group: Any) -> bool:
+    return bool(_PAGE_BYTES < group.total_byte_size <= _MOST_HELD_BYTES and group.num_rows <= 3 * _PAGE_ROWS)
+
+
+def _ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Reads all batches at once, which frees their reader. An error still comes after the batches before it."""
+    held = deque[pa.RecordBatch]()
+    try:
+        held.extend(batches)
+    except Exception:
+        yield from held
+        raise
+    while held:
+        yield held.popleft()
 
 
 def _runs(groups: Sequence[int], weight: Callable[[int], int], least: float) -> list[list[int]]:
@@ -201,10 +285,14 @@ def _read_footer(file: Any) -> Any:
     return pq.read_metadata(pa.BufferReader(b"PAR1" + file.read(length) + tail))
 
 
+def _chunks(footer: Any, groups: list[int], columns: list[str] | None) -> list[Any]:
+    chunks = [footer.row_group(group).column(column) for group in groups for column in range(footer.num_columns)]
+    return [chunk for chunk in chunks if not columns or chunk.path_in_schema.partition(".")[0] in columns] or chunks
+
+
 def _hold(file: RemoteFile, footer: Any, run: list[int], columns: list[str] | None) -> None:
     """Fetch small row groups in one request, not one for each of their columns, if little of that is wasted."""
-    chunks = [footer.row_group(group).column(column) for group in run for column in range(footer.num_columns)]
-    chunks = [chunk for chunk in chunks if not columns or chunk.path_in_schema.partition(".")[0] in columns] or chunks
+    chunks = _chunks(footer, run, columns)
     starts = [min(chunk.dictionary_page_offset or chunk.data_page_offset, chunk.data_page_offset) for chunk in chunks]
     stop = max(start + chunk.total_compressed_size for start, chunk in zip(starts, chunks, strict=True))
     wanted = sum(chunk.total_compressed_size for chunk in chunks)

@@ -9,7 +9,8 @@ import pyarrow as pa
 from samestep.checks import suggest
 from samestep.errors import ConfigError
 from samestep.sources import Piece
-from samestep_adapters.datasets.formats.files import CHUNK_BYTES, LineFiles
+from samestep_adapters.datasets.formats.files import CHUNK_BYTES
+from samestep_adapters.datasets.formats.line_files import LineFiles
 from samestep_adapters.datasets.formats.schemas import cast
 from samestep_adapters.datasets.parts.pieces import counted
 
@@ -26,12 +27,19 @@ class TextFiles(LineFiles):
             raise ConfigError(f"Unknown sample_by {way!r}. {suggest(str(way), _WAYS)}")
         return pa.schema({"text": pa.string()})
 
-    def parse(self, file: IO[bytes], mark: Any) -> Iterator[Piece]:
+    def parse(self, file: IO[bytes], mark: Any, stop: int | None) -> Iterator[Piece]:
         if self.config.sample_by == "line":
-            return (Piece(self._lines(chunk.decode()), offset) for chunk, offset in self.chunks(file, mark or 0))
+            chunks = self.chunks(file, mark or 0, stop=stop)
+            return (Piece(self._lines(chunk.decode()), offset) for chunk, offset in chunks)
         text = self.text(file)
         runs = _paragraphs(text) if self.config.sample_by == "paragraph" else [[text.read()]]
         return counted((self._table([row for row in rows if row.strip()]) for rows in runs), mark)
+
+    def has_row_lines(self, start: bytes | None = None) -> bool:
+        return bool(self.config.sample_by == "line")
+
+    def count_rows(self, lines: bytes) -> int:
+        return len(self._lines(lines.decode()))
 
     def _lines(self, text: str) -> pa.Table:
         text = text.replace("\r\n", "\n").replace("\r", "\n")

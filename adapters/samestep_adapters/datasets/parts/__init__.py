@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from samestep.sources import Piece
+from samestep.sources import Piece, Visit
 from samestep_adapters.datasets.storage import Storage
 
 
@@ -37,15 +37,15 @@ class Part(ABC):
     storage: Storage | None = None
 
     @abstractmethod
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         """The pieces after `mark`. Before a part runs user code, it seeds the generators from `seed` and its place."""
+
+    def leaves(self) -> "list[Part] | None":
+        """The readers whose units, one after another, are this part's. None if it joins or reorders their rows."""
+        return None
 
     def name(self, unit: int) -> str:
         return self.children[0].name(unit)
-
-    def locate(self, unit: int, row: int) -> tuple[str, int]:
-        """Where a row is stored: a file and the row's number in it, or else the unit and the number in that."""
-        return self.name(unit), row
 
     def files(self) -> Sequence[tuple[str, str]]:
         return self.storage.files() if self.storage else ()

@@ -11,7 +11,7 @@ from samestep.order.arrays import Ints
 from samestep.order.keys import key
 from samestep.rows import Rows
 from samestep.rows.tables import concat, take
-from samestep.sources import Piece
+from samestep.sources import Piece, Visit
 from samestep_adapters.datasets.parts import Part
 from samestep_adapters.datasets.parts.pieces import RowReader, compact, cut, never_skipped, row_reader
 
@@ -37,7 +37,7 @@ class Interleaved(Part):
         draws = f", {list(map(float, probabilities))}, {_draws_of(generator)}" if probabilities is not None else ""
         self.label = f"interleave({strategy}{draws})"
 
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         with never_skipped("interleave_datasets() or shuffle()"):
             yield from self._turns(mark, size, seed)
 
@@ -47,7 +47,7 @@ class Interleaved(Part):
         is_over = any if self._strategy == "first_exhausted" else all
 
         def start(index: int, inner: Any) -> RowReader:
-            return row_reader(self.children[index], 0, inner, _READ_ROWS, key(seed, index, trips[index]))
+            return row_reader(self.children[index], inner, _READ_ROWS, key(seed, index, trips[index]))
 
         readers, choices = [start(index, inner) for index, inner in enumerate(marks)], self._choices(turn)
         while not is_over(trips):
@@ -85,14 +85,14 @@ class Buffered(Part):
         self._table_rows = table_rows
         self.label = f"shuffle({buffer_size}, {_draws_of(generator)})"
 
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         with never_skipped("shuffle()"):
             yield from cut(lambda inner: self._fillings(inner, seed), mark, size)
 
     def _fillings(self, mark: Any, seed: int) -> Iterator[Piece]:
         first: list[Any] = [None, _save(self._generator), 0]
         (inner, state, held), done = mark or (first, 0)
-        reader = row_reader(self.children[0], 0, inner, self._table_rows or _READ_ROWS, seed)
+        reader = row_reader(self.children[0], inner, self._table_rows or _READ_ROWS, seed)
         generator = _restore(state)
         buffer: Rows = []
         filled_at = np.full(held, -1)  # For each place in the buffer; stand-ins have -1 and no row in `buffer`.
@@ -120,9 +120,9 @@ class Zipped(Part):
     def __init__(self, children: Sequence[Part], combine: Callable[[list[Rows]], Rows]) -> None:
         self.children, self.label, self._combine = children, "concatenate(axis=1)", combine
 
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         pairs = enumerate(zip(self.children, mark or [None] * len(self.children), strict=True))
-        readers = [row_reader(child, 0, inner, size, key(seed, index)) for index, (child, inner) in pairs]
+        readers = [row_reader(child, inner, size, key(seed, index)) for index, (child, inner) in pairs]
         with never_skipped("concatenate_datasets(axis=1)"):
             while any(map(len, runs := [reader.take(size) for reader in readers])):
                 yield Piece(self._combine(runs), [reader.mark for reader in readers])

@@ -1,16 +1,20 @@
 """Counts, cuts and joins the pieces that parts give."""
 
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from samestep.errors import DataError
 from samestep.rows import Rows
+from samestep.rows.sizes import value_bytes
 from samestep.rows.tables import concat
 from samestep.runtime.faults import is_damage
 from samestep.runtime.progress import catching_up
-from samestep.sources import Piece
+from samestep.sources import Piece, Trace, Visit
 from samestep_adapters.datasets.parts import Part
+from samestep_adapters.datasets.parts.traces import joined_trace, part_of_trace
 
 
 def compact(runs: Sequence[Rows]) -> Rows:
@@ -52,6 +56,8 @@ class RowReader:
         self._used: int = mark[1] if mark else 0
         self._pieces = read(self._before)
         self._piece: Piece | None = None
+        self.traces: list[Trace | None] | None = None
+        """If this is a list, it gets the trace of all that is taken."""
 
     @property
     def mark(self) -> list[Any]:
@@ -69,32 +75,41 @@ class RowReader:
         """The next `count` rows. With `whole_pieces` the last piece is not cut."""
         return concat(list(self.runs(count, whole_pieces=whole_pieces)))
 
-    def runs(self, count: int, *, whole_pieces: bool = False) -> Iterator[Rows]:
-        """What `take` gives, piece by piece."""
-        while count > 0 and self.has_rows():
+    def runs(self, count: int, most_bytes: float = math.inf, *, whole_pieces: bool = False) -> Iterator[Rows]:
+        """What `take` gives, piece by piece. It ends early at the row that brings it to `most_bytes`."""
+        while count > 0 and most_bytes > 0 and self.has_rows():
             assert self._piece is not None
             rows = self._piece.rows[self._used : None if whole_pieces else self._used + count]
+            if most_bytes < math.inf:
+                if (size := value_bytes(rows)) >= most_bytes:
+                    rows = rows[: bisect_left(range(len(rows)), most_bytes, key=lambda n: value_bytes(rows[:n]))]
+                most_bytes -= size
             self._advance(self._piece, len(rows))
             yield rows
             count -= len(rows)
 
     def _advance(self, piece: Piece, count: int) -> None:
+        if self.traces is not None and (count or not len(piece.rows)):
+            self.traces.append(part_of_trace(piece, self._used, count))
         self._used += count
         if self._used >= len(piece.rows):
             self._before, self._used, self._piece = piece.mark, self._used - len(piece.rows), None
 
 
-def row_reader(part: Part, unit: int, mark: Any, size: int, seed: int) -> RowReader:
-    return RowReader(lambda inner: part.read(unit, inner, size, seed), mark)
+def row_reader(part: Part, mark: Any, size: int, seed: int) -> RowReader:
+    """For a part that has one unit."""
+    return RowReader(lambda inner: part.read(Visit(0), inner, size, seed), mark)
 
 
-def cut(read: Callable[[Any], Iterator[Piece]], mark: Any, size: int) -> Iterator[Piece]:
-    """A reader's rows in pieces of exactly `size`, but for the last."""
+def cut(read: Callable[[Any], Iterator[Piece]], mark: Any, size: int, most_bytes: int | None = None) -> Iterator[Piece]:
+    """A reader's rows in pieces of exactly `size`, but for the last and for those that reach `most_bytes`."""
     reader = RowReader(read, mark)
-    for runs in gathered(lambda: reader.runs(size)):
+    reader.traces = []
+    for runs in gathered(lambda: reader.runs(size, most_bytes or math.inf)):
         if not len(rows := concat(runs)):
             return
-        yield Piece(rows, reader.mark)
+        traces, reader.traces = reader.traces, []
+        yield Piece(rows, reader.mark, joined_trace(traces))
 
 
 def gathered(next_items: Callable[[], Iterable[Any]]) -> Iterator[list[Any]]:

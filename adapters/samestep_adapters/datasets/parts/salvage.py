@@ -42,9 +42,9 @@ def salvaged(read: Callable[[Any], Iterator[Piece]], mark: Any) -> Iterator[Piec
     """
     before, skip = (mark["before"], mark["rows"]) if isinstance(mark, dict) else (mark, 0)
     try:
-        for rows, before in read(before):  # noqa: B020
-            if len(rows) >= skip:
-                yield Piece(rows[skip:] if skip else rows, before)
+        for rows, before, trace in read(before):  # noqa: B020
+            if len(rows) > skip or not skip:
+                yield Piece(rows[skip:], before) if skip else Piece(rows, before, trace)
             skip = max(skip - len(rows), 0)
         return
     except CutShort as cut_short:

@@ -7,13 +7,17 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from samestep.order.keys import key
 from samestep.rows import Rows
+from samestep.rows.sizes import value_bytes
 from samestep.runtime.seeding import seed_generators
-from samestep.sources import Piece
+from samestep.sources import Piece, Visit
 from samestep_adapters.datasets.parts import Part
 from samestep_adapters.datasets.parts.pieces import counted, cut, gathered, never_skipped
 from samestep_adapters.datasets.parts.salvage import changed_until_damage, salvaged
+from samestep_adapters.datasets.parts.traces import numbered, trace_after
 from samestep_adapters.datasets.storage import Storage
 
 
@@ -25,17 +29,17 @@ class Concatenated(Part):
         self._starts = [0, *itertools.accumulate(child.units for child in children)]
         self.units = self._starts[-1]
 
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
-        child, inner = self._child_of(unit)
-        return child.read(inner, mark, size, seed)
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        child, inner = self._child_of(visit.unit)
+        return child.read(visit._replace(unit=inner), mark, size, seed)
+
+    def leaves(self) -> list[Part] | None:
+        found = [child.leaves() for child in self.children]
+        return None if None in found else [leaf for each in found for leaf in each or ()]
 
     def name(self, unit: int) -> str:
         child, inner = self._child_of(unit)
         return child.name(inner)
-
-    def locate(self, unit: int, row: int) -> tuple[str, int]:
-        child, inner = self._child_of(unit)
-        return child.locate(inner, row)
 
     def _child_of(self, unit: int) -> tuple[Part, int]:
         index = bisect.bisect_right(self._starts, unit) - 1
@@ -48,8 +52,12 @@ class Repeated(Part):
     def __init__(self, child: Part, times: int) -> None:
         self.children, self.label, self.units = [child], f"repeat({times})", child.units * max(times, 0)
 
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
-        return self.children[0].read(unit % self.children[0].units, mark, size, seed)
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        return self.children[0].read(visit._replace(unit=visit.unit % self.children[0].units), mark, size, seed)
+
+    def leaves(self) -> list[Part] | None:
+        leaves = self.children[0].leaves()
+        return leaves and leaves * (self.units // max(self.children[0].units, 1))
 
     def name(self, unit: int) -> str:
         return self.children[0].name(unit % self.children[0].units)
@@ -61,14 +69,16 @@ class Joined(Part):
     def __init__(self, child: Part, *, endless: bool = False) -> None:
         self.children, self.label, self._endless = [child], "repeat(None)" if endless else "", endless
 
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         child = self.children[0]
         place, inner = mark or (0, None)
         last_with_rows = place
         while child.units and place <= (last_with_rows + child.units if self._endless else child.units - 1):
             is_last = place == child.units - 1 and not self._endless
             with nullcontext() if is_last else never_skipped("a step that needs the rows in order, such as take(),"):
-                for rows, after in child.read(place % child.units, inner, size, key(seed, place)):
+                for rows, after, _ in child.read(
+                    visit._replace(unit=place % child.units), inner, size, key(seed, place)
+                ):
                     last_with_rows = place if len(rows) else last_with_rows
                     yield Piece(rows, [place, after])
             place, inner = place + 1, None
@@ -87,9 +97,9 @@ class Sliced(Part):
         self.children, self._start, self._stop = [child], start, stop
         self.label = f"skip({start})" if stop is None else f"take({stop})"
 
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         count, inner = mark or (0, None)
-        pieces = self.children[0].read(0, inner, min(size, self._stop or size), seed)
+        pieces = self.children[0].read(visit, inner, min(size, self._stop or size), seed)
         while (self._stop is None or count < self._stop) and (piece := next(pieces, None)):
             rows = piece.rows[max(self._start - count, 0) : None if self._stop is None else self._stop - count]
             count += len(piece.rows)
@@ -102,8 +112,11 @@ class Emptied(Part):
     def __init__(self, child: Part) -> None:
         self.children, self.units = [child], child.units
 
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         return iter(())
+
+    def leaves(self) -> list[Part] | None:
+        return self.children[0].leaves()
 
 
 class Changed(Part):
@@ -112,23 +125,26 @@ class Changed(Part):
     def __init__(self, child: Part, change: Callable[[Rows], Rows]) -> None:
         self.children, self.units, self._change = [child], child.units, change
 
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         def changed(inner: Any) -> Iterator[Piece]:
-            for rows, after in self.children[0].read(unit, inner, size, seed):
-                yield Piece(changed_until_damage(self._change, rows) if len(rows) else [], after)
+            for rows, after, trace in self.children[0].read(visit, inner, size, seed):
+                yield Piece(changed_until_damage(self._change, rows) if len(rows) else [], after, trace)
 
         return salvaged(changed, mark)
 
-    def locate(self, unit: int, row: int) -> tuple[str, int]:
-        return self.children[0].locate(unit, row)
+    def leaves(self) -> list[Part] | None:
+        return self.children[0].leaves()
 
 
 @dataclass
 class Mapped(Part):
-    """A `map` or `filter`. `run` gets whole batches of a unit's rows, and the index of the first of them."""
+    """A `map` or `filter`. `run` gets whole batches of a unit's rows, and the index of the first of them.
+
+    A filter adds its verdicts to the list that `run` gets.
+    """
 
     child: Part
-    run: Callable[[Rows, int], Rows]
+    run: Callable[[Rows, int, list[Any]], Rows]
     batch_size: int | None
     label: str
 
@@ -136,25 +152,27 @@ class Mapped(Part):
         self.children, self.units = [self.child], self.child.units
         self.runs_user_code, self.may_split_by_rank = True, self.label.startswith("filter")
 
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
-        return salvaged(lambda inner: self._mapped(unit, inner, size, seed), mark)
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        return salvaged(lambda inner: self._mapped(visit, inner, size, seed), mark)
 
-    def _mapped(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+    def leaves(self) -> list[Part] | None:
+        return self.child.leaves()
+
+    def _mapped(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         count, inner = mark or (0, None)
-        for rows, after in self._batches(unit, inner, size, key(seed, "input")):
+        for rows, after, trace in self._batches(visit, inner, size, key(seed, "input")):
             seed_generators(key(seed, count))
-            result = self.run(rows, count) if len(rows) else []
+            verdicts: list[Any] = []
+            result = self.run(rows, count, verdicts) if len(rows) else []
             count += len(rows)
-            yield Piece(result, [count, after])
+            kept = np.flatnonzero(verdicts) if len(verdicts) == len(rows) or not len(result) else None
+            yield Piece(result, [count, after], trace_after(trace, len(result), kept))
 
-    def locate(self, unit: int, row: int) -> tuple[str, int]:
-        return self.child.locate(unit, row) if self.label == "map" else super().locate(unit, row)
-
-    def _batches(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+    def _batches(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         if self.batch_size == 1:
-            return self.child.read(unit, mark, size, seed)
+            return self.child.read(visit, mark, size, seed)
         rows = max(size // self.batch_size, 1) * self.batch_size if self.batch_size else 1 << 62
-        return cut(lambda inner: self.child.read(unit, inner, rows if self.batch_size else size, seed), mark, rows)
+        return cut(lambda inner: self.child.read(visit, inner, rows if self.batch_size else size, seed), mark, rows)
 
 
 @dataclass
@@ -171,20 +189,28 @@ class Replayed(Part):
     children: Sequence[Part] = ()
     storage: Storage | None = None
 
-    def read(self, unit: int, mark: Any, size: int, seed: int) -> Iterator[Piece]:
-        return cut(lambda inner: counted(self._runs(unit, size, seed), inner), mark, size)
+    def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        def stored(inner: Any) -> Iterator[Piece]:
+            return cut(lambda count: counted(self._runs(visit, size, seed), count), inner, size, visit.piece_bytes)
+
+        return stored(mark) if self.children else numbered(stored, visit, mark)
+
+    def leaves(self) -> list[Part] | None:
+        return None if self.children else [self]
 
     def name(self, unit: int) -> str:
         return self.shard_name(unit)
 
-    def _runs(self, unit: int, size: int, seed: int) -> Iterator[Rows]:
-        items = self.start(unit, size, key(seed, "input"))
-        numbers = itertools.count()
+    def _runs(self, visit: Visit, size: int, seed: int) -> Iterator[Rows]:
+        items = self.start(visit.unit, size, key(seed, "input"))
+        numbers, wanted = itertools.count(), 1 if visit.piece_bytes or self.gives_tables else size
 
         def next_run() -> Iterable[Any]:
             if self.runs_user_code:
                 seed_generators(key(seed, next(numbers)))
-            return itertools.islice(items, 1 if self.gives_tables else size)
+            return itertools.islice(items, wanted)
 
         for run in gathered(next_run):
+            if visit.piece_bytes and not self.gives_tables:  # The last row tells how many fit.
+                wanted = min(visit.piece_bytes // (value_bytes(run[-1:]) + 1) + 1, size)
             yield run[0] if self.gives_tables else run

@@ -10,6 +10,7 @@ import numpy as np
 from samestep.errors import ConfigError
 from samestep.order.keys import key
 from samestep.rows import Rows
+from samestep.sources import Visit
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.leaves import Leaves
 from samestep_adapters.datasets.internals import Node, children, kind, walk
@@ -185,7 +186,9 @@ class PartBuilder:
 
         def start(unit: int, size: int, seed: int) -> Iterator[Any]:
             size = getattr(node, "batch_size", None) or size
-            inputs = [(rows for rows, _ in part.read(0, None, size, key(seed, i))) for i, part in enumerate(parts)]
+            inputs = [
+                (each.rows for each in part.read(Visit(0), None, size, key(seed, i))) for i, part in enumerate(parts)
+            ]
             return internals.items(internals.fed(node, inputs), needs.tables)
 
         name = parts[0].name if parts else lambda unit: type(node).__name__

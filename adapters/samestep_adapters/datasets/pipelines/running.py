@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import pyarrow as pa
+
 from samestep.rows import Rows
 from samestep.runtime.faults import is_damage
 from samestep_adapters.datasets import internals
@@ -14,8 +16,13 @@ from samestep_adapters.datasets.parts.pieces import compact
 from samestep_adapters.datasets.parts.salvage import CutShort, count_good
 
 
-def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0) -> Rows:
-    """`rows` after a chain of nodes, given from the top down. Only the top one may run user code."""
+def run(
+    chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0, verdicts: list[Any] | None = None
+) -> Rows:
+    """`rows` after a chain of nodes, given from the top down. Only the top one may run user code.
+
+    If that is a filter, `verdicts` gets its verdict on each row.
+    """
     node = _over(chain, rows)
     known = {name for each in chain[1:2] for name in getattr(each, "names", ())} - {internals.FILTER_MASK}
     if kind(node) == "map" and node.remove_columns and known and known <= set(node.remove_columns):
@@ -24,6 +31,8 @@ def run(chain: Sequence[Node], as_tables: bool, rows: Rows, first_index: int = 0
         node.remove_columns = list({*node.remove_columns, *names})
     if getattr(node, "with_indices", False):
         node.function = _with_offset(node.function, first_index)
+    if kind(node) == "filter" and verdicts is not None and not inspect.iscoroutinefunction(node.function):
+        node.function = functools.partial(_recording, node.function, node.batched, verdicts)
     found: list[Any] = []
     try:
         with internals.own_event_loops(node):
@@ -54,6 +63,18 @@ def _unseen(chain: Sequence[Node], rows: Rows) -> tuple[int, int]:
         given.extend(internals.items(_over(passive, rows), False))
     batch_size = (top.batch_size if (top.batch_size or 0) > 0 else len(rows)) if top.batched else 1
     return len(given) // batch_size * batch_size, good
+
+
+def _recording(function: Callable[..., Any], batched: bool, verdicts: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = function(*args, **kwargs)
+    mask = result[internals.FILTER_MASK]
+    if isinstance(result, pa.Table):
+        verdicts += map(bool, mask.to_pylist())
+    elif not batched:
+        verdicts.append(bool(mask))
+    elif isinstance(mask, list | tuple) or hasattr(mask, "tolist"):
+        verdicts += map(bool, mask.tolist() if hasattr(mask, "tolist") else mask)
+    return result
 
 
 def _with_offset(function: Callable[..., Any], offset: int) -> Callable[..., Any]:

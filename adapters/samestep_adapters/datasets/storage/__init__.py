@@ -14,6 +14,7 @@ from datasets.utils.file_utils import FilesIterable, xopen
 
 from samestep.errors import Damaged, DataError
 from samestep.runtime.faults import Cause, cause_of, is_refused_by_arrow, public
+from samestep.sources import StoredFile
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.storage.compressed import DECOMPRESSORS, Decompressed
 from samestep_adapters.datasets.storage.remote_file import RemoteFile, current_version
@@ -24,7 +25,7 @@ T = TypeVar("T")
 _LIST_FOLDER_FROM = 16
 _SAMPLED_BLOCKS, _FILES_SAMPLED_AT_START = 16, 32
 _PARALLEL_REQUESTS = 32
-_REMOTE_BUFFER_BYTES = 2 << 20
+REMOTE_BUFFER_BYTES = 2 << 20
 _DECOMPRESSED_BUFFER_BYTES = 64 << 10
 _ERROR_TYPES = {Cause.DAMAGE: Damaged, Cause.NO_FILE: DataError, Cause.UNKNOWN: DataError}
 
@@ -51,6 +52,21 @@ class Storage:
 
     def is_archive(self, index: int) -> bool:
         return "::" in self.paths[index] and self._compression(index) is None
+
+    def is_plain(self, index: int) -> bool:
+        """Whether reading can begin at any byte."""
+        return "::" not in self.paths[index] and bool(self.sizes[index])
+
+    def stored_files(self) -> list[StoredFile]:
+        paths = (self.name(i) if "::" in path or "://" in path else path for i, path in enumerate(self.paths))
+        return [StoredFile(path, str(size), size) for path, size in zip(paths, self.sizes, strict=True)]
+
+    def probe(self, index: int) -> int:
+        """For a local file, a digest of blocks from all over it. Reading the file finds that anyway."""
+        if not self.is_local(index):
+            return 0
+        digest = self._local_digests.get(index) or self._local_digest(index, _SAMPLED_BLOCKS)
+        return 0 if digest is None else digest % 0xFFFFFF + 1
 
     def name(self, index: int) -> str:
         return public(self.paths[index] if self.is_archive(index) else self._stored(index))
@@ -117,6 +133,13 @@ class Storage:
         with file:
             yield file if hasattr(file, "peek") or buffer_bytes == 0 else io.BufferedReader(file)
 
+    def open_until(self, index: int, stop: int | None) -> Any:
+        """A plain file, of which little is needed past a byte."""
+        file = self._open_stored(index, None)
+        if stop and isinstance(getattr(file, "raw", None), RemoteFile):
+            file.raw.wanted_until = stop
+        return file
+
     @contextmanager
     def naming_errors(self, name: str) -> Iterator[None]:
         """Name the file in any error. A fault of the file is a DataError, and one of the storage or host an OSError."""
@@ -164,7 +187,7 @@ class Storage:
         self._versions[index].require(now)
 
     def _local_digest(self, index: int, blocks: int) -> int | None:
-        with suppress(OSError), self._open_stored(index, None) as file:  # Reading the file will report the error.
+        with suppress(OSError), io.FileIO(self._stored(index)) as file:  # Reading the file will report the error.
             return sampled_digest(file, size, blocks) if (size := os.fstat(file.fileno()).st_size) else None
         return None
 
@@ -187,7 +210,7 @@ class Storage:
         if self.sizes[index] is None:
             return system.open(path, "rb")
         file = RemoteFile(system, path, self._versions[index])
-        return file if buffer_bytes == 0 else io.BufferedReader(file, buffer_bytes or _REMOTE_BUFFER_BYTES)
+        return file if buffer_bytes == 0 else io.BufferedReader(file, buffer_bytes or REMOTE_BUFFER_BYTES)
 
     def _remote_versions(self, folder: str, urls: list[str]) -> list[Version]:
         system, path = self._file_system(urls[0])

@@ -10,6 +10,8 @@ from fsspec.asyn import sync
 from samestep.runtime.progress import tick
 from samestep_adapters.datasets.storage.versions import Version
 
+_LEAST_TAIL_BYTES = 1024
+
 
 class RemoteFile(io.RawIOBase):
     """Each read is one range request. fsspec's own files read megabytes ahead, and ask for the size."""
@@ -18,6 +20,8 @@ class RemoteFile(io.RawIOBase):
         assert version.size is not None
         self._system, self._path, self._version, self.size = system, path, version, version.size
         self._position, self._held_from, self._held = 0, 0, b""
+        self.wanted_until = self.size
+        """A buffer is filled only a little past this byte, and then in ever larger steps."""
 
     def readable(self) -> bool:
         return True
@@ -43,7 +47,7 @@ class RemoteFile(io.RawIOBase):
         return self.read()
 
     def readinto(self, buffer: Any) -> int:
-        data = self.read(len(buffer))
+        data = self.read(min(len(buffer), abs(self.wanted_until - self._position) + _LEAST_TAIL_BYTES))
         buffer[: len(data)] = data
         return len(data)
 

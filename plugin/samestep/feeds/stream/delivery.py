@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep.errors import DataError
-from samestep.feeds.stream.rounds import Content, Rounds
+from samestep.feeds.stream.contents import Content
+from samestep.feeds.stream.rounds import Rounds
 from samestep.order.arrays import Ints, ranges
 from samestep.order.steps import Work
 from samestep.rows import Rows

@@ -3,7 +3,7 @@
 import pickle
 import traceback
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -22,19 +22,25 @@ _Shelf = RowShelf | PackedShelf
 class Finisher:
     """Finishes a stream's batches: in workers if there are any and the work is worth it, and otherwise here."""
 
-    def __init__(self, streams: Sequence[Source]) -> None:
-        self._streams = streams
+    def __init__(self) -> None:
+        self._sources, self._count = set[int](), 0
         self._workers: _Workers | None = None
         self.steps_needed = 1
         """How many steps must be on the shelf when one begins."""
 
-    def start(self, workers: int, settings: Settings) -> None:
+    def start(self, workers: int, streams: Mapping[int, Source], settings: Settings) -> None:
         """Call it before any reading: forked workers would keep the rows in memory, and the locks of threads."""
         self.stop()
-        is_slow = settings.has_own_collate_fn or (not settings.pack and any(each.decodes for each in self._streams))
+        is_slow = settings.has_own_collate_fn or (not settings.pack and any(each.decodes for each in streams.values()))
+        self._sources, self._count = set(streams), workers
         # The workers need the next step's rows. Reading does not depend on them, so that states and errors do not.
         self.steps_needed = 2 if is_slow else 1
-        self._workers = _Workers(workers, self._streams, settings) if is_slow and workers else None
+        self._workers = _Workers(workers, streams, settings) if is_slow and workers else None
+
+    def add_sources(self, streams: Mapping[int, Source], settings: Settings) -> None:
+        """Workers know only the sources that were open when they started."""
+        if streams.keys() - self._sources:
+            self.start(self._count, streams, settings)
 
     def finish_all(
         self, shelf: _Shelf, batches: list[slice], indices: Ints, settings: Settings
@@ -58,7 +64,7 @@ class _Workers:
     torch's workers get a new task for each result, and end when there is none. So between two shelves they get None.
     """
 
-    def __init__(self, count: int, streams: Sequence[Source], settings: Settings) -> None:
+    def __init__(self, count: int, streams: Mapping[int, Source], settings: Settings) -> None:
         self._unsent: Iterator[tuple[Ints, Any]] = iter(())
         self._sent: deque[Ints | None] = deque()
         """For each result to come, the indices of its samples in the order. None if nobody wants it."""
@@ -133,10 +139,10 @@ def _task(shelf: _Shelf, slots: slice, indices: Ints) -> bytes:
     return dumps((int(indices[slots.start]), slots.stop - slots.start, shelf.parcels(slots.start, slots.stop)))
 
 
-def _answer(streams: Sequence[Source], settings: Settings, task: bytes | _Failure | None) -> Any:
+def _answer(streams: Mapping[int, Source], settings: Settings, task: bytes | _Failure | None) -> Any:
     return _attempt(_finished, streams, settings, task) if isinstance(task, bytes) else task
 
 
-def _finished(streams: Sequence[Source], settings: Settings, task: bytes) -> Any:
+def _finished(streams: Mapping[int, Source], settings: Settings, task: bytes) -> Any:
     index, count, parcels = pickle.loads(task)
     return finish_slots(RowShelf(parcels, streams), 0, count, index, settings)

@@ -1,87 +1,31 @@
-"""Reads blocks of rows from a lane. Lane l of n goes through the units l, l + n, ... of the pass's shuffled queue."""
+"""Reads blocks of rows from lanes. A lane goes through the extents of its course."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from samestep.errors import DataError, SamestepError, StateError
-from samestep.feeds.stream.bad_units import last_rows
+from samestep.feeds.stream.bad_units import recorded_end
 from samestep.feeds.stream.documents import documents
+from samestep.feeds.stream.extents import Failure, OpenExtent
+from samestep.feeds.stream.pacing import Meter
+from samestep.feeds.stream.pass_plans import Line, extent_sizes
+from samestep.feeds.stream.reading import Reading
+from samestep.feeds.stream.requests import Block, Report, Request, Run
+from samestep.feeds.stream.trained import untouched_from
 from samestep.order.arrays import Ints
-from samestep.order.keys import key, permute
-from samestep.order.packing import Pack
+from samestep.order.strata import Amount
 from samestep.rows import Rows
-from samestep.rows.columns import Kinds, agreed, kinds_of
+from samestep.rows.columns import agreed, kinds_of
 from samestep.rows.digest import digest
+from samestep.rows.sizes import value_bytes
 from samestep.rows.tables import concat
-from samestep.runtime.faults import is_damage, read_error, retrying
-from samestep.runtime.progress import catching_up, tick
-from samestep.runtime.seeding import borrowing_call, seed_generators
-from samestep.sources import Piece, Stream
-from samestep.state.loader import BadUnit, Cursor, RowSet
-
-_MAX_PIECE_ROWS = 1024
-
-
-@dataclass(frozen=True)
-class Reading:
-    """How one source is read."""
-
-    stream: Stream
-    name: str
-    seed: int
-    shuffle: bool
-    lanes: int
-    round_rows: int
-    read_retries: int
-    skip_bad_units: bool = False
-    pack: Pack | None = None
-
-    def units_of(self, lane: int, pass_index: int) -> list[int]:
-        units = np.arange(lane, self.stream.units, self.lanes)
-        if self.shuffle:
-            units = permute(units, self.stream.units, key(self.seed, self.name, "units", pass_index))
-        return list(units.tolist())
-
-    def of(self, row_set: RowSet) -> "Reading":
-        stream = None if row_set == "all" else self.stream.format_1_rows(dropped=row_set == "dropped")
-        return self if stream is None else replace(self, stream=stream)
-
-
-class Request(NamedTuple):
-    """A block to read. It says all that is needed, so any process can answer it at any time."""
-
-    source: int
-    lane: int
-    pass_index: int
-    cursor: Cursor
-    rows: int
-    bad_units: tuple[BadUnit, ...]
-    row_set: RowSet = "all"
-
-
-class Report(NamedTuple):
-    """What all ranks learn about a block."""
-
-    runs: list[tuple[int, int, int]]
-    """Where the rows come from: a unit, a first row and a count."""
-    lengths: Ints | None
-    columns: Kinds | None
-    is_table: bool
-    digest: str
-    cursor: Cursor | None
-    bad_units: list[BadUnit]
-    tally: Counter[str]
-    """How many rows packing truncated or left out, under the names that `stats()` gives them."""
-
-
-class Block(NamedTuple):
-    rows: Rows
-    report: Report
+from samestep.runtime.faults import is_damage, read_error
+from samestep.runtime.seeding import borrowing_call
+from samestep.sources import Piece
+from samestep.state.rounds import BadUnit, Cursor, Pace, Remnant
 
 
 class Lanes:
@@ -96,14 +40,17 @@ class Lanes:
         reading, name = self._readings[request.source], (request.source, request.lane)
         # A lane is put back only after a whole read. An interrupted reader would look like one that has finished.
         lane = self._open.pop(name, None)
-        if lane is None or (lane.pass_index, lane.cursor) != (request.pass_index, request.cursor):
-            lane = _Lane(reading.of(request.row_set), request)
+        if lane is None or (lane.trip, lane.cursor) != (request.trip, request.cursor):
+            for other in [n for n, each in self._open.items() if n[0] == request.source and each.trip != request.trip]:
+                self._open.pop(other).close()
+            if lane:
+                lane.close()
+            lane = _Lane(reading.viewed(request.trip.view), request)
         try:
-            read = partial(lane.read, request.rows, request.bad_units)
-            block = read() if reading.stream.pure else borrowing_call(read)
+            block = lane.read(request) if reading.stream.pure else borrowing_call(partial(lane.read, request))
         except BaseException as error:
             lane.close()
-            if isinstance(error, _Failure):
+            if isinstance(error, Failure):
                 return error.error
             raise
         self._open[name] = lane
@@ -114,153 +61,159 @@ class Lanes:
             self._open.popitem()[1].close()
 
 
-class _Failure(Exception):
-    def __init__(self, error: SamestepError) -> None:
-        self.error = error
-
-
 class _Lane:
     def __init__(self, reading: Reading, request: Request) -> None:
-        self._reading = reading
-        self.pass_index, self.cursor = request.pass_index, request.cursor
-        self._units = reading.units_of(request.lane, request.pass_index)
-        self._pieces: Iterator[Piece] | None = None
-        self._piece = Piece([])
-        self._next_piece = self._piece_end = 0  # The number of the next piece, and the row at which it begins.
-        self._row_by_row = False
+        self._reading, self.trip, self._course = reading, request.trip, request.course
+        self._number = request.lane
+        self._sizes = extent_sizes(Line(self._course.units, self._course.parts), reading.sizes)
+        self._total = int(self._sizes.sum())
+        self._extent = self._open(request.cursor)
+        self._sized: tuple[Piece | None, int] = None, 0
 
-    def read(self, count: int, known_bad: tuple[BadUnit, ...]) -> Block:
-        parts, runs, bad_units = [], [], []
-        while count and self.cursor.units_done < len(self._units):
-            unit, row = self._units[self.cursor.units_done], self.cursor.row
-            wanted = min([count, *(end - row for end in last_rows(known_bad, unit, self.pass_index))])
+    @property
+    def cursor(self) -> Cursor | None:
+        return self._extent.cursor if self._extent else None
+
+    def read(self, request: Request) -> Block:
+        meter = Meter(request.most, request.pace or Pace(), self._total, request.share, request.expansion)
+        draft, bad_units = _Draft(), []
+        while (extent := self._extent) and not meter.is_full:
+            visit, cursor = extent.task.visit, extent.cursor
+            end = recorded_end(request.bad_units, visit, self.trip.pass_index)
             try:
-                rows = self._next_rows(unit, wanted) if wanted > 0 else None
-            except _Failure:
+                piece = (
+                    None
+                    if end and cursor.row >= end.row and cursor.pieces_done >= (end.pieces or 0)
+                    else extent.piece()
+                )
+            except Failure:
                 raise
             except Exception as error:
-                if not (self._reading.skip_bad_units and is_damage(error)):
-                    raise _Failure(self._explain(unit, error)) from None
-                bad_units.append(BadUnit(self.pass_index, unit, row))
-                rows = None
-            if rows is None:
+                if not (self._reading.settings.skip_bad_units and is_damage(error)):
+                    raise Failure(self._explain(extent, error)) from None
+                # Strata cut the files elsewhere in each pass.
+                until = self.trip.pass_index + 1 if request.pace else None
+                end = BadUnit(self.trip.pass_index, visit.unit, cursor.row, until, visit.start, cursor.pieces_done)
+                bad_units.append(end)
+                piece = None
+            if piece is None or (end and cursor.row >= end.row and extent.taken < len(piece.rows)):
+                place = cursor.extents_done
+                meter.end_extent(int(self._sizes[place]), is_whole=place not in self._course.parts and not end)
                 self.close()
-                self.cursor, self._row_by_row = Cursor(self.cursor.units_done + 1), False
-                continue
-            parts.append(rows)
-            runs.append((unit, row, len(rows)))
-            count -= len(rows)
-        return self._block(parts, runs, None if count else self.cursor, bad_units)
+                self._extent = self._open(Cursor(place + 1))
+            elif not self._take(extent, piece, meter, draft, end.row - cursor.row if end else math.inf):
+                break
+        return self._block(draft, request.pace and meter.pace(), meter.finished, bad_units)
 
     def close(self) -> None:
-        pieces, self._pieces, self._piece = self._pieces, None, Piece([])
-        if close := getattr(pieces, "close", None):
-            close()
+        self._sized = None, 0
+        if self._extent:
+            self._extent.close()
 
-    def _block(
-        self, parts: list[Rows], runs: list[tuple[int, int, int]], cursor: Cursor | None, bad_units: list[BadUnit]
-    ) -> Block:
-        lengths, tally = None, Counter[str]()
+    def _open(self, cursor: Cursor) -> OpenExtent | None:
+        if (place := cursor.extents_done) == len(self._course):
+            return None
+        if (remnant := self._course[place].remnant) and cursor == Cursor(place):
+            cursor = remnant.cursor._replace(extents_done=place)
+        return OpenExtent(self._reading, self.trip.task(self._reading, self._course, place), cursor)
+
+    def _take(self, extent: OpenExtent, piece: Piece, meter: Meter, draft: "_Draft", most: float) -> bool:
+        """Take from a piece what the meter allows. Gives whether the block goes on."""
+        (rows, _, trace), taken, (place, first, *_) = piece, extent.taken, extent.cursor
+        if self._sized[0] is not piece:
+            self._sized = piece, value_bytes(rows) if self.trip.order > 1 else 0
+        size, is_stored = self._sized[1], trace is not None and trace.reach is not None
+        # The piece of a batched filter stands for several.
+        amount = Amount(len(rows), size, max(trace.stored_rows / self.trip.piece_rows, 1) if trace else 1)
+        part = meter.admit(amount, taken, trace.length if trace else size + 1, is_stored=is_stored, most=most)
+        if count := len(rows) - taken if part is None else part:
+            numbers = None if trace is None or trace.numbers is None else trace.numbers[taken : taken + count]
+            draft.add(extent.take(count), Run(self._number, place, first, count), numbers)
+            if (remnant := self._course[place].remnant) and not _fits(remnant, piece, draft.parts[-1], first):
+                raise Failure(
+                    StateError(
+                        f"{extent.task.stream.unit_name(extent.task.visit.unit)} gives other rows than before the "
+                        "revision, and its maps do not tell which stored rows they come from. So rows would be "
+                        "repeated or lost. Put its filters and maps back as they were, or give the source another name "
+                        "to start it afresh."
+                    )
+                )
+        if part is None:
+            extent.finish_piece()
+            self._sized = None, 0
+        return part is None or part == most
+
+    def _block(self, draft: "_Draft", pace: Pace | None, expansion: tuple[float, float], bad: list[BadUnit]) -> Block:
+        lengths, tally, parts = None, Counter[str](), draft.parts
         try:
             tables = [kinds_of(part) or {} for part in parts if len(parts) > 1 and not isinstance(part, list)]
             for found in tables[1:]:
                 tables[0] = agreed(tables[0], "its start", found, "a later part")
-            rows = concat(parts)
-            if self._reading.pack and runs:
-                rows, lengths, tally = documents(rows, self._reading.pack)
+            rows, checks = concat(parts), draft.checks()
+            if (pack := self._reading.pack) and parts:
+                rows, lengths, tally = documents(rows, pack, as_format_1=self.trip.order == 1)
             columns = kinds_of(rows) if lengths is None or lengths.any() else None
-            is_table = not isinstance(rows, list)
-            return Block(rows, Report(runs, lengths, columns, is_table, digest(rows), cursor, bad_units, tally))
+            numbers = np.concatenate(draft.numbers)
+            content = self._runs(draft), numbers, checks, lengths, columns, not isinstance(rows, list), digest(rows)
+            return Block(rows, Report(*content, self.cursor, pace, expansion, bad, tally))
         except Exception as error:
-            place = f"{self._reading.stream.unit_name(runs[0][0])}, from row {runs[0][1]} on"
+            run = draft.runs[0]
+            task = self.trip.task(self._reading, self._course, run.place)
+            name, row = self._reading.locate(*task[:3], run.first, int(draft.numbers[1][0]))
+            place = f"{name or 'the data set'}, from row {row} on"
             if isinstance(error, DataError):
-                raise _Failure(DataError(f"In {place}: {error}")) from None
-            raise _Failure(read_error(place, error, "Rows must be plain values, arrays or tensors.")) from None
+                raise Failure(DataError(f"In {place}: {error}")) from None
+            raise Failure(read_error(place, error, "Rows must be plain values, arrays or tensors.")) from None
 
-    def _next_rows(self, unit: int, count: int) -> Rows | None:
-        """Up to `count` rows from the cursor on, or None at the end of the unit."""
-        if not self._reach_cursor(unit):
-            if self._piece_end < self.cursor.row:
-                raise _Failure(changed_error(self._reading, [unit], f"{self.cursor.row} rows", self._piece_end))
-            return None
-        start = len(self._piece.rows) - (self._piece_end - self.cursor.row)
-        rows = self._piece.rows[start : start + count]
-        self.cursor = self.cursor._replace(row=self.cursor.row + len(rows))
-        self._keep_mark()
-        return rows
+    def _runs(self, draft: "_Draft") -> list[Run]:
+        runs = [*draft.runs]
+        if cursor := self.cursor:
+            empty = Run(self._number, cursor.extents_done, cursor.row, 0)
+            last = runs.pop() if runs and runs[-1].place == empty.place else empty
+            runs.append(last._replace(is_open=1, reach=cursor.reach or 0))
+        return [run._replace(probe=self._reading.layout.probe(int(self._course.units[run.place]))) for run in runs]
 
-    def _reach_cursor(self, unit: int) -> bool:
-        """Get the piece that holds the cursor's row, if there is one. Damage is raised only when it is certain."""
-        if self._pieces is not None and self.cursor.row < self._piece_end:
-            return True
-        reading = self._reading
-        attempt = partial(retrying, partial(self._read_to_cursor, unit), reading.read_retries)
-        if reading.skip_bad_units and not self._row_by_row:
-            # A connection that is cut can look like a file that is cut off, but not twice.
-            for _ in range(2):
-                try:
-                    return attempt()
-                except Exception as error:
-                    if not is_damage(error):
-                        raise
-            # The piece that fails may begin with good rows.
-            self._row_by_row = self.cursor.mark is None or reading.stream.marks_fit_any_size
-        return attempt()
-
-    def _read_to_cursor(self, unit: int) -> bool:
-        try:
-            tick()
-            with catching_up(self.cursor.row, " rows") as report:
-                while self._pieces is None or self._piece_end <= self.cursor.row:
-                    if not self._advance(unit):
-                        return False
-                    report(self._piece_end)
-        except Exception:
-            self.close()
-            raise
-        return True
-
-    def _advance(self, unit: int) -> bool:
-        reading = self._reading
-        if self._pieces is None:
-            self._next_piece, self._piece_end = self.cursor.piece, self.cursor.mark_row
-        if not reading.stream.pure:
-            seed_generators(key(reading.seed, reading.name, "piece", self.pass_index, unit, self._next_piece))
-        if self._pieces is None:
-            size = 1 if self._row_by_row else min(reading.round_rows // reading.lanes, _MAX_PIECE_ROWS)
-            self._pieces = iter(reading.stream.read(unit, self.cursor.mark, size=size, pass_index=self.pass_index))
-        piece = next(self._pieces, None)
-        if piece is None:
-            return False
-        self._piece = piece
-        self._next_piece += 1
-        self._piece_end += len(piece.rows)
-        self._keep_mark()
-        return True
-
-    def _keep_mark(self) -> None:
-        # A resume reads whole pieces again, so it needs a mark between two of those.
-        if self._piece.mark is not None and self._piece_end <= self.cursor.row and not self._row_by_row:
-            self.cursor = Cursor(
-                self.cursor.units_done, self.cursor.row, self._next_piece, self._piece_end, self._piece.mark
-            )
-
-    def _explain(self, unit: int, error: Exception) -> DataError:
-        name, row = self._reading.stream.locate(unit, self.cursor.row, self.pass_index)
-        place = f"{name or 'the data set'} at or after row {row}"
+    def _explain(self, extent: OpenExtent, error: Exception) -> DataError:
+        cursor = extent.cursor
+        number = cursor.number if cursor.number is not None else -1 if cursor.row else 0
+        name, row = self._reading.locate(*extent.task[:3], cursor.row, number)
         remedy = "Remove the cause, and resume from the last checkpoint."
         if is_damage(error):
             remedy = (
-                "The data is damaged. Set skip_bad_units to resume without the rest of this unit, or repair it. If the "
-                "repair changes a file's size, the data has to start afresh."
+                "The data is damaged. Set skip_bad_units to resume without the rest of this unit, or repair or remove "
+                "the file. The resume then prints the `revise_at` line that accepts the change."
             )
-        return read_error(place, error, remedy)
+        return read_error(f"{name or 'the data set'} at or after row {row}", error, remedy)
 
 
-def changed_error(reading: Reading, units: list[int], saved: object, found: object) -> StateError:
-    names = ", ".join(reading.stream.unit_name(unit) for unit in list(dict.fromkeys(units))[:10])
-    return StateError(
-        f"The rows of {names} are not those that the state was saved with: expected {saved}, found {found}. The data "
-        "or a transform has changed, or a transform draws from a generator of its own. Put things back as they were, "
-        "or start the data afresh."
-    )
+class _Draft:
+    """The rows of a block so far."""
+
+    def __init__(self) -> None:
+        self.parts: list[Rows] = []
+        self.runs: list[Run] = []
+        self.numbers: list[Ints] = [np.empty(0, np.int64)]
+        self._last_unnumbered: dict[tuple[int, int], tuple[int, Rows]] = {}
+
+    def add(self, rows: Rows, run: Run, numbers: Ints | None) -> None:
+        self.parts.append(rows)
+        self.numbers.append(np.full(run.count, -1) if numbers is None else numbers)
+        if numbers is None:
+            self._last_unnumbered[run.lane, run.place] = run.first + run.count - 1, rows
+        if self.runs and self.runs[-1].place == run.place:
+            run = run._replace(first=self.runs[-1].first, count=self.runs.pop().count + run.count)
+        self.runs.append(run)
+
+    def checks(self) -> list[tuple[int, int, int, str]]:
+        return [(*where, row, digest(rows[len(rows) - 1 :])) for where, (row, rows) in self._last_unnumbered.items()]
+
+
+def _fits(remnant: Remnant, piece: Piece, rows: Rows, first: int) -> bool:
+    """Whether the record of trained rows can be applied to these rows of a piece."""
+    trace = piece.trace
+    is_numbered, earliest = (trace.numbers is not None, trace.first_number or 0) if trace else (False, 0)
+    if remnant.stored and not is_numbered and earliest < untouched_from(remnant.stored):
+        return False
+    if remnant.check and 0 <= (at := remnant.check[0] - first) < len(rows):
+        return digest(rows[at : at + 1]) == remnant.check[1]
+    return True

@@ -1,17 +1,24 @@
 """Runs the rounds of all sources, together with the other ranks, until the wanted part of the order is planned."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import accumulate
 
 from samestep.errors import DataError, SamestepError
-from samestep.feeds.stream.lanes import Reading, Report, Request
+from samestep.feeds.stream.agreement import describe, require_same_data
 from samestep.feeds.stream.readers import Readers
-from samestep.feeds.stream.rounds import Rounds
-from samestep.order.mixing import Phase, Turns
+from samestep.feeds.stream.reading import Reading
+from samestep.feeds.stream.requests import Report, Request
+from samestep.feeds.stream.resuming import resumed
+from samestep.feeds.stream.revising import revised
+from samestep.feeds.stream.rounds import Prepared, Rounds
+from samestep.order.mixing import Phase, Turns, phase_at, share_at
 from samestep.rows import Rows
 from samestep.rows.tables import concat
 from samestep.runtime.exchange import Exchange
+from samestep.runtime.faults import read_error, retrying
 from samestep.runtime.settings import Settings
+from samestep.sources import Stream
 from samestep.state.loader import SourceState
 
 _MIX_HORIZON = 4096
@@ -26,29 +33,45 @@ class Planner:
         phases: list[Phase],
         settings: Settings,
         connect: Callable[[], Exchange],
-        saved: list[SourceState] | None = None,
+        saved: list[SourceState],
+        index: int,
     ) -> None:
-        self._readings, self._settings, self._connect = readings, settings, connect
-        self.rounds = [Rounds(reading, settings, saved[i] if saved else None) for i, reading in enumerate(readings)]
-        counts = [source.samples for source in saved] if saved else [0] * len(readings)
-        self.anchor = sum(counts)
+        self._readings, self._phases, self._settings, self._connect = readings, phases, settings, connect
+        self.rounds = list(map(Rounds, readings, saved))
+        self.anchor = index
         """The earliest index that can still be asked for."""
-        self.turns = Turns(phases, self.anchor, counts)
-        self._first_lanes = [0, *accumulate(reading.lanes for reading in readings)]
+        self.turns = Turns(phases, index, [source.samples for source in saved])
+        lanes = (reading.allowance(share)[0] for reading, share in zip(readings, phases[0].shares, strict=True))
+        self._first_lanes = [0, *accumulate(lanes)]
+        self._agreed = {source for source, share in enumerate(phase_at(phases, index).shares) if share}
+        """The sources that the ranks have compared. The feed does that for those with a weight at the start."""
+        self._opened: set[int] = set()
         self._readers: Readers | None = None
+
+    @property
+    def standing(self) -> object:
+        """Equal on all ranks as long as they plan together."""
+        return [(each.next.cells, each.next.number) for each in self.rounds], sorted(self._agreed)
+
+    @property
+    def streams(self) -> dict[int, Stream]:
+        """Those of the sources that have had a weight so far."""
+        return {source: self._readings[source].stream for source in self._agreed}
 
     def plan(self, anchor: int, wanted: list[tuple[int, int]], last_pass: int | None = None) -> None:
         """Plan the `wanted` ranges, but nothing after `last_pass`. What lies before `anchor` is dropped."""
         self.turns.forget(anchor)
         self.anchor, used = anchor, self.turns.counts(anchor)
         counts = [(self.turns.counts(start), self.turns.counts(stop)) for start, stop in wanted]
-        counts[-1] = counts[-1][0], [count and count + self._spare for count in counts[-1][1]]
+        ends = [stop + self._spare if stop > first else 0 for first, stop in zip(used, counts[-1][1], strict=True)]
+        counts[-1] = counts[-1][0], ends
+        self._rest_sources(used, ends)
         while True:
             needy = {}
             for source, rounds in enumerate(self.rounds):
                 rounds.release(used[source])
                 within = last_pass is None or rounds.next.pass_index <= last_pass
-                if within and rounds.complete < counts[-1][1][source]:
+                if within and rounds.complete < ends[source]:
                     rounds.shrink(used[source])
                     needy[source] = [(first[source], stop[source]) for first, stop in counts]
             if not needy:
@@ -63,6 +86,29 @@ class Planner:
         """The rank that reads a lane. The lanes of all sources are dealt out in turn."""
         return (self._first_lanes[source] + lane) % size
 
+    def open(self, source: int) -> list[str]:
+        """Open a source and check its saved state, or carry that over a revision. Gives the revision's notes."""
+        notes: list[str] = []
+        if source not in self._opened:
+            saved, reading = self.rounds[source].saved, self._readings[source]
+            saved, notes = (
+                revised(saved, reading, self._share(source)) if saved.before else (resumed(saved, reading), [])
+            )
+            self.stop()  # Worker processes have only the sources that were open when they started.
+            self.rounds[source] = Rounds(reading, saved)
+            self._opened.add(source)
+        return notes
+
+    def prepare(self, source: int) -> Prepared:
+        """A source's next round."""
+        try:
+            self.open(source)
+            return retrying(lambda: self.rounds[source].prepare(self._share(source)), self._settings.read_retries)
+        except SamestepError:
+            raise
+        except Exception as error:
+            raise read_error(repr(self._readings[source].name), error, "Remove the cause, and resume.") from None
+
     def stop(self) -> None:
         readers, self._readers = self._readers, None
         if readers:
@@ -76,32 +122,57 @@ class Planner:
         """
         return int(self._settings.repeat)
 
+    def _share(self, source: int) -> float:
+        return share_at(self._phases, source, self.rounds[source].complete)
+
+    def _rest_sources(self, used: list[int], ends: list[int]) -> None:
+        """A source whose weight has become 0 gives up its rows and its open files."""
+        for source, share in enumerate(phase_at(self._phases, self.anchor).shares):
+            if not (share or ends[source]) and (rounds := self.rounds[source]).planned:
+                self.stop()
+                self.rounds[source] = Rounds(rounds.reading, rounds.snapshot(used[source])())
+
     def _run_round(self, needy: dict[int, list[tuple[int, int]]]) -> None:
-        exchange, settings = self._connect(), self._settings
-        if self._readers is None:
-            self._readers = Readers(self._readings, settings.num_workers, settings.timeout, exchange.still_working)
-        requests = {source: self._read_ahead(source, exchange) for source in needy}
-        held = self._read(requests)
-        mine = held if isinstance(held, SamestepError) else {source: reports for source, (reports, _) in held.items()}
-        everyone = exchange.all_gather(mine)
+        exchange = self._connect()
+        if joining := sorted(needy.keys() - self._agreed):
+            mine = describe([self._readings[source] for source in joining], exchange.size > 1)
+            require_same_data(exchange.all_gather(mine))
+            self._agreed.update(joining)
+        held = self._read(list(needy), exchange)
+        reports = held if isinstance(held, SamestepError) else {source: each for source, (each, _) in held.items()}
+        everyone = exchange.all_gather(reports)
         assert not isinstance(held, SamestepError)
         for source, wanted in needy.items():
             rounds = self.rounds[source]
-            reports = {lane: report for each in everyone for lane, report in each[source].items()}
-            rounds.add(reports, list(held[source][0]), held[source][1], wanted)
-            if settings.repeat or rounds.next.number:
-                self._read_ahead(source, exchange)
+            by_lane = {lane: report for each in everyone for lane, report in each[source].items()}
+            rounds.add(by_lane, list(held[source][0]), held[source][1], wanted)
+            if self._settings.num_workers and (self._settings.repeat or rounds.next.number):
+                with suppress(SamestepError):  # The round itself meets the error again, and tells the other ranks.
+                    self._read_ahead(source, exchange)
 
     def _read_ahead(self, source: int, exchange: Exchange) -> list[Request]:
         """Start on this rank's blocks of a source's next round."""
-        assert self._readers is not None
-        requests = self.rounds[source].requests(source)
-        mine = [each for each in requests if self.reader(source, each.lane, exchange.size) == exchange.rank]
+        self.prepare(source)
+        settings, rank = self._settings, exchange.rank
+        if self._readers is None:
+            self._readers = Readers(self._readings, settings.num_workers, settings.timeout, exchange.still_working)
+        rounds = self.rounds[source]
+        mine = rounds.requests(
+            source, self._share(source), lambda lane: self.reader(source, lane, exchange.size) == rank
+        )
         for request in mine:
             self._readers.read_ahead(request)
         return mine
 
-    def _read(self, requests: dict[int, list[Request]]) -> dict[int, tuple[dict[int, Report], Rows]] | SamestepError:
+    def _read(
+        self, sources: list[int], exchange: Exchange
+    ) -> dict[int, tuple[dict[int, Report], Rows]] | SamestepError:
+        try:
+            for source in sources:
+                self.prepare(source)
+            requests = {source: self._read_ahead(source, exchange) for source in sources}
+        except SamestepError as error:
+            return error
         assert self._readers is not None
         held = {}
         for source, mine in requests.items():

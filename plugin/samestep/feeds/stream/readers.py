@@ -17,7 +17,9 @@ from typing import Any, cast
 import torch
 
 from samestep.errors import DataError, SamestepError
-from samestep.feeds.stream.lanes import Block, Lanes, Reading, Request
+from samestep.feeds.stream.lanes import Lanes
+from samestep.feeds.stream.reading import Reading
+from samestep.feeds.stream.requests import Block, Request
 from samestep.rows.wire import dumps
 from samestep.runtime.progress import Stalled, Watchdog, listening, stall_error
 from samestep.runtime.workers import process_context, starting_workers, tie_to_parent
@@ -43,7 +45,7 @@ class Readers:
             return
         number = self._worker_of.setdefault(lane, len(self._worker_of) % len(self._workers))
         # Threads share memory with the caller, but also its random generators: user code needs processes.
-        kind = _Thread if all(reading.stream.pure for reading in self._readings) else _Process
+        kind = _Thread if all(reading.stream.pure for reading in self._readings if reading.is_open) else _Process
         worker = self._workers[number] = self._workers[number] or kind(self._readings)
         self._pending[lane] = worker, worker.submit(request)
 
@@ -85,9 +87,9 @@ class Readers:
             worker.join(deadline)
 
     def _place(self, request: Request) -> str:
-        reading = self._readings[request.source]
-        unit = reading.units_of(request.lane, request.pass_index)[request.cursor.units_done]
-        return f"row {request.cursor.row} of {reading.stream.unit_name(unit)}"
+        unit, start, _, _ = request.course[request.cursor.extents_done]
+        name = self._readings[request.source].stream.unit_name(unit)
+        return f"row {request.cursor.row} of {name}" + f", counted from byte {start}" * bool(start)
 
 
 class _Thread:

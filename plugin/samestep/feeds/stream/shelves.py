@@ -1,6 +1,6 @@
 """A shelf holds the samples that have arrived on this rank, and cuts batches from them by slot."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from copy import deepcopy
 from functools import cached_property, lru_cache
 from typing import Any
@@ -16,11 +16,21 @@ from samestep.rows.collate import Columns, batch_dtype, collate
 from samestep.rows.labels import IGNORED_LABEL, MASKS
 from samestep.rows.spans import Spans
 from samestep.rows.tables import concat, take
+from samestep.runtime.faults import read_error
 from samestep.sources import Source
+
+_DAMAGED_VALUE = (
+    "Repair or remove the file, or set skip_bad_units to go on without the rest of it. If the resume then asks for "
+    "a `revise_at` line, add that."
+)
+
+
+class Undecodable(Exception):
+    """Its arguments are a row's number in its batch, and the error that `read_error` gives for the place "{place}"."""
 
 
 class RowShelf:
-    def __init__(self, parcels: list[RowParcel], streams: Sequence[Source]) -> None:
+    def __init__(self, parcels: list[RowParcel], streams: Mapping[int, Source]) -> None:
         self._parcels, self._streams = parcels, streams
 
     def batch(self, start: int, stop: int) -> Any:
@@ -32,7 +42,7 @@ class RowShelf:
     def rows(self, start: int, stop: int) -> list[Any]:
         found: list[Any] = [None] * (stop - start)
         for source, slots, rows, _ in self.parcels(start, stop):
-            part = rows if isinstance(rows, list) else self._streams[source].to_rows(rows)
+            part = _decoded(self._streams[source], rows, slots)
             if len(part) == len(found):
                 return part
             for slot, row in zip(slots.tolist(), part, strict=True):
@@ -107,6 +117,17 @@ class PackedShelf:
 
     def parcels(self, start: int, stop: int) -> list[RowParcel]:
         return [RowParcel(0, np.arange(stop - start), self.rows(start, stop), np.arange(stop - start))]
+
+
+def _decoded(source: Source, rows: Rows, numbers: Ints) -> list[Any]:
+    if not source.decodes:
+        return rows if isinstance(rows, list) else source.to_rows(rows)
+    try:
+        return source.to_rows(rows)
+    except Exception as error:
+        if len(rows) == 1:
+            raise Undecodable(int(numbers[0]), str(read_error("{place}", error, _DAMAGED_VALUE))) from None
+    return [row for at in range(len(rows)) for row in _decoded(source, rows[at : at + 1], numbers[at:])]
 
 
 def _column(parcel: TokenParcel, name: str, pack: Pack) -> Spans:

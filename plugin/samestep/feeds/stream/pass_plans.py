@@ -1,0 +1,125 @@
+"""Makes pass plans: strata for shuffled files of known sizes, and otherwise lanes that take the units in turn."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from samestep.feeds.stream.courses import Courses
+from samestep.feeds.stream.reading import Reading
+from samestep.order import strata
+from samestep.order.arrays import Ints
+from samestep.order.keys import key, permutation
+from samestep.state.packed import packed_ints
+from samestep.state.rounds import Extent, PassPlan
+
+MOST_PIECE_ROWS = 1024
+_OPEN_BYTES_PER_LANE = 4 << 20
+"""Units that hold more than this while they are open get fewer lanes."""
+
+
+class Line(NamedTuple):
+    """Extents in a row: the unit of each, and by their places those that are no whole unit."""
+
+    units: Ints
+    parts: dict[int, Extent]
+
+    @classmethod
+    def of(cls, whole_units: Ints, parts: Iterable[Extent], ranks: Ints) -> "Line":
+        """In the order of the units' `ranks`."""
+        parts = sorted(parts, key=lambda part: part.start)
+        units = np.concatenate([np.array([part.unit for part in parts], np.int64), whole_units])
+        order = np.argsort(ranks[units], kind="stable")
+        return cls(units[order], {place: parts[order[place]] for place in np.flatnonzero(order < len(parts)).tolist()})
+
+    def extent(self, place: int) -> Extent:
+        return self.parts.get(place) or Extent(int(self.units[place]))
+
+
+def extent_sizes(line: Line, sizes: Ints) -> Ints:
+    found = sizes[line.units]
+    for place, part in line.parts.items():
+        found[place] = max(part.remnant.size if part.remnant else (part.stop or found[place]) - part.start, 1)
+    return found
+
+
+def format_1_plan(reading: Reading, pass_index: int) -> PassPlan:
+    """Lane l of n goes through the units l, l + n, ... of the pass's shuffled queue."""
+    visits, settings = reading.layout.format_1_units(), reading.settings
+    units = np.arange(reading.stream.units) if visits is None else np.array([visit.unit for visit in visits])
+    lanes = reading.format_1_lanes(len(units))
+    return PassPlan(
+        units=reading.stream.units,
+        line=packed_ints(units, ascending=True),
+        parts=[(place, Extent(*visit[:3])) for place, visit in enumerate(visits or ()) if visit.start or visit.stop],
+        lanes=lanes,
+        seed_parts=[settings.seed, reading.name, "units", pass_index] if settings.shuffle else None,
+        piece_rows=min(reading.format_1_rows(lanes) // lanes, MOST_PIECE_ROWS),
+        wanted_lanes=lanes,
+        view=reading.stream.view(),
+    )
+
+
+def make_plan(
+    reading: Reading, whole_units: Ints, parts: list[Extent], wanted_lanes: int, rows: int, seed: list[int | str]
+) -> PassPlan:
+    """The plan for these extents, for rounds of so many rows."""
+    layout, shuffle = reading.layout, reading.settings.shuffle
+    lanes = min(max(wanted_lanes * _OPEN_BYTES_PER_LANE // max(layout.open_bytes(), 1), 1), wanted_lanes)
+    borders, entries = [], []
+    if shuffle and layout.files:
+        # Names usually sort by dump, language or date. The inverse of a sorting gives each unit its rank.
+        paths = [file.path for file in layout.files]
+        ranks = np.argsort(sorted(range(len(paths)), key=paths.__getitem__))
+        line = _cut(Line.of(whole_units, parts, ranks), reading, lanes, ranks)
+        borders = strata.lane_borders(extent_sizes(line, reading.sizes), lanes)
+    else:
+        # What was open at a revision goes on first. Shuffled, the lanes take the rest in any order.
+        whole_units = whole_units[permutation(len(whole_units), key(*seed))] if shuffle and parts else whole_units
+        line = Line(np.array([*(part.unit for part in parts), *whole_units.tolist()], np.int64), dict(enumerate(parts)))
+    lanes = len(borders) - 1 if borders else min(lanes, len(line.units))
+    plan = PassPlan(
+        units=reading.stream.units,
+        line=packed_ints(line.units, ascending=True),
+        parts=list(line.parts.items()),
+        lanes=lanes,
+        borders=borders,
+        seed_parts=seed if shuffle and (borders or not parts) else None,
+        piece_rows=min(max(rows // max(lanes, 1), 1), MOST_PIECE_ROWS),
+        wanted_lanes=wanted_lanes,
+        view=reading.stream.view(),
+    )
+    if borders:
+        courses = Courses(plan)
+        entries = [
+            _entry(reading, (line.extent(place) for place in courses.places(lane)), phase)
+            for lane, phase in enumerate(strata.phases(lanes, key(*seed, "entries")))
+        ]
+    return plan.model_copy(update={"entries": entries if any(entries) else []})
+
+
+def _cut(line: Line, reading: Reading, lanes: int, ranks: Ints) -> Line:
+    """The line with its largest extents in parts. Fewer than two files for each lane are opened for that."""
+    layout, kept, parts = reading.layout, np.ones(len(line.units), bool), dict(line.parts)
+    added = []
+    for place, count in strata.parts_for_lanes(extent_sizes(line, reading.sizes), lanes).items():
+        extent = line.extent(place)
+        if extent.remnant is None and layout.is_divisible(extent.unit):
+            stop = extent.stop or int(reading.sizes[extent.unit])
+            cuts = strata.even_cuts(extent.start, stop, count, layout.borders(extent.unit))
+            added += [
+                Extent(extent.unit, *each) for each in zip([extent.start, *cuts], [*cuts, extent.stop], strict=True)
+            ]
+            kept[place] = False
+            parts.pop(place, None)
+    kept[list(parts)] = False
+    return Line.of(line.units[kept], [*parts.values(), *added], ranks) if added else line
+
+
+def _entry(reading: Reading, course: Iterable[Extent], phase: float) -> int:
+    first = next((extent for extent in course if not extent.remnant), None)
+    if first is None or not reading.layout.is_divisible(first.unit):
+        return 0
+    size = (first.stop or int(reading.sizes[first.unit])) - first.start
+    return first.start + offset if size >= strata.LEAST_BYTES and (offset := math.floor(phase * size)) else 0

@@ -1,0 +1,186 @@
+"""The rule for each kind of revision. test_revision_chains.py checks them together."""
+
+import json
+from collections import Counter
+from itertools import chain, islice
+
+import pytest
+
+from samestep import ConfigError, Loader, Pack, StateError, mix
+from tests.state import test_golden as golden
+from tests.support.corpora import Corpus, NamedFiles
+from tests.support.data import Files, Job, document, samples_of, through_json
+
+SMALL = {"lanes": 4, "shuffle_buffer": 32}
+
+
+def train(data, count, state=None, *, revise=False, **options):
+    """So many samples, or without a count the rest of the epoch. Also the loader."""
+    options = SMALL | options | ({"revise_at": state["position"]} if revise else {})
+    with Loader(data, 1, **options) as loader:
+        if state:
+            loader.load_state_dict(through_json(state))
+        return [sample for batch in islice(loader, count) for sample in samples_of(batch)], loader
+
+
+def corpus_of(folder, kind, files=6, rows=100):
+    corpus = Corpus(folder, kind)
+    for number in range(files):
+        corpus.write(f"part-{number}", range(number * 1000, number * 1000 + rows))
+    return corpus
+
+
+def tokens_of(ids):
+    return [token for number in ids for token in document(number)["input_ids"]]
+
+
+def test_changed_files_are_refused_by_name_with_the_line_that_accepts_them(tmp_path):
+    corpus = corpus_of(tmp_path, "jsonl")
+    state = train(corpus.open(), 50)[1].state_dict()
+    corpus.remove("part-1")
+    corpus.write("part-3", range(3000, 3101))
+    corpus.write("part-9", range(9000, 9010))
+    findings = "new: 'part-9.jsonl'; gone: 'part-1.jsonl'; changed: 'part-3.jsonl'"
+    with pytest.raises(StateError, match=f'{findings}.*"revise_at": 50 '):
+        train(corpus.open(), 1, state)
+    with pytest.raises(StateError, match="revise_at, 49, is for a state at that position only"):
+        train(corpus.open(), 1, state, revise_at=49)
+    assert train(corpus.open(), 1, state, revise_at=50)[1].position == 51
+
+
+def test_a_key_left_in_the_config_accepts_no_later_change(tmp_path):
+    corpus = corpus_of(tmp_path, "memory")
+    state = train(corpus.open(), 50)[1].state_dict()
+    corpus.remove("part-1")
+    unbroken = train(corpus.open(), 20, state, revise_at=50)[0]
+    for count in (0, 10):
+        first, loader = train(corpus.open(), count, state, revise_at=50)
+        assert first + train(corpus.open(), 20 - count, loader.state_dict(), revise_at=50)[0] == unbroken
+    corpus.remove("part-2")
+    with pytest.raises(StateError, match="gone: 'part-2'"):
+        train(corpus.open(), 1, loader.state_dict(), revise_at=50)
+
+
+def test_a_revision_needs_a_state_from_between_two_steps():
+    state = train(Files([20, 9]), 3, grad_accum_steps=2)[1].state_dict()
+    with pytest.raises(StateError, match="saved between two steps"):
+        train(Files([20, 9, 5]), 1, state, revise=True, grad_accum_steps=2)
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_new_files_are_spread_over_the_rest_of_the_pass(tmp_path, kind):
+    corpus = corpus_of(tmp_path, kind)
+    first, loader = train(corpus.open(), 300, lanes=16)
+    corpus.write("part-9", range(9000, 9100))
+    rest = train(corpus.open(), None, loader.state_dict(), revise=True, lanes=16)[0]
+    assert sorted(first + rest) == corpus.ids()
+    assert all(10 <= sum(n >= 9000 for n in rest[start : start + 100]) <= 40 for start in range(0, 400, 100))
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_a_repaired_file_that_was_open_comes_again_whole_and_that_is_reported(tmp_path, kind):
+    corpus = corpus_of(tmp_path, kind, files=2)
+    first, loader = train(corpus.open(), 60)
+    corpus.write("part-1", range(1000, 1101))
+    rest, loader = train(corpus.open(), None, loader.state_dict(), revise=True)
+    assert sorted([n for n in first if n < 1000] + rest) == corpus.ids()
+    assert f"come again whole, and rows of them repeat: 'part-1.{kind}'" in loader.revisions[0][1][1]
+
+
+def test_a_revision_reads_no_row_that_a_resume_would_not():
+    def rows_read(files, **options):
+        train(data := NamedFiles(files), None, state, **options)
+        return len(data.read_ids)
+
+    files = {f"part-{number}": range(number * 1000, number * 1000 + 300) for number in range(6)}
+    state = train(NamedFiles(files), 900)[1].state_dict()
+    assert rows_read(files, revise=True, seed=1, lanes=3) <= rows_read(files)
+
+
+def test_a_removed_source_needs_no_files_and_returns_at_its_place(tmp_path):
+    corpus, other, options = (
+        corpus_of(tmp_path, "jsonl", files=2),
+        NamedFiles({"x": range(5000, 5500)}),
+        {"repeat": True},
+    )
+    first, loader = train(corpus.open(), 30, **options)
+    second, loader = train(
+        mix({"web": (corpus.open(), 1), "x": (other, 1)}), 40, loader.state_dict(), revise=True, **options
+    )
+    tmp_path.rename(away := tmp_path.with_name(f"{tmp_path.name}-away"))
+    third, loader = train(mix({"x": (other, 1)}), 60, loader.state_dict(), revise=True, **options)
+    away.rename(tmp_path)
+    last, loader = train(
+        mix({"web": (corpus.open(), 3), "x": (other, 1)}), 200, loader.state_dict(), revise=True, **options
+    )
+    trained = Counter(chain(first, second, third, last))
+    assert sorted(n for n in trained if n < 5000) == corpus.ids()
+    assert (set(trained.values()), [position for position, _ in loader.revisions]) == ({1}, [30, 70, 130])
+
+
+def test_new_weights_hold_from_the_revision_on_and_make_up_for_nothing():
+    def data(weight):
+        return mix({"a": (NamedFiles({"a": range(900)}), weight), "b": (NamedFiles({"b": range(1000, 1900)}), 1)})
+
+    state = train(data(1), 200, repeat=True)[1].state_dict()
+    with pytest.raises(StateError, match="'a' had 50% and now has 90%"):
+        train(data(9), 1, state, repeat=True)
+    rest = train(data({0: 9, 250: 0.25}), 100, state, revise=True, repeat=True)[0]
+    assert [sum(n < 1000 for n in half) for half in (rest[:50], rest[50:])] == [45, 10]
+
+
+def test_a_longer_sequence_gets_the_rest_of_the_documents_that_were_cut(tmp_path):
+    corpus = corpus_of(tmp_path, "jsonl", files=2)
+    first, loader = train(corpus.open(), 100, pack=Pack(3))
+    rest = train(corpus.open(), None, loader.state_dict(), revise=True, pack=Pack(12), drop_last=False)[0]
+    assert sorted(filter(None, chain(*first, *rest))) == tokens_of(corpus.ids())
+
+
+def test_without_packing_a_cut_document_comes_whole_and_that_is_reported(tmp_path):
+    corpus = corpus_of(tmp_path, "jsonl", files=2)
+    first, loader = train(corpus.open(), 100, pack=Pack(3))
+    rest, loader = train(corpus.open(), None, loader.state_dict(), revise=True)
+    again = set(tokens_of(rest)) & set(chain(*first))
+    assert set(chain(*first, tokens_of(rest))) == set(tokens_of(corpus.ids()))
+    assert f"{len({token // 100 for token in again})} documents were trained on in part" in loader.revisions[0][1][-1]
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_rows_at_the_end_of_indexed_data_join_the_pass_and_no_others_may_move(shuffle):
+    rows = [document(n) for n in range(300)]
+    first, loader = train(rows[:200], 120, shuffle=shuffle)
+    rest, revised = train(rows, None, loader.state_dict(), revise=True, shuffle=shuffle)
+    assert sorted(first + rest) == sorted(samples_of(batch)[0] for batch in revised) == list(range(300))
+    for other in (rows[::-1], rows[:199]):
+        with pytest.raises(StateError, match="can only grow at its end"):
+            train(other, 1, loader.state_dict(), revise=True, shuffle=shuffle)
+
+
+def test_files_cannot_change_under_a_step_that_needs_their_order(tmp_path):
+    corpus = corpus_of(tmp_path, "jsonl")
+    state = train(corpus.open().skip(5), 50)[1].state_dict()
+    corpus.remove("part-0")
+    with pytest.raises(StateError, match=r"without take\(\), skip\(\)"):
+        train(corpus.open().skip(5), 1, state, revise=True)
+
+
+def test_samples_and_skips_are_right_after_a_revision_and_say_what_they_need_before_it(tmp_path):
+    corpus = corpus_of(tmp_path, "jsonl")
+    state = train(corpus.open(), 50)[1].state_dict()
+    corpus.remove("part-1")
+    expected, loader = train(corpus.open(), 30, state, revise=True)[0], train(corpus.open(), 0, state, revise=True)[1]
+    assert [sample.row["id"] for sample in loader.samples(55, 70)] == expected[5:20]
+    assert train(corpus.open(), 20, state, revise=True, skip=[(55, 65)])[0] == expected[:5] + expected[15:]
+    with pytest.raises(ConfigError, match="Use a checkpoint from before that sample"):
+        loader.samples(40, 45)
+
+
+@pytest.mark.parametrize("name", ["parquet", "json", "csv", "webdataset", "list", "generator"])
+def test_a_run_leaves_the_order_of_format_1_in_the_middle_of_a_pass(name):
+    record, (data, options) = golden.recorded(golden.FORMAT_1)[name], golden.CASES[name]()
+    everything = sorted(train(data, None, **options)[0])
+    done = json.loads(f"[{record['before'].replace(' ', ',')}]")
+    rest, loader = train(data, 2 * len(everything) - 21, record["state"], revise=True, repeat=True, **options)
+    assert sorted((done + rest)[: len(everything)]) == sorted((done + rest)[len(everything) :]) == everything
+    assert name == "list" or loader.state_dict()["sources"][0]["round"]["order"] == 2
+    assert Job(2).run(data, 3, loader.state_dict(), repeat=True, revise_at=21, **SMALL | options)
