@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from samestep.errors import AdapterError
 
@@ -34,11 +34,7 @@ class Registration:
     package: str
 
 
-A = TypeVar("A", bound=Adapter)
-T = TypeVar("T")
-
-
-def installed(group: str, kind: type[T], *, several: bool = False) -> Iterator[tuple[T, str, str]]:
+def installed[T](group: str, kind: type[T], *, several: bool = False) -> Iterator[tuple[T, str, str]]:
     """Each instance that a group's entry points name, alone or `several` in a sequence, with its name and package."""
     from importlib.metadata import entry_points
 
@@ -63,7 +59,7 @@ def registrations() -> tuple[Registration, ...]:
     return tuple(Registration(*each) for each in installed(GROUP, Adapter, several=True))
 
 
-def find_adapter(obj: Any, kind: type[A]) -> A | None:
+def find_adapter[A: Adapter](obj: Any, kind: type[A]) -> A | None:
     """The adapter of this kind with the nearest claim on `obj`, if any."""
     candidates = [(entry, entry.adapter) for entry in registrations() if isinstance(entry.adapter, kind)]
     for cls in type(obj).__mro__:

@@ -6,7 +6,7 @@ import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +20,7 @@ from samestep.order.arrays import Ints
 from samestep.rows import Rows
 from samestep.rows.tables import as_list
 
-Node: TypeAlias = Any
+type Node = Any
 NA_WORDS: set[str] = STR_NA_VALUES
 
 FILTER_MASK: str = nodes.FilteredExamplesIterable.mask_column_name

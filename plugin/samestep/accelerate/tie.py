@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from samestep.accelerate.checkpoints import LoaderStates, TiedLoader
 from samestep.accelerate.schedules import ScheduleGuard
@@ -16,10 +16,10 @@ from samestep.hooks.borders import check_parallelism, drops_mask, keep_borders, 
 from samestep.loader.base import BaseLoader
 from samestep.releases import require_releases
 
-L = TypeVar("L", bound=BaseLoader)
 
-
-def prepare(accelerator: Any, loader: L, *, checkpoint: bool = True, start_position: int | None = None) -> L:
+def prepare[L: BaseLoader](
+    accelerator: Any, loader: L, *, checkpoint: bool = True, start_position: int | None = None
+) -> L:
     """`accelerator.prepare(loader)`, with options.
 
     With `checkpoint=False`, `save_state` and `load_state` leave the loader out. `start_position` says where the data

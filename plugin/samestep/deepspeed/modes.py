@@ -2,15 +2,13 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from samestep.config.model import Config
 from samestep.errors import ConfigError
 from samestep.runtime.topology import Topology
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Mode:
         micro_steps = math.lcm(int(engine.gradient_accumulation_steps()), self.micro_steps_per_batch)
         return micro_steps // self.micro_steps_per_batch
 
-    def from_first_rank(self, value: T) -> T:
+    def from_first_rank[T](self, value: T) -> T:
         """The value of rank 0, which always iterates. All ranks of the job must call this together."""
         box = [value]
         if self.model_parallel:

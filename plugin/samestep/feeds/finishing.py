@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Mapping
 from contextlib import closing
 from functools import partial
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from samestep.order.arrays import Ints
 from samestep.order.keys import key
@@ -26,7 +26,7 @@ class Shelf(Protocol):
         """Some slots as rows for a `collate_fn`."""
 
 
-FinishAll: TypeAlias = Callable[[Any, list[slice], Ints, Settings], Generator[Any, None, None]]
+type FinishAll = Callable[[Any, list[slice], Ints, Settings], Generator[Any, None, None]]
 """Gets a shelf, each batch's slots and each slot's index in the order, and gives the batches."""
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
-from typing import Any, TypeAlias
+from typing import Any
 
 from samestep.errors import ConfigError, DataError
 from samestep.foreign.adapters import SamplerInfo
 from samestep.order.steps import MicroStep
 
-Share: TypeAlias = tuple[Any, MicroStep]
+type Share = tuple[Any, MicroStep]
 """This rank's indices in one micro-step, and the samples of that micro-step over all ranks."""
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
@@ -15,7 +15,7 @@ from samestep.runtime.progress import Stalled, Watchdog, stall_error
 from samestep.runtime.seeding import seeded_call
 from samestep.runtime.workers import WorkerPool, script_context
 
-Task: TypeAlias = tuple[Any, int, int]
+type Task = tuple[Any, int, int]
 """One yield of the sampler, the seed for its transforms, and its pass."""
 
 

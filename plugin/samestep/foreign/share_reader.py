@@ -4,7 +4,7 @@ import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 from samestep.foreign.adapters import LoaderParts
 from samestep.runtime.seeding import seeded_call
@@ -29,7 +29,7 @@ class WorkerTurn(NamedTuple):
     role: Role
 
 
-Message: TypeAlias = tuple[list[WorkerTurn] | None, set[str]]
+type Message = tuple[list[WorkerTurn] | None, set[str]]
 """Some turns, or None after the last, and what the stream has asked about its worker so far."""
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import count, repeat
-from typing import Any, TypeAlias
+from typing import Any
 
 from samestep.foreign.adapters import LoaderParts
 from samestep.foreign.fetching import worker_pool
@@ -33,7 +33,7 @@ class _Share:
         return self._waiting.popleft() if self.peek() else None
 
 
-_Start: TypeAlias = Callable[..., _Share]
+type _Start = Callable[..., _Share]
 
 
 class StreamWorkers:

@@ -9,7 +9,7 @@ from contextlib import closing
 from contextvars import ContextVar
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 from weakref import WeakSet
 
 import torch
@@ -28,9 +28,9 @@ from samestep.runtime.peers import Peers
 from samestep.runtime.settings import Settings
 from samestep.runtime.topology import Topology, checked_topology
 
-Batches: TypeAlias = Generator[tuple[Any, Clock], None, None]
+type Batches = Generator[tuple[Any, Clock], None, None]
 """Each batch, with the clock that holds once training has it."""
-Around: TypeAlias = Callable[["BaseLoader", Iterator[Any]], Iterator[Any]]
+type Around = Callable[["BaseLoader", Iterator[Any]], Iterator[Any]]
 """Gets a loader and a new iterator over it, and gives the iterator that the caller sees."""
 
 around_all: ContextVar[Around | None] = ContextVar("around_all", default=None)

@@ -1,11 +1,11 @@
 """Arithmetic on arrays of whole numbers."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-Ints: TypeAlias = NDArray[np.int64]
+type Ints = NDArray[np.int64]
 
 
 def offsets_of(lengths: Any) -> Ints:

@@ -1,7 +1,7 @@
 """Checks that rows which may meet in a batch agree on their columns, so that nothing is filled in or cast."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import pyarrow as pa
 
@@ -9,7 +9,7 @@ from samestep.errors import DataError
 from samestep.rows import Rows
 from samestep.rows.tables import common_kind, kind_of
 
-Kinds: TypeAlias = dict[Any, Any]
+type Kinds = dict[Any, Any]
 """Each column's kind of values, as `kind_of` gives it, or `_OPTIONAL`."""
 
 _KEY, _UNTYPED, _OPTIONAL = b"samestep", b"untyped", b"optional"

@@ -7,14 +7,12 @@ import re
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
 from samestep.errors import Damaged, DataError
 from samestep.runtime.progress import tick
-
-T = TypeVar("T")
 
 
 class Cause(enum.Enum):
@@ -72,7 +70,7 @@ def is_refused_by_arrow(error: BaseException) -> bool:
     return isinstance(error, pa.ArrowInvalid)
 
 
-def retrying(function: Callable[[], T], retries: int) -> T:
+def retrying[T](function: Callable[[], T], retries: int) -> T:
     """Call `function`, and again up to `retries` times after a transient error."""
     short = min(retries, _SHORT_RETRIES)
     allowed = {Cause.TRANSIENT: retries, Cause.NO_PERMISSION: short, Cause.NO_DESCRIPTORS: short}

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 import torch
 
@@ -18,7 +17,6 @@ from samestep.runtime.meeting import CannotConnect
 PATIENCE_SECONDS = 10.0
 """How long a rank waits for the others at a loop's first batch. After that it is taken to be iterating alone."""
 
-T = TypeVar("T")
 
 _unanswered: set[str] = set()
 """The channels on which this process was last alone. A script may build a new loader for each lone evaluation."""
@@ -54,7 +52,7 @@ class Lookout:
         self._together = False
         self._unreachable: CannotConnect | None = None
 
-    def watch(self, position: int, fetch: Callable[[], T]) -> T:
+    def watch[T](self, position: int, fetch: Callable[[], T]) -> T:
         """This rank's batch from `fetch`, unless it or another rank fails to make its batch at this position."""
         if (latest := self._latest) and not latest.answered.wait(None if latest.met else 0):
             return fetch()

@@ -1,13 +1,11 @@
 """A loader's connections to the other ranks of its data-parallel group."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.lookout import Lookout
 from samestep.runtime.topology import Topology
-
-T = TypeVar("T")
 
 
 class Peers:
@@ -25,7 +23,7 @@ class Peers:
             self._exchange = self.topology.connect(self._timeout)
         return self._exchange
 
-    def together(self, make: Callable[[], T], position: int, channel: str | None) -> T:
+    def together[T](self, make: Callable[[], T], position: int, channel: str | None) -> T:
         """`make()`, which makes the batch at a position. If it fails on one rank, all ranks raise.
 
         The ranks' loaders find each other by `channel`. It is None if `make` cannot fail on one rank alone.
@@ -61,7 +59,7 @@ class Peers:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_exchange": None, "_lookout": None}
 
-    def _or_hang_up(self, function: Callable[[], T]) -> T:
+    def _or_hang_up[T](self, function: Callable[[], T]) -> T:
         try:
             return function()
         except StopIteration:

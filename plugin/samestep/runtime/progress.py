@@ -7,13 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from tqdm import tqdm
 
 from samestep.errors import DataError
-
-T = TypeVar("T")
 
 _BAR_AFTER_SECONDS = 2.0
 _SIGNAL = signal.SIGURG
@@ -49,7 +47,7 @@ def tick() -> None:
         raise _Aborted(error) from None
 
 
-def listening(listener: Callable[[], None], function: Callable[[], T]) -> T:
+def listening[T](listener: Callable[[], None], function: Callable[[], T]) -> T:
     """`function()`, with each of its ticks passed to `listener`. An error of the listener ends the call."""
     token = _listener.set(listener)
     try:
@@ -93,7 +91,7 @@ class Watchdog:
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def call(self, function: Callable[[], T]) -> T:
+    def call[T](self, function: Callable[[], T]) -> T:
         """`function()`, or `Stalled`. Its ticks also reach the listener that was there before."""
         if threading.current_thread() is not threading.main_thread():
             return function()

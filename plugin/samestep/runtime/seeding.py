@@ -4,12 +4,10 @@ import pickle
 import random
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-
-R = TypeVar("R")
 
 
 def seed_generators(seed: int) -> None:
@@ -21,12 +19,12 @@ def seed_generators(seed: int) -> None:
         gpu.manual_seed(seed)
 
 
-def borrowing_call(function: Callable[..., R], *arguments: Any) -> R:
+def borrowing_call[R](function: Callable[..., R], *arguments: Any) -> R:
     """`function(*arguments)`, after which the global generators are put back as they were."""
     return _restoring(_GLOBAL, partial(function, *arguments))
 
 
-def seeded_call(seed: int, function: Callable[..., R], *arguments: Any) -> R:
+def seeded_call[R](seed: int, function: Callable[..., R], *arguments: Any) -> R:
     """`function(*arguments)` under freshly seeded generators, which are put back afterwards."""
 
     def call() -> R:
@@ -43,7 +41,7 @@ class PrivateGenerators:
         self._accessors = [*_GLOBAL, *filter(None, map(_accessor, others))]
         self.states = _read(self._accessors)
 
-    def call(self, function: Callable[..., R], *arguments: Any) -> R:
+    def call[R](self, function: Callable[..., R], *arguments: Any) -> R:
         """`function(*arguments)`, with the generators going on from `states`. Other code does not notice it."""
 
         def call() -> R:
@@ -105,7 +103,7 @@ _GLOBAL = [
 ]
 
 
-def _restoring(accessors: list[_Accessor], function: Callable[[], R]) -> R:
+def _restoring[R](accessors: list[_Accessor], function: Callable[[], R]) -> R:
     """This is no context manager, because Ctrl-C can stop an `__exit__` before its first line."""
     states = _read(accessors)
     try:

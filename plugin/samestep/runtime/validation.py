@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -12,7 +12,6 @@ from samestep.errors import ConfigError
 
 Natural = Annotated[int, Field(ge=0, lt=2**62)]
 Positive = Annotated[int, Field(ge=1, lt=2**62)]
-F = TypeVar("F", bound=Callable[..., Any])
 
 _KINDS = {
     "bool": "true or false, without quotes",
@@ -70,7 +69,7 @@ class Model(BaseModel):
         return f"{subject} must be {_KINDS.get(kind.partition('_')[0], 'another value')}."
 
 
-def takes(options: type[Model]) -> Callable[[F], F]:
+def takes[F: Callable[..., Any]](options: type[Model]) -> Callable[[F], F]:
     """Makes `help()` and `inspect` list the options that a function takes as `**options`."""
 
     def decorate(function: F) -> F:

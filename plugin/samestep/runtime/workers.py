@@ -18,7 +18,7 @@ from itertools import accumulate
 from multiprocessing.connection import wait
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
@@ -35,8 +35,6 @@ from samestep.runtime.torch_internals import (
     shared_bytes,
     stop_workers,
 )
-
-T = TypeVar("T")
 
 _WATCH_SECONDS = 0.5
 _END = object()
@@ -69,7 +67,7 @@ def in_workers(
     return pool.map(tasks)
 
 
-def in_one_worker(function: Callable[[], T], timeout: float) -> T:
+def in_one_worker[T](function: Callable[[], T], timeout: float) -> T:
     """`function()` in another process. A file that it opens is then not shared by the workers that are forked later."""
     (result,) = in_workers(partial(_call_without_task, function), [None], 1, pin_memory=False, timeout=timeout)
     return result  # type: ignore[no-any-return]
@@ -269,7 +267,7 @@ def _packed_call(function: Callable[[Any], Any], task: Any) -> _Packed:
     return _Packed(function(task))
 
 
-def _call_without_task(function: Callable[[], T], _: None) -> T:
+def _call_without_task[T](function: Callable[[], T], _: None) -> T:
     return function()
 
 

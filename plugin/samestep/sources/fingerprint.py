@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import xxhash
 
@@ -19,7 +19,6 @@ from samestep.state.envelope import differences
 from samestep.state.loader import Fingerprint
 
 _FORMAT_1_BUCKETS, _DIGEST_BYTES = 2048, 4
-T = TypeVar("T")
 
 
 class Recogniser:
@@ -108,7 +107,7 @@ class Recogniser:
     def _stored(self) -> Sequence[StoredFile]:
         return self._units or [StoredFile(name, signature, None) for name, signature in self._files]
 
-    def _run(self, function: Callable[[], T]) -> T:
+    def _run[T](self, function: Callable[[], T]) -> T:
         return in_one_worker(function, self._timeout) if self._isolated else function()
 
 

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count, islice
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from samestep.errors import DataError
 from samestep.order.keys import key
@@ -136,10 +136,7 @@ class LocalPass(OpenPass):
         self._has_begun = True
 
 
-P = TypeVar("P", bound=OpenPass)
-
-
-class History(Generic[P]):
+class History[P: OpenPass]:
     """The passes that one stream object has been through.
 
     A stream may carry something from pass to pass, as when it counts its epochs or shuffles in place. So a new object,

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Self
 
 import xxhash
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -30,9 +30,6 @@ class Record(BaseModel):
     def contradiction(self) -> str | None:
         """What in this content no run can have saved, although each field is valid by itself."""
         return None
-
-
-R = TypeVar("R", bound=Record)
 
 
 def seal(kind: str, content: Record) -> dict[str, Any]:
@@ -65,7 +62,7 @@ def verify(state: Any) -> dict[str, Any]:
     return content
 
 
-def unseal(state: Any, kind: str, model: type[R]) -> R:
+def unseal[R: Record](state: Any, kind: str, model: type[R]) -> R:
     """The content of a state, after every check that needs no data."""
     content = verify(state)
     if (saved := content.pop("kind", None)) != kind:
@@ -77,7 +74,7 @@ def unseal(state: Any, kind: str, model: type[R]) -> R:
     return record
 
 
-def validated(model: type[R], content: Any, where: str) -> R:
+def validated[R: Record](model: type[R], content: Any, where: str) -> R:
     """Saved content as a record. `where` opens the error's sentence."""
     try:
         return model.model_validate(content)

@@ -6,7 +6,7 @@ import io
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -22,7 +22,6 @@ SAMPLE_BYTES = 2 << 20
 _HEAD_BYTES = 16 << 10
 _MOST_BYTES_TO_COUNT = 1 << 30
 _LONGEST_LINE_BYTES = 512 << 20
-T = TypeVar("T")
 
 
 class LineFiles(Files):
@@ -115,7 +114,7 @@ class LineFiles(Files):
             'Save it as UTF-8, or pass its `encoding`, or encoding_errors="replace".'
         )
 
-    def sample(self, infer: Callable[[IO[bytes], int], Iterator[T]], budgets: dict[int, int]) -> Iterator[T]:
+    def sample[T](self, infer: Callable[[IO[bytes], int], Iterator[T]], budgets: dict[int, int]) -> Iterator[T]:
         """What `infer` finds in some files, given the bytes that it may read from each."""
         for index, budget in budgets.items():
             # A damaged file fails when it is read.

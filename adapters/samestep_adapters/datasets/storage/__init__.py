@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 import fsspec
 from datasets.utils.file_utils import FilesIterable, xopen
@@ -19,8 +19,6 @@ from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.storage.compressed import DECOMPRESSORS, Decompressed
 from samestep_adapters.datasets.storage.remote_file import RemoteFile, current_version
 from samestep_adapters.datasets.storage.versions import Version, sampled_digest
-
-T = TypeVar("T")
 
 _LIST_FOLDER_FROM = 16
 _SAMPLED_BLOCKS, _FILES_SAMPLED_AT_START = 16, 32
@@ -153,7 +151,7 @@ class Storage:
             # The original may show credentials. It stays the hidden context, where `cause_of` finds it.
             raise kind(message) from None
 
-    def unchanged(self, index: int, items: Iterable[T]) -> Iterator[T]:
+    def unchanged[T](self, index: int, items: Iterable[T]) -> Iterator[T]:
         """What is read from a file, as long as that is the file that the run started with."""
         check = partial(self._check_unchanged, index)
         try:
