@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 from string import Template
 
+from benchmarks.order_tables import BESIDE_PEERS, COSTS, FAIRNESS, SHUFFLERS
 from benchmarks.ratios import Figure
 from benchmarks.tables import BALANCING, INTERFACES, LOADERS, MODELLED, MODELLED_PEERS, ROWS, TARGETS
 
@@ -14,7 +15,8 @@ _HEADER = ["work", "samestep", "compared with", "ratio", "target", "holds"]
 def write(results, folder):
     from benchmarks import plot
 
-    plot.draw(results["runs"], folder / "benchmarks.svg")
+    plot.draw_throughput(results["runs"], folder / "benchmarks.svg")
+    plot.draw_distances(results["runs"], folder / "fairness.svg")
     explanations = tomllib.loads((HERE / "explanations.toml").read_text(encoding="utf-8"))
     path = folder / "benchmarks.md"
     path.write_text(render(results, explanations), encoding="utf-8")
@@ -31,6 +33,9 @@ def render(results, explanations):
         results["machine"],
         score=f"{sum(bool(row.holds(runs)) for row in targets)} of the {len(targets)}",
         targets=_comparisons(TARGETS, runs),
+        fairness=_comparisons(FAIRNESS, runs),
+        shufflers=_shufflers(runs),
+        costs=_comparisons(COSTS, runs),
         interfaces=_comparisons(INTERFACES, runs),
         balancing=_comparisons(BALANCING, runs),
         modelled=_modelled(runs),
@@ -41,7 +46,7 @@ def render(results, explanations):
 
 def touched_rows(runs, cases):
     """The comparisons that these cases have a part in."""
-    rows = [row for row in ROWS if row.ours.case in cases or (row.theirs and row.theirs.case in cases)]
+    rows = [row for row in ROWS if any(each and set(each.cases) & set(cases) for each in (row.ours, row.theirs))]
     return _comparisons(rows, runs)
 
 
@@ -55,6 +60,14 @@ def _modelled(runs):
         return [figure.show(figure.value(runs)) for figure in figures]
 
     return _table([*_HEADER, *MODELLED_PEERS.values()], [row.cells(runs) + peers(row) for row in MODELLED])
+
+
+def _shufflers(runs):
+    def cells(beginning, key):
+        figures = (Figure(beginning + loader, key) for loader in SHUFFLERS)
+        return [figure.show(figure.value(runs)) for figure in figures]
+
+    return _table(["work", *SHUFFLERS.values()], [[work, *cells(*line)] for work, line in BESIDE_PEERS.items()])
 
 
 def _loaders(runs):

@@ -6,7 +6,7 @@ import datasets
 import numpy as np
 import torch
 
-from benchmarks.corpora import files
+from benchmarks.corpora import files, made
 from benchmarks.setting import MICRO_BATCH, SEQ_LENGTH, SHRINK
 
 PEER_BUFFER = 4096
@@ -14,8 +14,12 @@ datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # A shuffled Parquet stream 
 
 
 def stream(corpus, count=None):
-    builder = "json" if corpus == "text" else "parquet"
-    return datasets.load_dataset(builder, data_files=files(corpus, count), split="train", streaming=True)
+    return stream_of(files(corpus, count))
+
+
+def stream_of(paths):
+    builder = {".parquet": "parquet", ".tar": "webdataset"}.get(Path(paths[0]).suffix, "json")
+    return datasets.load_dataset(builder, data_files=paths, split="train", streaming=True)
 
 
 def shuffled(corpus, count=None, buffer_size=PEER_BUFFER, form="numpy"):
@@ -54,6 +58,21 @@ def zephon_loader(pipeline, *, pack=False):
     if pack:
         pipeline = pipeline.pack_flat(SEQ_LENGTH, algorithm="wrap", emit_positions=False)
     return (batch.to_training() for batch in pipeline.batch(MICRO_BATCH))
+
+
+def litdata_folder(name, items, **options):
+    """The items in LitData's format. They are read only if the folder is missing."""
+
+    def write(folder):
+        from litdata.streaming import Cache
+
+        cache = Cache(str(folder), **options)
+        for number, item in enumerate(items):
+            cache[number] = item
+        cache.done()
+        cache.merge()
+
+    return made(f"litdata-{name}", write)
 
 
 def arrow_floor(corpus):

@@ -14,10 +14,14 @@ _UNITS = {  # For each figure, what it is multiplied by for show, and its unit.
     "seconds": (1, " s"),
     "cpu_seconds": (1, " s"),
     "first_seconds": (1, " s"),
+    "first_cpu_seconds": (1, " s"),
     "peak_mib": (1, " MiB"),
     "share": (100, "%"),
     "fill": (100, "%"),
     "files": (1, " files"),
+    "books": (1, " books"),
+    **dict.fromkeys(["distance", "lanes"], (1, "")),
+    **dict.fromkeys(["distance_spread", "files_spread", "busiest", "times_read"], (1, "x")),
     "samples": (1, " rows"),
     "rows_read": (1, " rows"),
     "gap_points": (1, " points"),
@@ -43,7 +47,7 @@ def best(runs):
 
 def number(value):
     """Three digits or so, but never a rounding up to 100, which a share would not deserve."""
-    if value >= 100:
+    if value >= 100 or isinstance(value, int):
         return f"{value:,.0f}"
     return f"{value:.2f}" if value >= 99.9 else f"{value:#.3g}" if value >= 0.001 else f"{value:.4f}"
 
@@ -51,6 +55,10 @@ def number(value):
 class Figure(NamedTuple):
     case: str
     key: str = "rate"
+
+    @property
+    def cases(self):
+        return (self.case,)
 
     def value(self, runs):
         """None if it was not measured."""
@@ -61,15 +69,33 @@ class Figure(NamedTuple):
         return "-" if value is None else form(value * factor) + unit
 
 
+class Excess(NamedTuple):
+    """The least distance among some cases, less that of a global shuffle."""
+
+    among: tuple[str, ...]
+    shuffled: str
+
+    @property
+    def cases(self):
+        return (*self.among, self.shuffled)
+
+    def value(self, runs):
+        *distances, least = values = [Figure(case, "distance").value(runs) for case in self.cases]
+        return None if None in values else max(min(distances) - least, 0)
+
+    def show(self, value):
+        return Figure(self.shuffled, "distance").show(value)
+
+
 class Row(NamedTuple):
     """A comparison. Its target is for the ratio, or for samestep's own figure if there is no other."""
 
     name: str
     """What an explanation is filed under."""
     work: str
-    ours: Figure
+    ours: Figure | Excess
     against: str = ""
-    theirs: Figure | None = None
+    theirs: Figure | Excess | None = None
     target: tuple[str, float] | None = None
     inverse: bool = False
     """True if the ratio is theirs over ours."""
@@ -94,5 +120,14 @@ class Row(NamedTuple):
         target = ""
         if self.target:
             sign, bound = self.target
-            target = f"{sign} {bound:g}x" if self.theirs else f"{sign} {self.ours.show(bound, '{:g}'.format)}"
+            target = f"{sign} {bound:g}x" if self.theirs else f"{sign} {self.ours.show(bound, '{:,.7g}'.format)}"
         return [self.work, ours, theirs, ratio, target, verdict]
+
+
+def compare(work, ours, theirs, against, key, target=None, *, inverse=False):
+    name = f"{ours}/{theirs}/{key}"
+    return Row(name, work, Figure(ours, key), against, Figure(theirs, key), target, inverse)
+
+
+def own(work, case, key, target=None):
+    return Row(f"{case}/{key}", work, Figure(case, key), target=target)

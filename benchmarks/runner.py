@@ -9,6 +9,7 @@ import sys
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 
 from benchmarks.setting import FOLDER, SMALL
@@ -47,16 +48,26 @@ def _run_group(group, names):
         runs, failed = {name: [] for name in counts}, set()
         # The cases take turns, so that a slow minute on the machine does not fall on one of them.
         for turn in range(max(counts.values())):
-            for name in [name for name, count in counts.items() if turn < count and name not in failed]:
+            due = [name for name, count in counts.items() if turn < count and name not in failed]
+            for name, result in _start(group, due):
                 try:
-                    runs[name].append(_run(group, name))
+                    runs[name].append(result())
                 except Exception:
                     failed.add(name)
                     print(f"{group}.{name} failed; see also {log}\n{traceback.format_exc()}", file=terminal)
                 else:
-                    figures = (f"{key}={value:.4g}" for key, value in runs[name][-1].items())
+                    figures = (f"{key}={value:.4g}" for key, value in runs[name][-1].items() if key != "course")
                     print(f"{group}.{name}:", *figures, file=terminal)
     return {f"{group}.{name}": [] if name in failed else each for name, each in runs.items()}
+
+
+def _start(group, names):
+    """Each name with a call that gives its figures. In a group that times nothing, two cases run at once."""
+    if getattr(_module(group), "IS_TIMED", True):
+        yield from ((name, partial(_run, group, name)) for name in names)
+    else:
+        with ProcessPoolExecutor(2, FORK) as processes:
+            yield from [(name, processes.submit(_run, group, name).result) for name in names]
 
 
 def _warm_memory():

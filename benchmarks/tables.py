@@ -1,6 +1,7 @@
 """What the page compares, and the targets."""
 
-from benchmarks.ratios import Figure, Row
+from benchmarks.order_tables import COSTS, FAIRNESS
+from benchmarks.ratios import Figure, Row, compare, own
 
 LOADERS = {
     "Parquet, fixed rows": {
@@ -43,22 +44,13 @@ _WORK = {case: work for work, cases in LOADERS.items() for case in cases}
 _LABEL = {case: label for cases in LOADERS.values() for case, label in cases.items()}
 
 
-def _compare(work, ours, theirs, against, key, target=None, *, inverse=False):
-    name = f"{ours}/{theirs}/{key}"
-    return Row(name, work, Figure(ours, key), against, Figure(theirs, key), target, inverse)
-
-
-def _own(work, case, key, target=None):
-    return Row(f"{case}/{key}", work, Figure(case, key), target=target)
-
-
 def _speed(ours, theirs, least):
     work = _WORK[ours] + _LABEL[ours].removeprefix("samestep")
-    return _compare(work, ours, theirs, _LABEL[theirs], "rate", ("≥", least))
+    return compare(work, ours, theirs, _LABEL[theirs], "rate", ("≥", least))
 
 
 def _resume(work, ours, theirs, against, most):
-    return _compare(work, f"resume.{ours}", f"resume.{theirs}", against, "seconds", ("≤", most))
+    return compare(work, f"resume.{ours}", f"resume.{theirs}", against, "seconds", ("≤", most))
 
 
 def _race(work, race, least=None):
@@ -86,10 +78,10 @@ TARGETS = [
         for ours in ("mapped.samestep", "megatron_data.samestep")
         for theirs in ("mapped.litdata", "mapped.litdata_tokens")
     ),
-    _compare("Chat data, CPU for a pass", "chat.samestep", "chat.trl", "TRL", "cpu_seconds", ("≥", 5), inverse=True),
-    _compare("Chat data, first batch", "chat.samestep", "chat.trl", "TRL", "first_seconds", ("≥", 20), inverse=True),
-    _compare("Chat data, peak memory", "chat.samestep", "chat.fifth", "a fifth of the data", "peak_mib", ("≤", 1.25)),
-    _compare("2 ranks, CPU per sample", "ranks.two", "ranks.one", "1 rank", "sample_us", ("≤", 1.4)),
+    compare("Chat data, CPU for a pass", "chat.samestep", "chat.trl", "TRL", "cpu_seconds", ("≥", 5), inverse=True),
+    compare("Chat data, first batch", "chat.samestep", "chat.trl", "TRL", "first_seconds", ("≥", 20), inverse=True),
+    compare("Chat data, peak memory", "chat.samestep", "chat.fifth", "a fifth of the data", "peak_mib", ("≤", 1.25)),
+    compare("2 ranks, CPU per sample", "ranks.two", "ranks.one", "1 rank", "sample_us", ("≤", 1.4)),
     Row(
         "ranks.two/rows_read",
         "2 ranks, rows read",
@@ -98,21 +90,13 @@ TARGETS = [
         Figure("ranks.two", "samples"),
         ("=", 1),
     ),
-    _own("Waiting in `next()`, fixed rows", "waiting.rows", "share", ("<", 0.02)),
-    _own("Waiting in `next()`, fixed rows on 2 ranks", "waiting.two_ranks", "share", ("<", 0.02)),
-    _own("Waiting in `next()`, documents", "waiting.documents", "share", ("<", 0.02)),
-    _own("Waiting in `next()`, raw text", "waiting.text", "share", ("<", 0.02)),
-    *(
-        _compare(work, f"collating.{ours}", f"collating.{theirs}", "DataLoader", "seconds", ("≤", 1.05))
-        for work, ours, theirs in [
-            ("Step with a slow `collate_fn`", "samestep", "dataloader"),
-            ("Step with a slow `collate_fn`, `prepare`", "prepare", "dataloader"),
-            ("Step with a slow `collate_fn`, `prepare` on a written stream", "prepare_written", "dataloader_written"),
-        ]
-    ),
+    own("Waiting in `next()`, fixed rows", "waiting.rows", "share", ("<", 0.02)),
+    own("Waiting in `next()`, fixed rows on 2 ranks", "waiting.two_ranks", "share", ("<", 0.02)),
+    own("Waiting in `next()`, documents", "waiting.documents", "share", ("<", 0.02)),
+    own("Waiting in `next()`, raw text", "waiting.text", "share", ("<", 0.02)),
     *(_resume(f"Resume at {n:,}% of a pass", f"samestep_{n}", "samestep_0", "fresh start", 1.5) for n in _PERCENTS),
     *(_resume(f"Resume at {n:,}%, `lanes=1`", f"one_lane_{n}", f"zephon_{n}", "Zephon, tuned", 0.5) for n in _PERCENTS),
-    _compare(
+    compare(
         "Shuffled start at 100M samples",
         "megatron_data.samestep_start",
         "megatron_data.sampler_start",
@@ -121,29 +105,27 @@ TARGETS = [
         ("≥", 100),
         inverse=True,
     ),
-    _own("Shuffled start at 100M samples, memory", "megatron_data.samestep_start", "peak_mib", ("<", 50)),
-    _compare("`prepare`, CPU per sample", "foreign.prepare", "foreign.dataloader", "DataLoader", "sample_us"),
-    _own("`prepare`, CPU per batch, with the DataLoader's own", "foreign.prepare", "batch_us", ("≤", 150)),
-    _compare("Distinct files per step", "shuffle.samestep", "shuffle.datasets", "datasets", "files", ("≥", 1)),
-    _compare(
+    own("Shuffled start at 100M samples, memory", "megatron_data.samestep_start", "peak_mib", ("<", 50)),
+    compare("`prepare`, CPU per sample", "foreign.prepare", "foreign.dataloader", "DataLoader", "sample_us"),
+    own("`prepare`, CPU per batch, with the DataLoader's own", "foreign.prepare", "batch_us", ("≤", 150)),
+    compare("Distinct files per step", "shuffle.samestep", "shuffle.datasets", "datasets", "files", ("≥", 1)),
+    compare(
         "Distinct files per step", "shuffle.samestep", "shuffle.datasets_tuned", "datasets, tuned", "files", ("≥", 1)
     ),
 ]
 
 INTERFACES = [
-    _compare("DeepSpeed, CPU per step", "hooks.deepspeed", "hooks.deepspeed_bare", "on a bare Loader", "step_us"),
-    _compare("Trainer, CPU per step", "hooks.trainer", "hooks.trainer_bare", "on a bare Loader", "step_us"),
-    _compare(
-        "Megatron's iterator, CPU per batch", "megatron_hook.hook", "megatron_hook.bare", "bare Loader", "step_us"
-    ),
+    compare("DeepSpeed, CPU per step", "hooks.deepspeed", "hooks.deepspeed_bare", "on a bare Loader", "step_us"),
+    compare("Trainer, CPU per step", "hooks.trainer", "hooks.trainer_bare", "on a bare Loader", "step_us"),
+    compare("Megatron's iterator, CPU per batch", "megatron_hook.hook", "megatron_hook.bare", "bare Loader", "step_us"),
     *(
-        _compare(f"`samestep {name}`", f"commands.{name}", "commands.script", "script on a bare Loader", "seconds")
+        compare(f"`samestep {name}`", f"commands.{name}", "commands.script", "script on a bare Loader", "seconds")
         for name in ("check", "show", "state")
     ),
-    _own("`import samestep`, after torch", "commands.import", "seconds", ("<", 0.1)),
-    _own("`from samestep import Loader`, after torch", "commands.import_loader", "seconds"),
+    own("`import samestep`, after torch", "commands.import", "seconds", ("<", 0.1)),
+    own("`from samestep import Loader`, after torch", "commands.import_loader", "seconds"),
     *(
-        _compare(work, f"shapes.{name}", f"shapes.{name}_peer", against, "rate")
+        compare(work, f"shapes.{name}", f"shapes.{name}_peer", against, "rate")
         for name, work, against in [
             ("tiny", "Tiny rows, 16 tokens", "datasets + DataLoader"),
             ("long", "Long rows, 65,536 tokens", "datasets + DataLoader"),
@@ -153,11 +135,11 @@ INTERFACES = [
         ]
     ),
     *(
-        _compare(f"Ten times the data, {what}", "shapes.tenfold", "shapes.onefold", "once", key)
+        compare(f"Ten times the data, {what}", "shapes.tenfold", "shapes.onefold", "once", key)
         for what, key in [("CPU time", "cpu_seconds"), ("peak memory", "peak_mib"), ("first batch", "first_seconds")]
     ),
     *(
-        _compare("First batch, fixed rows", "rows.samestep", case, _LABEL[case], "first_seconds")
+        compare("First batch, fixed rows", "rows.samestep", case, _LABEL[case], "first_seconds")
         for case in ("rows.grain", "rows.datasets", "rows.zephon")
     ),
     *(
@@ -166,9 +148,9 @@ INTERFACES = [
         for size, least in [(8, 5), (1, 2)]
     ),
     *(_race(f"Sampling at data-parallel size {n:,}, per batch", _SAMPLING.format(n)) for n in (1, 64, 4096)),
-    _own("`best_fit`, fill", "documents.best_fit", "fill", ("≥", 0.99)),
+    own("`best_fit`, fill", "documents.best_fit", "fill", ("≥", 0.99)),
     *(
-        _compare("Memory in the shuffle test", "shuffle.samestep", f"shuffle.{case}", against, "peak_mib")
+        compare("Memory in the shuffle test", "shuffle.samestep", f"shuffle.{case}", against, "peak_mib")
         for case, against in [("datasets", "datasets"), ("datasets_tuned", "datasets, tuned")]
     ),
 ]
@@ -177,7 +159,7 @@ INTERFACES = [
 def _training(theirs, against, least=None, ours="samestep", key="real_rate"):
     work = "Trainer, chat lengths" + {"samestep": "", "samestep_padded": ', `layout="padded"`'}[ours]
     work += {"real_rate": "", "slowest_cpu_rate": ", by the slower rank's CPU time"}[key]
-    return _compare(work, f"training.{ours}", f"training.{theirs}", against, key, least and ("≥", least))
+    return compare(work, f"training.{ours}", f"training.{theirs}", against, key, least and ("≥", least))
 
 
 def _zero_3(work, ours, theirs, against):
@@ -196,9 +178,9 @@ BALANCING = [
     _training("batch_rebalance", "`batch_rebalance`", ours="samestep_padded"),
     _zero_3("gain from `balance`", "gain", "predicted_gain", "the cost model"),
     _zero_3("gain by the slower rank's CPU time", "cpu_gain", "predicted_gain", "the cost model"),
-    _own("ZeRO-3, packed code, gain's distance from the cost model", "training.zero_3", "gap_points", ("≤", 5)),
+    own("ZeRO-3, packed code, gain's distance from the cost model", "training.zero_3", "gap_points", ("≤", 5)),
     *(
-        _own(f"Planning 4,096 samples on 512 ranks, {layout}", "modelled.planning", f"{layout}_ms", ("<", 5))
+        own(f"Planning 4,096 samples on 512 ranks, {layout}", "modelled.planning", f"{layout}_ms", ("<", 5))
         for layout in ("flat", "padded", "packed")
     ),
 ]
@@ -215,4 +197,4 @@ def _modelled(data, ranks):
 
 MODELLED = [_modelled(data, ranks) for data in MODELLED_DATA for ranks in MODELLED_RANKS]
 
-ROWS = TARGETS + INTERFACES + BALANCING + MODELLED
+ROWS = TARGETS + FAIRNESS + COSTS + INTERFACES + BALANCING + MODELLED

@@ -3,9 +3,9 @@
 import datasets
 import litdata
 import torch
-from litdata.streaming import Cache
 from torch.utils.data import DataLoader
 
+from benchmarks import peers
 from benchmarks.corpora import files, made, token_matrices
 from benchmarks.setting import MICRO_BATCH, SEQ_LENGTH
 from benchmarks.timing import passing
@@ -27,17 +27,11 @@ def _arrow_folder():
 
 
 def _litdata_folder(layout):
-    def write(folder):
-        if layout == "tokens":
-            cache = Cache(str(folder), chunk_size=SEQ_LENGTH * 8192, item_loader=litdata.TokensLoader())
-        else:
-            cache = Cache(str(folder), chunk_bytes="64MB")
-        for number, row in enumerate(row for matrix in token_matrices() for row in matrix):
-            cache[number] = torch.tensor(row) if layout == "tokens" else {"input_ids": row.copy()}
-        cache.done()
-        cache.merge()
-
-    return made(f"litdata-{layout}", write)
+    rows = (row for matrix in token_matrices() for row in matrix)
+    if layout == "rows":
+        return peers.litdata_folder(layout, ({"input_ids": row.copy()} for row in rows), chunk_bytes="64MB")
+    options = {"chunk_size": SEQ_LENGTH * 8192, "item_loader": litdata.TokensLoader()}
+    return peers.litdata_folder(layout, map(torch.tensor, rows), **options)
 
 
 def _litdata(layout, item_loader=None):

@@ -15,14 +15,14 @@ def _rank():
 
     def build():
         source = open_data(peers.stream("rows"))
-        read = source.read
+        visit = source.visit
 
         def counted(*args, **kwargs):
-            for piece in read(*args, **kwargs):
+            for piece in visit(*args, **kwargs):
                 lengths.append(len(piece.rows))
                 yield piece
 
-        source.read = counted
+        source.visit = counted
         return Loader(source, MICRO_BATCH)
 
     return one_pass(build) | {"rows_read": sum(lengths)}

@@ -1,0 +1,93 @@
+"""Each loader's shuffle on the uneven corpora, at its defaults and with as much memory as samestep has.
+
+A function takes corpora with their weights, and gives batches of `STEP` rows as dicts of columns.
+"""
+
+import inspect
+from functools import partial
+from itertools import batched
+from pathlib import Path
+
+import datasets
+import litdata
+import zephon
+from zephon.io import Dataset
+from zephon.work import StaticMixtureWorkSource
+
+import samestep
+from benchmarks import peers, uneven
+
+STEP = 1024
+LANES, ROUND_ROWS = (inspect.signature(samestep.Loader).parameters[key].default for key in ("lanes", "shuffle_buffer"))
+HELD_ROWS = 2 * ROUND_ROWS
+"""samestep reads one round while it hands out another."""
+
+
+def stream(corpus):
+    return peers.stream_of(uneven.files(corpus))
+
+
+def samestep_data(weights):
+    sources = {corpus: (stream(corpus), weight) for corpus, weight in weights.items()}
+    return samestep.mix(sources) if len(sources) > 1 else stream(*weights)
+
+
+def _samestep(weights):
+    return samestep.Loader(samestep_data(weights), STEP, repeat=len(weights) > 1)
+
+
+def _datasets(weights, *, equal):
+    def shuffled(corpus, weight):
+        shares = {"buffer_size": int(HELD_ROWS * weight), "max_buffer_input_shards": max(round(LANES * weight), 1)}
+        data = stream(corpus).reshard() if equal else stream(corpus)
+        return data.shuffle(seed=0, **shares if equal else {})
+
+    sources = [shuffled(*each) for each in weights.items()]
+    if len(sources) > 1:
+        sources = [datasets.interleave_datasets(sources, list(weights.values()), seed=0)]
+    return sources[0].with_format("arrow").iter(STEP, drop_last_batch=True)
+
+
+def zephon_rows(weights, fetch, **options):
+    """The runner and `fetch` change only the speed. Zephon reads a JSONL file from its start for every fetch."""
+    sources = [Dataset.from_path(corpus, str(Path(uneven.files(corpus)[0]).parent)) for corpus in weights]
+    work = StaticMixtureWorkSource(sources, weights, **options)
+    return zephon.Pipeline(work).fetch(1, fetch).options(runner="inline")
+
+
+def zephon_batches(weights, buffer_size=None, **options):
+    return _batches(record.payload for record in zephon_rows(weights, HELD_ROWS, **options).shuffle(buffer_size))
+
+
+def litdata_folder(corpus):
+    """The rows in the order of their files. A chunk has as many as LitData's usual 64 MB hold of web text."""
+
+    def numbers():  # One number for each row is the quickest to write and to read.
+        for block in stream(corpus).with_format("numpy").iter(HELD_ROWS):
+            yield from (block["file"] * uneven.LABELS + block["label"]).tolist()
+
+    return str(peers.litdata_folder(corpus, numbers(), chunk_size=HELD_ROWS))
+
+
+def _litdata(weights, **options):
+    sources = [litdata.StreamingDataset(litdata_folder(corpus), shuffle=True, **options) for corpus in weights]
+    if len(sources) > 1:
+        sources = [litdata.CombinedStreamingDataset(sources, weights=list(weights.values()), iterate_over_all=False)]
+    return _batches({"label": number % uneven.LABELS, "file": number // uneven.LABELS} for number in sources[0])
+
+
+def _batches(rows):
+    for batch in batched(rows, STEP, strict=False):
+        if len(batch) == STEP:
+            yield {name: [row[name] for row in batch] for name in ("label", "file")}
+
+
+LOADERS = {
+    "samestep": _samestep,
+    "datasets": partial(_datasets, equal=False),
+    "datasets_equal": partial(_datasets, equal=True),
+    "zephon": zephon_batches,
+    "zephon_equal": partial(zephon_batches, buffer_size=HELD_ROWS),
+    "litdata": _litdata,
+    "litdata_equal": partial(_litdata, item_shuffle_window="full"),
+}
