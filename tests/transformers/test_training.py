@@ -286,8 +286,6 @@ def test_what_cannot_be_made_right_is_refused(tmp_path):
         trainer(tmp_path, table(), init={"samestep": {"sed": 1}})
     with pytest.raises(ConfigError, match="batch_size_schedule"):
         trainer(tmp_path, table(), init={"samestep": {"batch_size_schedule": {"0": 2}}})
-    with pytest.raises(ConfigError, match="Set max_steps"):
-        train(trainer(tmp_path, [{"input_ids": [1, 2, 3]}], init={"samestep": {"pack": {"seq_length": 2}}}))
     peek = Hook(on_train_begin=lambda _, more: next(iter(more["train_dataloader"])))
     with pytest.raises(ConfigError, match="callback must not iterate"):
         train(trainer(tmp_path, table(), init={"callbacks": [peek]}))

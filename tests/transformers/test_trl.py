@@ -93,6 +93,34 @@ def test_sft_evaluates_on_the_same_labels(tmp_path, tokenizer):
     assert loss(SFT, samestep={"tokenizer": tokenizer}) == pytest.approx(loss(trl.SFTTrainer), rel=1e-4)
 
 
+def sft_epochs(folder, config, accumulation, resume=None):
+    """The samples and the learning rate of each step."""
+
+    class Watched(SFT):
+        def training_step(self, model, inputs, *args):
+            seen.append(inputs["input_ids"].reshape(-1, 96).tolist())
+            return super().training_step(model, inputs, *args)
+
+    seen, args = [], trl.SFTConfig(**sizes_of(folder, accumulation, 1) | {"max_steps": -1, "num_train_epochs": 3})
+    made = Watched(
+        tiny_model(20), args, processing_class=AutoTokenizer.from_pretrained(config["tokenizer"]), samestep=config
+    )
+    made.train(resume_from_checkpoint=resume)
+    return steps_of(seen, accumulation), [each["learning_rate"] for each in made.state.log_history if "loss" in each]
+
+
+def test_sft_trains_for_its_epochs_on_two_ranks_and_resumes_on_one(tmp_path, tokenizer):
+    data = {"chat": write_jsonl(tmp_path / "chat.jsonl", ROWS)}
+    config = {"data": data, "tokenizer": tokenizer, "pack": {"seq_length": 96}}
+    steps, rates = run_processes(2, sft_epochs, tmp_path / "a", config, 1)[0]
+    rows = datasets.load_dataset("json", data_files=data["chat"]["data_files"], split="train", streaming=True)
+    loader = samestep.Loader(samestep.tokenize(rows, tokenizer), 1, pack=samestep.Pack(96), seed=42)
+    passes = [batch["input_ids"][0].tolist() for _ in range(3) for batch in loader]
+    assert [sample for step in steps for sample in step][: len(passes)] == passes
+    assert len(steps) == -(-len(passes) // 2)
+    assert sft_epochs(tmp_path / "b", config, 2, str(tmp_path / "a/checkpoint-2")) == (steps[2:], rates)
+
+
 def test_what_would_have_no_effect_or_the_wrong_one_is_refused(tmp_path, tokenizer):
     table = datasets.Dataset.from_list([{"prompt": [user("Hi")], "completion": [assistant("Hello.")]}])
     for more in {"packing": True}, {"chat_template_path": "my.jinja"}, {"completion_only_loss": False}:

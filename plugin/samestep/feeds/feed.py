@@ -80,6 +80,11 @@ class NextStep(NamedTuple):
 class Feed(ABC):
     samples_per_pass: int | None = None
 
+    @property
+    def counted(self) -> float | None:
+        """The samples of a whole pass, if a stream has been counted."""
+        return None
+
     @abstractmethod
     def borrows_generators(self, own_collate_fn: bool) -> bool:
         """Whether user code runs in this process, under seeded global generators."""

@@ -1,6 +1,8 @@
 """The loader that owns the order."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,7 +66,7 @@ class Loader(BaseLoader):
 
     @property
     def fractional_epoch(self) -> float:
-        """Passes so far; of a mix, the slowest source's. In a stream's first pass 0, until its end is in sight."""
+        """Passes so far; of a mix, the slowest source's. A stream that is not counted has 0 until its end is in sight."""
         sources = self._feed.progress(self._clock.step_start).values()
         return min((source["passes"] for source in sources if source["samples"]), default=0.0)
 
@@ -83,6 +85,30 @@ class Loader(BaseLoader):
     def revisions(self) -> list[tuple[int, list[str]]]:
         """The position of each revision that the run has gone through, and what it changed."""
         return [(each.position, [*each.changes]) for each in self._revisions]
+
+    @property
+    def counted(self) -> float | None:
+        """The samples in a whole pass, once `count` has read a stream. A packed pass may end within a sample."""
+        return self._feed.counted
+
+    def count(self) -> int:
+        """The samples in a pass, over all ranks. From here on `len()` works, also after a resume.
+
+        For a stream or packed data, all ranks must call it together. The first call reads to the end of the pass.
+        """
+        feed = self._feed
+        if isinstance(feed, StreamFeed) and not feed.counted:
+            self._interrupt()
+            self.topology.check()
+            agreement, latest = self._agreement() | {"count()": True}, self._revisions[-1] if self._revisions else None
+            self._peers.together(partial(feed.count, agreement, self._clock.step_start, latest), self.position, None)
+        return int(feed.counted or feed.samples_per_pass or 0)
+
+    def samples_until(self, passes: float) -> tuple[float, bool]:
+        """For hooks, after `count`: the samples until so many passes are done, and if this pass's end is known."""
+        assert isinstance(self._feed, StreamFeed)
+        end, is_known = self._feed.expected_end(passes, self._clock.step_start)
+        return max(end - self._clock.step_start, 0.0), is_known
 
     def batch_layout(self) -> BatchLayout:
         return BatchLayout(self.micro_batch_size, self.topology.size)
@@ -203,7 +229,7 @@ class Loader(BaseLoader):
     def _use(self, settings: Settings) -> None:
         if settings.repeat != self.repeat:  # That changes how the feed reads, where a collate_fn does not.
             feed, start = self._new_feed(settings), self._clock.step_start
-            if self._clock.position:
+            if self._clock.position or self.counted:
                 feed.restore(start, self._feed.save(start), self._revisions[-1] if self._revisions else None)
             self._feed = feed
         self._settings = settings
@@ -220,15 +246,20 @@ class Loader(BaseLoader):
         self._peers.regroup(topology)
 
     def _length(self) -> int:
-        if self.samples_per_pass is None:
+        # Not counted here: list(), tqdm and frameworks ask for a length that they do not need, and on one rank alone.
+        if self.samples_per_pass is None and not self.counted:
             raise TypeError(
-                "This loader has no length: streamed or packed data has no known length. Train for a number of steps "
-                "instead."
+                "This loader has no length yet: streamed or packed data must be read to be counted. Call "
+                "loader.count() on all ranks first, or train for a number of steps."
             )
         clock, sizes = self._clock, self._sizes
         # After the epoch's last batch, which may have been padded, count from where that step began.
         start = clock.positions_of(clock.step - 1)[0] if self.ends_epoch else clock.step_start
-        last = self._last_step(start)
+        if isinstance(self._feed, StreamFeed):
+            end, _ = self._feed.expected_end(clock.epoch + 1, clock.step_start)
+            last: LastStep | None = LastStep.of(start, sizes.step, math.floor(end), self.drop_last)
+        else:
+            last = self._last_step(start)
         assert last is not None
         return -(-(max(last.start + sizes.step, start) - clock.epoch_start) // sizes.micro_step)
 

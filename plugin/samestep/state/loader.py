@@ -69,6 +69,19 @@ class Revision(Record):
     changes: list[str]
 
 
+class PassCount(Record):
+    """What `Loader.count` found. A cell is a row or, with packing, the place of a token."""
+
+    cells: Annotated[int, Field(ge=1, lt=2**62)]
+    """Those of a whole pass."""
+    known_pass: Count
+    known_cells: Annotated[int, Field(ge=1, lt=2**62)]
+    """Those of `known_pass`, the latest pass whose end has been seen."""
+
+    def cells_of(self, pass_index: int) -> int:
+        return self.known_cells if pass_index == self.known_pass else self.cells
+
+
 class SourceState(Record):
     name: str
     data: Fingerprint | None
@@ -82,6 +95,7 @@ class SourceState(Record):
     digests: list[str] = []
     content: RoundContent | None = None
     bad_units: list[BadUnit] = []
+    count: PassCount | None = None
     indexed: IndexedPass | None = None
     is_format_1: bool = False
     """True until a source of a migrated state is opened."""

@@ -13,6 +13,7 @@ from transformers.trainer_utils import has_length
 from samestep.errors import ConfigError
 from samestep.hooks.resume import resume
 from samestep.loader.base import BaseLoader
+from samestep.loader.loader import Loader
 from samestep.transformers.framework import FRAMEWORK
 from samestep.transformers.saved import KEY, TrainerRecord, read_checkpoint
 
@@ -33,7 +34,7 @@ class _Endless:
 
     def __len__(self) -> int:
         if not self.batches_per_pass:
-            raise TypeError("A stream, a mix or packed data has no known length.")
+            raise TypeError("A stream or packed data has a length only if max_steps is not set, and a mix has none.")
         return self.batches_per_pass
 
 
@@ -41,7 +42,8 @@ class Progress(TrainerCallback):  # type: ignore[misc]
     """One call of `train()`.
 
     Trainer finds its place in the data by dividing the step by a fixed epoch length. So it gets an endless iterator
-    instead, and is told by this callback when an epoch ends.
+    instead, and is told by this callback when an epoch ends. Data that had to be counted can have passes of unequal
+    size. The count then sizes the learning-rate schedule, and the passes themselves end training.
     """
 
     def __init__(self, loader: BaseLoader, grad_accum_steps: int, dataset: Any) -> None:
@@ -49,6 +51,9 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         rows = len(dataset) if not isinstance(dataset, BaseLoader) and has_length(dataset) else None
         self.loader, self.rows = loader, rows
         self.first_step, self._first_epochs, self._batches = 0, 0.0, 0
+        self._earlier_epochs, self._is_afresh, self._count_is_saved = 0.0, False, False
+        self._ends_at: tuple[float, bool] | None = None
+        """For counted data: the passes after which training ends, and whether their steps are rounded down."""
         batches_per_pass = 0.0
         if loader.joins_passes:
             loader.change_settings(**FRAMEWORK.overrides)
@@ -64,7 +69,7 @@ class Progress(TrainerCallback):  # type: ignore[misc]
 
     def resume(self, folder: Path, afresh: bool, start_position: int | None) -> None:
         """Go on from a checkpoint. With `afresh`, its data state is not used."""
-        checkpoint, epochs = read_checkpoint(folder)
+        checkpoint, saved = read_checkpoint(folder)
         step = checkpoint.step or 0
         if afresh:
             checkpoint, start_position = replace(checkpoint, state=None), start_position or 0
@@ -73,19 +78,50 @@ class Progress(TrainerCallback):  # type: ignore[misc]
             "Or start the data afresh with ignore_data_skip=True. Shuffled data comes in another order either way."
         )
         resume(self.loader, checkpoint, start_position, if_missing=advice)
-        self.first_step, self._first_epochs = step, step * self._epochs_per_step if epochs is None else epochs
+        self.first_step, self._first_epochs = step, saved.epochs if saved else step * self._epochs_per_step
+        self._earlier_epochs, self._is_afresh = saved.earlier_epochs if saved else 0.0, afresh
+        self._count_is_saved = bool(saved and not afresh and self._counted)
 
     def max_steps(self, args: Any, drop_last: bool) -> int:
-        """The step at which training ends. A resume with another batch size trains for as many epochs."""
+        """The steps of the schedule. A resume with another batch size trains for as many epochs."""
+        if args.max_steps <= 0 and not self._epochs_per_step:
+            if not isinstance(self.loader, Loader):
+                raise ConfigError("num_train_epochs needs a length, and this DataLoader has none. Set max_steps.")
+            self.loader.count()
+        if loader := self._counted:
+            self._follow_count(loader, args.num_train_epochs)
         if args.max_steps > 0:
             return int(args.max_steps)
-        if not self._epochs_per_step:
-            raise ConfigError(
-                "num_train_epochs needs the number of samples, which is not known in advance for a stream, a mix or "
-                "packed data. Set max_steps."
-            )
+        if loader:
+            self._ends_at = args.num_train_epochs - self._earlier_epochs, drop_last
         left = round(max(0.0, args.num_train_epochs - self._first_epochs) / self._epochs_per_step, 6)
         return max(1, self.first_step + int(math.floor(left) if drop_last else math.ceil(left)))
+
+    def last_step(self, step: int, max_steps: int) -> int:
+        """The step at which training ends, as seen after `step`."""
+        if not (self._ends_at and (loader := self._counted)):
+            return max_steps
+        passes, drop_last = self._ends_at
+        samples, end_is_known = loader.samples_until(passes)
+        left = round(samples / loader.global_batch_size, 6)
+        # A pass that is longer than the counted one must not be cut short.
+        return max(1, step + (math.floor(left) if drop_last and (end_is_known or passes % 1) else math.ceil(left)))
+
+    @property
+    def _counted(self) -> Loader | None:
+        return self.loader if isinstance(self.loader, Loader) and self.loader.counted else None
+
+    def _follow_count(self, loader: Loader, epochs: float) -> None:
+        assert loader.counted
+        self.rows, self._epochs_per_step = loader.count(), loader.global_batch_size / loader.counted
+        self.train_dataloader.batches_per_pass = math.ceil(loader.counted / loader.total_batch_size)
+        if self._count_is_saved:
+            return
+        if self._is_afresh:
+            done = self._first_epochs or self.first_step * self._epochs_per_step
+            self._earlier_epochs = done - loader.fractional_epoch
+        left = loader.samples_until(epochs - self._earlier_epochs)[0] / loader.counted
+        self._first_epochs = max(epochs - left if left else self._earlier_epochs + loader.fractional_epoch, 0.0)
 
     def _count_batches(self) -> Iterator[Any]:
         while True:
@@ -112,16 +148,17 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         control.should_epoch_stop |= self._finished_epochs > before
 
     def _note(self, state: Any) -> None:
-        epochs = self._epochs(state.global_step)
+        epochs, state.max_steps = self._epochs(state.global_step), self.last_step(state.global_step, state.max_steps)
         if self.loader.joins_passes:
             state.epoch = self.loader.fractional_epoch
-            if self.rows and self.loader.samples_per_pass is None:
+            if self.rows and self.loader.samples_per_pass is None and not self._counted:
                 state.epoch = self.loader.position / self.rows  # The loader does not ask a stream for its length.
             self._finished_epochs = int(state.epoch)
         else:
             state.epoch, self._finished_epochs = round(epochs, 9) or float(self.loader.epoch), self.loader.epoch
         # Taken now and not when saving: on SIGTERM, Trainer saves this step after it has read the next one's batches.
-        saved = TrainerRecord(global_step=state.global_step, epochs=epochs, loader=self.loader.state_dict())
+        done = {"global_step": state.global_step, "epochs": epochs, "earlier_epochs": self._earlier_epochs}
+        saved = TrainerRecord(**done, loader=self.loader.state_dict())
         state.stateful_callbacks[KEY] = dict(saved)
 
     def _epochs(self, step: int) -> float:

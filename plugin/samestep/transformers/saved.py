@@ -26,11 +26,13 @@ class TrainerRecord(Record):
     global_step: Count
     epochs: Annotated[float, Field(ge=0, lt=2**62)]
     """How much of `num_train_epochs` is done, also before the data was started afresh. 0 if it has no length."""
+    earlier_epochs: Annotated[float, Field(gt=-(2**62), lt=2**62)] = 0.0
+    """What counted data that was started afresh must add to its passes, to get the epochs that are done."""
     loader: dict[str, Any]
 
 
-def read_checkpoint(folder: Path) -> tuple[Checkpoint, float | None]:
-    """A checkpoint, and the `epochs` that its data state has recorded."""
+def read_checkpoint(folder: Path) -> tuple[Checkpoint, TrainerRecord | None]:
+    """A checkpoint, and the record that holds its data state."""
     path = folder / FILE
     try:
         document = json.loads(path.read_bytes())
@@ -41,7 +43,7 @@ def read_checkpoint(folder: Path) -> tuple[Checkpoint, float | None]:
         ) from None
     saved = None if entry is None else validated(TrainerRecord, entry, f"The data state in {path}")
     if saved and saved.global_step == step:  # A stock Trainer carries an earlier step's entry over.
-        return Checkpoint(folder, saved.loader, step), saved.epochs
+        return Checkpoint(folder, saved.loader, step), saved
     return Checkpoint(folder, None, step, "a Trainer without samestep saved it"), None
 
 

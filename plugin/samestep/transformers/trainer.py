@@ -52,6 +52,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     _progress: Progress | None = None
     _stand_in: Any = None
+    train_dataset: Any
 
     def __init__(
         self, *args: Any, samestep: dict[str, Any] | Config | str | os.PathLike[str] | None = None, **kwargs: Any
@@ -75,6 +76,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         else:
             super().__init__(**given | {"train_dataset": self._stand_in})
             self.train_dataset = given.get("train_dataset")
+
+    def _validate_args(self) -> None:
+        """Trainer insists on `max_steps` for data without a length, which samestep can count."""
+        data, self.train_dataset = self.train_dataset, None
+        try:
+            super()._validate_args()
+        finally:
+            self.train_dataset = data
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's tokenizing, for the data that samestep does not tokenize."""
@@ -251,7 +260,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         loader = progress.loader
         step_size = loader.global_batch_size if loader.joins_passes else self.get_total_train_batch_size(args)
         # Trainer's loop is told that each epoch lasts until training ends. The callback ends it where the data does.
-        epochs, examples = sys.maxsize if progress.first_step < steps else 0, progress.rows or steps * step_size
+        is_done = progress.first_step >= progress.last_step(progress.first_step, steps)
+        epochs, examples = 0 if is_done else sys.maxsize, progress.rows or steps * step_size
         return epochs, steps, examples, steps * step_size, step_size, steps * args.gradient_accumulation_steps, steps
 
     def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:

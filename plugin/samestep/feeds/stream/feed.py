@@ -10,6 +10,7 @@ from samestep.errors import Changed, ConfigError, SamestepError, StateError
 from samestep.feeds.feed import SAME_LOADER, Feed, NextStep, Sample, SourcePlan
 from samestep.feeds.stream.agreement import describe, require_same_data
 from samestep.feeds.stream.batches import batches_of, rows_at
+from samestep.feeds.stream.counting import count_pass, expected_end
 from samestep.feeds.stream.finishers import Finisher
 from samestep.feeds.stream.lineup import changed_weights, lined_up, unread, weights_until
 from samestep.feeds.stream.planner import Planner
@@ -89,6 +90,35 @@ class StreamFeed(Feed):
             return None
         samples, end = rounds.finished_passes.get(pass_index, (rounds.next.previous_pass_samples, 0))
         return samples, self._settings.skips.position(end + self._planner.turns.removed)
+
+    @property
+    def counted(self) -> float | None:
+        rounds = self._planner.rounds[0]
+        return rounds.saved.count.cells / rounds.sample_cells if rounds.saved.count else None
+
+    def count(self, agreement: dict[str, Any], position: int, latest: Revision | None) -> None:
+        """Read the rest of the pass together with the other ranks, and stay at the position."""
+        if len(self._readings) > 1 or self._readings[0].stream.endless:
+            raise ConfigError(
+                "A mix or a stream that repeats for ever has no end, so it cannot be counted. Train for a number of "
+                "steps. Under Trainer, set max_steps."
+            )
+        self.start(agreement, position)
+        planner, revised_at = self._planner_at(position), latest.samples[self._readings[0].name] if latest else 0
+        try:
+            count = count_pass(planner, revised_at, show_progress=self._connect().rank == 0)
+        except Changed as error:
+            raise error.at(self._restored_at) from None
+        finally:
+            planner.stop()
+        saved = self.save(position)[0].model_copy(update={"count": count})
+        self._use(self._new_planner([saved], self._settings.skips.reached(position), self._connect))
+
+    def expected_end(self, passes: float, position: int) -> tuple[float, bool]:
+        """By the count, the position at which so many passes are done, and whether the current pass's end is known."""
+        skips, removed = self._settings.skips, self._planner.turns.removed
+        end, is_known = expected_end(self._planner.rounds[0], skips.reached(position) - removed, passes)
+        return skips.position(int(end) + removed) + end % 1, is_known
 
     def progress(self, position: int) -> dict[str, dict[str, float]]:
         counts = self._planner.turns.counts(self._settings.skips.reached(position))
@@ -241,7 +271,9 @@ class StreamFeed(Feed):
         # A run that began under format 1 has that order from its beginning.
         orders = [source.round.order if source.round else 2 for source in saved]
         fresh = [
-            unread(source.name).model_copy(update={"round": RoundStart(order=order), "bad_units": source.bad_units})
+            unread(source.name).model_copy(
+                update={"round": RoundStart(order=order), "bad_units": source.bad_units, "count": source.count}
+            )
             for source, order in zip(saved, orders, strict=True)
         ]
         return self._new_planner(fresh, 0, connect)

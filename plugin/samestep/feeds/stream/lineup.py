@@ -31,7 +31,9 @@ def lined_up(
     """For a revision: each present source's state, the states of the removed ones, and what a user should know."""
     count = sum(not source.is_removed for source in saved)
     left = {
-        s.name: s.model_copy(update={"before": s.before or Before(name=s.name, order=order, sources=count)})
+        s.name: s.model_copy(
+            update={"before": s.before or Before(name=s.name, order=order, sources=count), "count": None}
+        )
         for s in saved
     }
     heirs = _heirs(left, [reading for reading, share in zip(readings, shares, strict=True) if share], readings)

@@ -23,7 +23,7 @@ from samestep.feeds.stream.requests import Report, Request, Run, Trip
 from samestep.order.arrays import offsets_of, ranges
 from samestep.rows import Rows
 from samestep.rows.columns import Kinds, agreed
-from samestep.state.loader import SourceState
+from samestep.state.loader import PassCount, SourceState
 from samestep.state.rounds import Pace, RoundStart
 
 _REMEMBERED_PASSES = 8
@@ -136,23 +136,41 @@ class Rounds:
     def snapshot(self, samples: int) -> Callable[[], SourceState]:
         """Gives the state from which this sample is reached again. Making that costs more than taking the snapshot."""
         if not self._has_read:
-            return partial(_state, self.saved, {"samples": samples}, None)
+            return partial(_state, self.saved, {"samples": samples, "passes": self.passes(samples)}, None)
         found = self._round_at(samples)
         start, digests = (found.prepared.start, found.digests) if found else (self.next, [])
         place = {"samples": samples, "passes": self.passes(samples), "round": start, "digests": digests}
-        return partial(
-            _state, self.saved, place | {"content": None, "bad_units": self.bad_units}, found.intake if found else None
-        )
+        place |= {"content": None, "bad_units": self.bad_units, "count": self.count_at(samples)}
+        return partial(_state, self.saved, place, found.intake if found else None)
+
+    def start_at(self, samples: int) -> RoundStart:
+        """The start of the round that holds a sample."""
+        return found.prepared.start if (found := self._round_at(samples)) else self.next
+
+    def count_at(self, samples: int) -> PassCount | None:
+        """The count, if there is one, with the size of this sample's pass once its end has been seen."""
+        if count := self.saved.count:
+            start = self.start_at(samples)
+            for later in (*(each.prepared.start for each in self.planned), self.next):
+                if later.pass_index > start.pass_index:
+                    cells = later.pass_start_cells - start.pass_start_cells
+                    return PassCount(cells=count.cells, known_pass=start.pass_index, known_cells=cells)
+        return count
 
     def passes(self, samples: int) -> float:
-        """Until a pass's end has been seen, its fraction is measured against the pass before; in the first it is 0."""
-        if not self._has_read:
+        """Until a pass's end has been seen, its fraction is measured against the count, or else the pass before."""
+        count, start = self.saved.count, self.start_at(samples)
+        if not (self._has_read or count):
             return self.saved.passes
-        start = found.prepared.start if (found := self._round_at(samples)) else self.next
         done = samples - start.pass_start_cells // self.sample_cells
         if length := self.finished_passes.get(start.pass_index, (0, 0))[0]:
             return start.pass_index + done / length
         length = start.previous_pass_samples
+        if count:
+            first, cells = start.pass_start_cells, count.cells_of(start.pass_index)
+            length = (first + cells) // self.sample_cells - first // self.sample_cells
+            if length and count.known_pass == start.pass_index:
+                return start.pass_index + min(done / length, 1)
         return start.pass_index + (min(done, length - 1) / length if length else 0.0)
 
     def progress(self, samples: int) -> dict[str, float]:
