@@ -1,7 +1,7 @@
 """Fine-tunes SmolLM2 on the conversations that a config names. Run it again, on any number of ranks, and it goes on.
 
     torchrun --nproc_per_node 2 examples/chat_finetune.py --samestep configs/chat.json --output_dir out \\
-        --max_steps 1000 --per_device_train_batch_size 2 --save_steps 100
+        --num_train_epochs 3 --per_device_train_batch_size 2 --save_steps 100
 
 Each line of chat/*.jsonl is {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", ...}, ...]}.
 On another number of ranks, change the batch size or the accumulation so that a step keeps its size.

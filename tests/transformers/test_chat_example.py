@@ -19,7 +19,7 @@ from tests.support.chat import conversations, documents_of, smol, tiny_model, wr
 from tests.support.ranks import run_processes
 from tests.transformers.jobs import forget_accelerate
 
-ROWS, STEPS = 12, 3
+ROWS = 12
 
 
 def finetune(name, model, batch_size, killed_in=None):
@@ -36,7 +36,7 @@ def finetune(name, model, batch_size, killed_in=None):
 
     forget_accelerate()
     flags = f"--samestep config.json --model {model} --output_dir {name} --per_device_train_batch_size {batch_size}"
-    flags += f" --max_steps {STEPS} --save_steps 2 --logging_steps 1 --use_cpu --disable_tqdm true"
+    flags += " --num_train_epochs 1 --save_steps 2 --logging_steps 1 --use_cpu --disable_tqdm true"
     with mock.patch.object(Trainer, "training_step", training_step):
         return [entry["loss"] for entry in chat_finetune.main(flags.split()).state.log_history if "loss" in entry]
 
@@ -64,8 +64,10 @@ def test_it_has_trls_loss_and_after_a_kill_goes_on_with_the_same_steps_on_anothe
     with pytest.raises(AssertionError, match=r"exit codes \[-9, -9\]"):
         run_processes(2, finetune, "broken", name, 1, 2, timeout=900)
     assert finetune("broken", name, 2) == pytest.approx(losses, rel=1e-3)
-    for step in range(STEPS):
+    for step in range(len(losses)):
         torch.testing.assert_close(step_of("broken", step), step_of("unbroken", step), rtol=0, atol=0)
+    seen = [tuple(each["input_ids"]) for step in range(len(losses)) for each in documents_of(step_of("broken", step))]
+    assert len(set(seen)) == ROWS <= len(seen) < ROWS + 3
 
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     first = step_of("unbroken", 0)

@@ -8,8 +8,10 @@ from torch.utils.data import DataLoader
 
 import samestep
 from samestep import ConfigError
+from samestep.transformers import Trainer
+from tests.support.chat import tiny_model
 from tests.support.corpora import Corpus
-from tests.transformers.jobs import ROWS, assert_continues, stream, train, trainer
+from tests.transformers.jobs import ROWS, arguments, assert_continues, stream, train, trainer
 from tests.transformers.test_training import Plain
 
 SMALL = {"lanes": 2, "shuffle_buffer": 4}
@@ -92,7 +94,16 @@ def test_after_a_revision_the_schedule_and_the_end_are_those_of_the_new_data(tmp
     assert rest.logged("learning_rate")[-1] == pytest.approx(0.05 / (4 + len(rest.steps)))
 
 
+def test_a_finished_loader_and_packed_rows_are_counted_too(tmp_path):
+    prepared = samestep.prepare(DataLoader(Plain(), 2))
+    assert train(trainer(tmp_path, prepared, num_train_epochs=2)).samples == [*range(ROWS)] * 2
+    rows = [{"input_ids": [number + 1] * 3} for number in range(7)]  # Two passes are 10.5 samples.
+    args = arguments(tmp_path, num_train_epochs=2, per_device_train_batch_size=1, save_strategy="no")
+    assert Trainer(tiny_model(20), args, train_dataset=rows, samestep={"pack": {"seq_length": 4}}).train()[0] == 11
+
+
 def test_data_that_cannot_be_counted_needs_max_steps(tmp_path):
-    for data in samestep.mix({"a": (stream(), 1), "b": (stream(), 1)}), samestep.prepare(DataLoader(Plain(), 2)):
+    sharded = samestep.prepare(DataLoader(Plain(), 2), already_sharded=True)
+    for data in samestep.mix({"a": (stream(), 1), "b": (stream(), 1)}), sharded:
         with pytest.raises(ConfigError, match="et max_steps"):
             train(trainer(tmp_path, data))

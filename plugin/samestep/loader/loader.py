@@ -66,7 +66,7 @@ class Loader(BaseLoader):
 
     @property
     def fractional_epoch(self) -> float:
-        """Passes so far; of a mix, the slowest source's. A stream that is not counted has 0 until its end is in sight."""
+        """Passes so far; of a mix, the slowest source's. An uncounted stream has 0 until its end is in sight."""
         sources = self._feed.progress(self._clock.step_start).values()
         return min((source["passes"] for source in sources if source["samples"]), default=0.0)
 

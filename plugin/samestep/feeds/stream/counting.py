@@ -32,7 +32,7 @@ def count_pass(planner: Planner, revised_at: int, show_progress: bool) -> PassCo
 def expected_end(rounds: Rounds, samples: int, passes: float) -> tuple[float, bool]:
     """After how many of the source's samples so many passes are done, as seen after `samples` of them.
 
-    Also whether the end of the current pass is known. If it is not, that pass is taken to hold one more sample at least.
+    Also whether the end of the current pass is known. If not, that pass is taken to hold at least one more sample.
     """
     start, count = rounds.start_at(samples), rounds.count_at(samples)
     assert count is not None
