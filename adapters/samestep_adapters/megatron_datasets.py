@@ -44,6 +44,11 @@ class MegatronSamples(Indexed):
     def matches(self, identity: dict[str, Any]) -> bool:
         return self.read_in_sequence and identity | {"length": len(self)} == self.identity()
 
+    def continues(self, identity: dict[str, Any]) -> bool:
+        """Another seed, sequence length, weight or file puts other tokens at each index, whatever the length."""
+        length = identity.get("length")
+        return isinstance(length, int) and length <= len(self) and identity | {"length": len(self)} == self.identity()
+
     def fetch(self, indices: Ints) -> list[Any]:
         return [self.dataset[index] for index in indices.tolist()]
 

@@ -50,5 +50,6 @@ class Changed(StateError):
             else f'add this line to the config: "revise_at": {position} (in code: revise_at={position})'
         )
         return StateError(
-            f"{self} Put things back as they were, or start the data afresh. If the change is meant, {accept}."
+            f"{self} Put things back as they were, or start the data afresh (under a framework, with afresh_at_step). "
+            f"If the change is meant, {accept}."
         )

@@ -5,6 +5,7 @@ import pytest
 
 from examples.demo_corpus import write_corpus
 from samestep.cli import main
+from samestep.hooks.framework import frameworks
 
 
 @dataclass
@@ -41,6 +42,19 @@ class Command:
 @pytest.fixture
 def cli(tmp_path, capsys):
     return Command(tmp_path, capsys)
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def with_entry_point(target):
+        (info := tmp_path / "site/toy_trainer-1.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toy-trainer\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[samestep.frameworks]\ntoy = {target}\n")
+        monkeypatch.syspath_prepend(info.parent)
+        frameworks.cache_clear()
+
+    yield with_entry_point
+    frameworks.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -1,3 +1,4 @@
+import gzip
 import json
 from collections import Counter
 
@@ -89,7 +90,9 @@ def test_the_lanes_are_those_that_the_ranks_read(cli, tmp_path, monkeypatch):
             next(iter(loader))
 
     run_threads(2, rank)
-    assert {each["first_rank"]: each["lanes"]["data"] for each in report["readers"]} == lanes
+    assert {each["first_rank"]: each["lanes"]["data"] for each in report["readers"]} == {
+        rank: sorted(set(own)) for rank, own in lanes.items()
+    }
 
 
 def test_ranks_without_a_lane_share_one_line(cli, tmp_path):
@@ -151,9 +154,9 @@ def test_changed_rows_are_found_also_in_a_source_that_the_first_step_does_not_us
     step = next(number for number, each in enumerate(steps) if max(each) >= 100)
     assert max(steps[step + 1]) < 100
     words = "check", deepspeed_config(section), "--ranks", 2, "--checkpoint", states[step]
-    assert "take nothing from later," in cli.text(*words)
+    assert "no weight here: later." in cli.text(*words)
     # The size stays the same, and so does the middle of the file, of which the state has a digest.
-    write_rows(tmp_path / "rare.jsonl", [rows[0] | {"labels": 1}, *rows[1:]])
+    write_rows(tmp_path / "rare.jsonl", [row | {"labels": int(row["number"] in steps[step])} for row in rows])
     assert "rare.jsonl are not those that the state was saved with" in cli.error(*words)
     status, out, _ = cli(*words, "--json")
     assert status == 1 and "digest" in json.loads(out)["error"]
@@ -162,3 +165,47 @@ def test_changed_rows_are_found_also_in_a_source_that_the_first_step_does_not_us
 def test_check_refuses_curriculum_learning_as_the_hook_does(cli):
     curriculum = {"enabled": True, "data_sampling": {"enabled": True, "curriculum_learning": {"enabled": True}}}
     assert "curriculum learning" in cli.error("check", deepspeed_config({}, data_efficiency=curriculum), "--ranks", 1)
+
+
+def write_texts(path, rows, **parquet):
+    texts = [f"{path.name} {row * 2654435761:x} " * 20 for row in range(rows)]
+    if path.suffix == ".parquet":
+        pq.write_table(pa.table({"text": texts}), path, compression="none", **parquet)
+    else:
+        lines = "".join(json.dumps({"text": text}) + "\n" for text in texts).encode()
+        path.write_bytes(gzip.compress(lines) if path.suffix == ".gz" else lines)
+
+
+@pytest.mark.parametrize(
+    ("name", "parquet", "places", "advice"),
+    [
+        ("big.jsonl", {}, 8, None),
+        ("big.jsonl.gz", {}, 1, "big.jsonl.gz holds 100% of the bytes, and can only be read from front to back"),
+        ("big.parquet", {"row_group_size": 50}, 8, None),
+        ("big.parquet", {"row_group_size": 1000}, 2, "big.parquet holds about 50% of the bytes. Write smaller row"),
+    ],
+)
+def test_check_says_how_well_a_file_can_be_shuffled_and_what_would_help(cli, tmp_path, name, parquet, places, advice):
+    write_texts(tmp_path / name, 2000, **parquet)
+    entry = {"path": "parquet" if parquet else "json", "data_files": str(tmp_path / name)}
+    words = "check", deepspeed_config({"data": {"web": entry}, "lanes": 8, "shuffle_buffer": 64}, 16), "--ranks", 16
+    report, text = cli.json(*words), cli.text(*words)
+    assert report["sources"][0]["places"] == report["reading_ranks"] == places
+    assert advice in text if advice else report["sources"][0]["advice"] == []
+    assert f"Reading: {places} of 16 ranks." in text and ('Raise "lanes"' in text) == (not advice)
+
+
+def test_a_large_compressed_file_among_small_ones_loads_one_rank(cli, tmp_path):
+    for number in range(8):
+        write_texts(tmp_path / f"{number}.jsonl.gz", 100 if number else 2100)
+    section = {"data": {"web": {"path": "json", "data_files": str(tmp_path / "*.gz")}}, "shuffle_buffer": 64}
+    report = cli.json("check", deepspeed_config(section | {"lanes": 8}, 8), "--ranks", 8)
+    assert report["readers"][0]["share"] == pytest.approx(0.75, abs=0.03) and report["sources"][0]["places"] == 2
+    assert "0.jsonl.gz holds 7" in report["sources"][0]["advice"][0]
+
+
+def test_long_rows_need_no_more_memory_than_a_round_may_hold(cli, tmp_path):
+    entry = write_rows(tmp_path / "books.jsonl", ({"text": f"{row} " * 100_000} for row in range(10)))
+    (source,) = cli.json("check", deepspeed_config({"data": {"books": entry}}, 2), "--ranks", 1)["sources"]
+    assert source["row_bytes"] * source["round_rows"] > 1500 << 20
+    assert source["round_bytes"] == pytest.approx(96 << 20, rel=0.01)

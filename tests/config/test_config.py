@@ -117,4 +117,6 @@ def test_any_config_is_taken_as_written_or_refused_with_a_config_error(section):
         assert any(name in str(error) for name in section)
         assert not re.search("Input should|Config|constrained|another value", str(error))
     else:
-        assert all(getattr(config, name) == value for name, value in section.items() if not isinstance(value, dict))
+        plain = {name: value for name, value in section.items() if not isinstance(value, dict) and name != "balance"}
+        assert {name: getattr(config, name) for name in plain} == plain
+        assert (config.balance is None) == (section.get("balance") in (None, False))

@@ -1,1 +1,1 @@
-from tests.cli.conftest import cli  # noqa: F401
+from tests.cli.conftest import cli, install  # noqa: F401

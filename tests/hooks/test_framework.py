@@ -7,22 +7,8 @@ import sys
 import pytest
 
 from samestep import StateError
-from samestep.hooks.framework import frameworks
 from tests.cli.support import numbers, shown
 from tests.hooks import toy
-
-
-@pytest.fixture
-def install(tmp_path, monkeypatch):
-    def with_entry_point(target):
-        (info := tmp_path / "site/toy_trainer-1.dist-info").mkdir(parents=True)
-        (info / "METADATA").write_text("Metadata-Version: 2.1\nName: toy-trainer\nVersion: 1\n")
-        (info / "entry_points.txt").write_text(f"[samestep.frameworks]\ntoy = {target}\n")
-        monkeypatch.syspath_prepend(info.parent)
-        frameworks.cache_clear()
-
-    yield with_entry_point
-    frameworks.cache_clear()
 
 
 def test_the_commands_follow_a_framework_from_another_package(cli, install, tmp_path):

@@ -38,7 +38,7 @@ def train(document, folder, until):
     sizes = {"micro_batch_size": document["toy_batch"], "grad_accum_steps": 1, "topology": Topology.of()}
     loader = build_loader(config, None, defaults=FRAMEWORK.defaults(config, launch), **sizes)
     for checkpoint in FRAMEWORK.find_checkpoints(folder):
-        resume(loader, checkpoint, config.start_position)
+        resume(loader, checkpoint, config.start_position, config.afresh_at_step)
         step = checkpoint.step
     with loader:
         steps = [batch["number"].tolist() for batch in islice(loader, until - step)]

@@ -89,6 +89,18 @@ def die_in_the_save_of(iteration, complete):
     checkpointing.print_rank_0, checkpointing.dist_checkpointing.serialization.save_config = print_rank_0, save_config
 
 
+def die_in(iteration):
+    """SIGKILL before the iteration, counted from 0, has taken a batch."""
+    real_step = script.forward_step
+
+    def forward_step(*args):
+        if now() == iteration:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return real_step(*args)
+
+    script.forward_step = forward_step
+
+
 def reject_a_loss_in(iteration, *, persistent):
     """Have the rerun state machine run an iteration again, and if the fault persists, save and exit."""
     real_step, calls = script.forward_step, []

@@ -108,6 +108,21 @@ def test_a_shuffled_blend_cannot_be_made_longer_since_its_order_would_change(meg
 def test_a_resume_on_another_blend_is_refused(megatron, ours):
     log = megatron.pretrain(f"{FILES} 0.5 web 0.5 code --load ours --ckpt-step 3", fails=True).log
     assert "StateError" in log and "weights was" in log and "delete ours/iter_0000003/samestep.json" in log
+    assert '"afresh_at_step": 3' in log
+
+
+def test_another_blend_cannot_be_revised_but_can_start_afresh(megatron, ours, tmp_path):
+    def other_blend(flags, section, **options):
+        (tmp_path / "config.json").write_text(json.dumps(section))
+        return megatron.pretrain(
+            f"{FILES} 0.5 web 0.5 code --samestep-config {tmp_path}/config.json {flags}", **options
+        )
+
+    load, afresh = "--load ours --ckpt-step 3", {"afresh_at_step": 3}
+    assert "cannot tell which rows are left" in other_blend(load, {"revise_at": 24}, fails=True).log
+    first = other_blend(f"{load} --save {tmp_path} --exit-interval 4", afresh)
+    second = other_blend(f"--load {tmp_path}", afresh)
+    assert first.samples() + second.samples() == other_blend("--exit-interval 3", {}).samples()
 
 
 @pytest.mark.parametrize(

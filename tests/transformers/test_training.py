@@ -119,7 +119,7 @@ def test_ignore_data_skip_starts_any_data_afresh_and_its_checkpoints_resume(tmp_
 def test_a_stock_trainers_checkpoint_needs_a_start_position(tmp_path):
     options = {"max_steps": 6, "train_sampling_strategy": "sequential"}
     stock = train(trainer(tmp_path / "a", table(), cls=transformers.Trainer, **options))
-    with pytest.raises(StateError, match=r"no data state for its step 2.*start_position.*ignore_data_skip"):
+    with pytest.raises(StateError, match=r"no data state for its step 2.*start_position.*afresh_at_step"):
         train(trainer(tmp_path / "b", table(), **options), tmp_path / "a/checkpoint-2")
     told = trainer(tmp_path / "b", table(), init={"samestep": {"start_position": 4}}, **options)
     assert_continues(stock, train(told, tmp_path / "a/checkpoint-2"), 2)

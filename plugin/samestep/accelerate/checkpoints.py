@@ -1,18 +1,18 @@
 """Makes `accelerator.save_state` and `accelerator.load_state` carry the states of the accelerator's loaders."""
 
-import json
 from dataclasses import dataclass
 from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 
-from samestep.accelerate.framework import state_file
+from samestep.accelerate.framework import read_checkpoint, state_file, write_checkpoint
 from samestep.accelerate.schedules import steps_done
 from samestep.errors import StateError
 from samestep.hooks.accelerator import internals
-from samestep.hooks.resume import Checkpoint, read_state_file, resume
+from samestep.hooks.resume import Checkpoint, resume
 from samestep.loader.base import BaseLoader
 
+_IS_ARGUMENT = "It is an argument of samestep.accelerate.prepare()."
 _FOR_EVALUATION = "For evaluation data, use samestep.accelerate.prepare(accelerator, loader, checkpoint=False)."
 
 
@@ -22,6 +22,9 @@ class TiedLoader:
     late: bool
     """Whether `load_state` seems to have come first, and so has missed this loader."""
     start_position: int | None = None
+    afresh_at_step: int | None = None
+    steps_before: int = 0
+    """Those that were done before the data last started afresh."""
 
     @property
     def pads(self) -> bool:
@@ -82,7 +85,7 @@ class LoaderStates:
         on_each_node = accelerator.project_configuration.save_on_each_node
         if accelerator.is_local_main_process if on_each_node else accelerator.is_main_process:
             for number, tied in enumerate(self._carried):
-                state_file(folder, number).write_text(json.dumps(tied.loader.state_dict()))
+                write_checkpoint(state_file(folder, number), tied.loader.state_dict(), tied.steps_before)
 
     def _load(self, models: Any, folder: str) -> None:
         further = takewhile(lambda number: state_file(folder, number).exists(), count(len(self._carried)))
@@ -98,15 +101,17 @@ class LoaderStates:
                 tied.loader,
                 checkpoint,
                 tied.start_position,
-                if_missing=f"It is an argument of samestep.accelerate.prepare(). {_FOR_EVALUATION}",
-                if_refused=_FOR_EVALUATION if tied.pads else "",
+                tied.afresh_at_step,
+                if_missing=f"{_IS_ARGUMENT} {_FOR_EVALUATION}",
+                if_refused=f"{_IS_ARGUMENT} {_FOR_EVALUATION}" if tied.pads else _IS_ARGUMENT,
             )
+            tied.steps_before = max((checkpoint.step or 0) - tied.loader.step, 0)
         tied.late, self._just_loaded = False, True
 
 
 def _read(folder: str, number: int) -> Checkpoint:
     if (file := state_file(folder, number)).exists():
-        return Checkpoint(file, read_state_file(file))
+        return read_checkpoint(file)
     why = f"it lacks {file.name}, so it was saved without this loader, or not to the end"
     return Checkpoint(Path(folder), None, why_no_state=why)
 

@@ -18,12 +18,18 @@ from samestep.releases import require_releases
 
 
 def prepare[L: BaseLoader](
-    accelerator: Any, loader: L, *, checkpoint: bool = True, start_position: int | None = None
+    accelerator: Any,
+    loader: L,
+    *,
+    checkpoint: bool = True,
+    start_position: int | None = None,
+    afresh_at_step: int | None = None,
 ) -> L:
     """`accelerator.prepare(loader)`, with options.
 
     With `checkpoint=False`, `save_state` and `load_state` leave the loader out. `start_position` says where the data
-    starts when a checkpoint holds no state for it, or was loaded before this call.
+    starts when a checkpoint holds no state for it, or was loaded before this call. The data starts afresh when the
+    checkpoint of the step `afresh_at_step` is loaded.
     """
     require_releases("accelerate")
     if not isinstance(loader, BaseLoader):
@@ -33,6 +39,7 @@ def prepare[L: BaseLoader](
     tie = _tie_of(accelerator, loader) or _Tie(accelerator, loader)
     tied = tie.tied
     tied.start_position = None if start_position is None else whole_number("start_position", start_position, 0)
+    tied.afresh_at_step = None if afresh_at_step is None else whole_number("afresh_at_step", afresh_at_step, 0)
     tie.states.carry(tied, checkpoint)
     if tied.late and tied.start_position is not None:
         loader.seek(tied.start_position)

@@ -8,8 +8,8 @@ from functools import partial
 _CHECKPOINT = "a framework's checkpoint, the folder above it, or a JSON state file"
 _CHECK = """\
 Before a job is queued: validate the config, open the data and read the first step. Shows the batch sizes, the
-units, which rank reads which lanes, and an estimate of the memory per rank. With --checkpoint, the data is really
-resumed. The exit status is 1 if there is a problem.
+files, how well they can be shuffled, which ranks read, and an estimate of the memory per rank. With --checkpoint,
+the data is really resumed, and what a revision will do is printed. The exit status is 1 if there is a problem.
 
 examples:
   samestep check ds_config.json --ranks 64 --checkpoint checkpoints
@@ -25,8 +25,8 @@ examples:
   samestep show ds_config.json --step 1200 --checkpoint checkpoints/global_step1000
   samestep show ds_config.json --step 1195-1205 --checkpoint checkpoints --range-only"""
 _STATE = """\
-Print the data state in a checkpoint: step, position, passes and shares. It needs neither the data nor the
-framework, and runs no code from the checkpoint."""
+Print the data state in a checkpoint: step, position, passes, shares and revisions. It needs neither the data nor
+the framework, and runs no code from the checkpoint."""
 _RUN = """\
 Run an unchanged script. The "samestep" section of its DeepSpeed config turns the plugin on.
 

@@ -3,15 +3,17 @@
 from argparse import Namespace
 from bisect import bisect_right
 from collections.abc import Iterator
-from itertools import chain, repeat
-from typing import Any
+from itertools import chain, pairwise, repeat
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from samestep.cli.job import Job
-from samestep.cli.memory import measure
+from samestep.cli.memory import Footprint, measure
+from samestep.cli.shuffling import Spread
 from samestep.cli.sizes import accumulation, batch_sizes
-from samestep.cli.terminal import counted, table
+from samestep.cli.state import NO_CHANGE
+from samestep.cli.terminal import counted, mib, table
 from samestep.errors import ConfigError
 from samestep.feeds.feed import SourcePlan
 from samestep.hooks.schedule import batch_size_at
@@ -21,6 +23,15 @@ from samestep.order.skips import Skips
 
 _MOST_SAMPLES = 16384
 _LISTED_RANKS, _LISTED_LANES, _LISTED_UNITS = 16, 8, 3
+_EXPANSION = 4
+"""About how many bytes of values a compressed byte gives."""
+_FORMAT_1 = 'It keeps the order of state format 1, which mixes less well. To leave that order, add "revise_at": {}.'
+
+
+class _Reader(NamedTuple):
+    plan: SourcePlan
+    footprint: Footprint
+    spread: Spread
 
 
 def report(options: Namespace) -> dict[str, Any]:
@@ -37,27 +48,53 @@ def report(options: Namespace) -> dict[str, Any]:
         "sources": [],
         "readers": [],
         "checkpoint": _checkpoint(job),
+        "revision": None,
     }
     if config.data is None:
         return result
     micro = batches["micro_batch_size"] or 1
     with job.loader(config, ranks, micro, batches["global_batch_size"] // (micro * ranks)) as loader:
-        shares = _shares(job, loader)
-        unread = _read_from_each(loader, [name for name, share in shares.items() if share])
-        plans, stats = loader.plan(), loader.stats()
-    bar = tqdm(plans, "samestep: measuring", unit=" sources", leave=False, disable=None)
-    footprints = [measure(plan, skip_bad_units=config.skip_bad_units) for plan in bar]
-    result["sources"] = [
-        _source(plan, stats) | footprint._asdict() | {"share": shares[plan.name], "read": plan.name not in unread}
-        for plan, footprint in zip(plans, footprints, strict=True)
-    ]
-    for rank in range(min(ranks, sum(plan.lanes for plan in plans) + 1)):
-        lanes = {plan.name: [lane for lane, reader in enumerate(plan.readers) if reader == rank] for plan in plans}
-        memory = sum(f.of_rank(plan, len(lanes[plan.name]), ranks) for plan, f in zip(plans, footprints, strict=True))
-        # Ranks that get no lane are all alike, so one entry stands for them.
-        last = rank if any(lanes.values()) else ranks - 1
-        result["readers"].append({"first_rank": rank, "last_rank": last, "lanes": lanes, "memory_bytes": memory})
+        # Before any step is taken, so that these are the plans that the job starts with.
+        plans, revisions = loader.plan(), loader.revisions
+        shares, saved = _shares(job, loader, plans), loader.state_dict()["sources"]
+        unread = _read_from_each(loader, [plan.name for plan in plans])
+        stats = loader.stats()
+    if job.saved and len(revisions) > len(job.saved.revisions):
+        result["revision"] = revisions[-1][1]
+    in_format_1 = {source["name"] for source in saved if source["round"] and source["round"]["order"] == 1}
+    readers: list[_Reader] = []
+    for plan in tqdm(plans, "samestep: measuring", unit=" sources", leave=False, disable=None):
+        buffer = None if plan.name in in_format_1 else config.shuffle_buffer
+        footprint, spread = measure(plan, buffer, skip_bad_units=config.skip_bad_units), Spread(plan)
+        readers.append(_Reader(plan, footprint, spread))
+        facts = {"share": shares[plan.name], "read": plan.name not in unread, "places": spread.places}
+        advice = [_FORMAT_1.format(_position(job))] if buffer is None else _advice(job, readers[-1])
+        result["sources"].append(_source(plan, stats) | footprint._asdict() | facts | {"advice": advice})
+    result["without_weight"] = [name for name, share in shares.items() if not share]
+    result["readers"] = list(_ranks(readers, shares, ranks))
+    result["reading_ranks"] = sum(any(reader["lanes"].values()) for reader in result["readers"])
+    result["more_lanes_help"] = config.lanes / 2 < result["reading_ranks"] < ranks
     return result
+
+
+def _advice(job: Job, reader: _Reader) -> list[str]:
+    if not job.setting("shuffle"):
+        return ['"shuffle" is false, so its rows come in their stored order.']
+    # The rows of a round are shuffled in any case, so the layout of a source that fills about one does not matter.
+    is_small = reader.plan.layout.files and reader.plan.unit_bytes.sum() * _EXPANSION < reader.footprint.round_bytes
+    return [] if is_small else list(reader.spread.advice())
+
+
+def _ranks(readers: list[_Reader], shares: dict[str, float], ranks: int) -> Iterator[dict[str, Any]]:
+    """What each rank reads and holds. Neighbours that get no lane are alike, so one entry stands for them."""
+    busy = sorted({rank for reader in readers for rank in reader.plan.readers})
+    for first, stop in pairwise(sorted({0, *busy, *(rank + 1 for rank in busy), ranks})):
+        lanes, memory, share = {}, 0, 0.0
+        for plan, footprint, spread in readers:
+            lanes[plan.name] = [lane for lane, rank in enumerate(plan.readers) if rank == first]
+            own = [spread.lane_shares[lane] for lane in lanes[plan.name]]
+            memory, share = memory + footprint.of_rank(own, ranks), share + shares[plan.name] * sum(own)
+        yield {"first_rank": first, "last_rank": stop - 1, "lanes": lanes, "share": share, "memory_bytes": memory}
 
 
 def _batches(job: Job) -> dict[str, Any]:
@@ -81,7 +118,9 @@ def _batches(job: Job) -> dict[str, Any]:
 
 
 def _position(job: Job) -> int:
-    return job.saved.position if job.saved else (job.checkpoint and job.config.start_position) or 0
+    if job.checkpoint is None or job.starts_afresh:
+        return 0
+    return job.saved.position if job.saved else job.config.start_position or 0
 
 
 def _checkpoint(job: Job) -> dict[str, Any] | None:
@@ -92,16 +131,21 @@ def _checkpoint(job: Job) -> dict[str, Any] | None:
             'The config has no "data", so the script\'s own data is used, and only the script can tell whether the '
             "checkpoint fits it. Leave --checkpoint out; `samestep state` tests that its state is undamaged."
         )
-    job.checkpoint.resume_point(job.config.start_position)
-    step = job.steps_done if job.saved else job.checkpoint.step
-    return {"path": str(job.checkpoint.path), "has_state": bool(job.saved), "step": step, "position": _position(job)}
+    job.checkpoint.resume_point(job.config.start_position, afresh_at_step=job.config.afresh_at_step)
+    return {
+        "path": str(job.checkpoint.path),
+        "has_state": job.checkpoint.state is not None,
+        "afresh": job.starts_afresh,
+        "step": job.steps_done if job.saved else job.checkpoint.step,
+        "position": _position(job),
+    }
 
 
-def _shares(job: Job, loader: Loader) -> dict[str, float]:
+def _shares(job: Job, loader: Loader, plans: list[SourcePlan]) -> dict[str, float]:
     """Each source's share at the loader's position."""
     entries = job.config.data or {}
     if len(entries) == 1:
-        return {plan.name: 1.0 for plan in loader.plan()}
+        return {plan.name: 1.0 for plan in plans}
     weights = mix({name: (None, entry.weight) for name, entry in entries.items()})
     index = Skips(job.config.skip).index(loader.position)
     phase = weights.phases[bisect_right(weights.phases, index, key=lambda phase: phase.start) - 1]
@@ -111,13 +155,13 @@ def _shares(job: Job, loader: Loader) -> dict[str, float]:
 def _read_from_each(loader: Loader, names: list[str]) -> set[str]:
     """Take steps until each named source has given a sample, and so has had its digests compared. Gives the rest."""
     before, start = loader.stats(), loader.position
-    unread = {plan.name for plan in loader.plan()}
+    unread = set(names)
     with tqdm(desc="samestep: reading", total=len(names), unit=" sources", leave=False, disable=None) as bar:
         for _ in chain.from_iterable(repeat(loader)):
             now = loader.stats()
             unread = {name for name in unread if now[f"{name}/samples"] == before[f"{name}/samples"]}
-            bar.update(len(set(names) - unread) - bar.n)
-            if unread.isdisjoint(names) or loader.position - start > max(_MOST_SAMPLES, loader.global_batch_size):
+            bar.update(len(names) - len(unread) - bar.n)
+            if not unread or loader.position - start > max(_MOST_SAMPLES, loader.global_batch_size):
                 break
     return unread
 
@@ -151,10 +195,14 @@ def lines(report: dict[str, Any], options: Namespace) -> Iterator[str]:
     if not sources:
         yield 'The config is valid. It has no "data", so the script\'s own data is used, which was not checked.'
         return
-    yield from table([("source", "share", "files", "units", "lanes", "first units"), *map(_source_row, sources)])
+    yield from table([("source", "share", "files", "lanes", "places", "first units"), *map(_source_row, sources)])
+    yield "Places: from how many parts of a source a step draws its rows, with uneven lanes counted as fewer."
+    yield from (f"{source['name']}: {advice}" for source in sources for advice in source["advice"])
     yield ""
-    yield from _readers(report["readers"], [source["name"] for source in sources])
+    yield from _readers(report)
     yield ""
+    if idle := report["without_weight"]:
+        yield f"Not opened, because they have no weight here: {', '.join(idle)}."
     for source in (source for source in sources if source["examples"]):
         yield (
             "Of the first {examples:,} examples of {name}, {truncated:,} were truncated to fit a sample, and "
@@ -162,8 +210,13 @@ def lines(report: dict[str, Any], options: Namespace) -> Iterator[str]:
         ).format(**source)
     if unread := [source["name"] for source in sources if not source["read"]]:
         yield f"The next steps take nothing from {', '.join(unread)}, so those rows were not compared or packed."
+    if report["revision"] is not None:
+        yield f"The revision at position {report['checkpoint']['position']}:"
+        yield from (f"  {change}" for change in report["revision"] or [NO_CHANGE])
     if (checkpoint := report["checkpoint"]) is None:
         yield "OK: the first step was read."
+    elif checkpoint["afresh"]:
+        yield "OK: the data starts afresh after step {step}. The data state of {path} is not used.".format(**checkpoint)
     elif checkpoint["has_state"]:
         yield "OK: the data of {path} resumes after step {step}, at position {position}.".format(**checkpoint)
     else:
@@ -172,27 +225,26 @@ def lines(report: dict[str, Any], options: Namespace) -> Iterator[str]:
 
 def _source_row(source: dict[str, Any]) -> tuple[object, ...]:
     units = "; ".join(source["first_units"]) + "; ..." * (source["units"] > _LISTED_UNITS)
-    return source["name"], f"{source['share']:.1%}", source["files"], source["units"], source["lanes"], units
+    return source["name"], f"{source['share']:.1%}", source["files"], source["lanes"], source["places"], units
 
 
-def _readers(readers: list[dict[str, Any]], names: list[str]) -> Iterator[str]:
-    rows = [("rank", "memory", "lanes")]
+def _readers(report: dict[str, Any]) -> Iterator[str]:
+    readers, rows = report["readers"], [("rank", "reads", "memory", "lanes")]
     for reader in readers[:_LISTED_RANKS]:
         first, last = reader["first_rank"], reader["last_rank"]
-        lanes = "; ".join(f"{name} {_listed(reader['lanes'][name])}" for name in names if reader["lanes"][name])
-        rows.append((f"{first}-{last}" if last > first else first, _mib(reader["memory_bytes"]), lanes or "none"))
+        lanes = "; ".join(f"{name} {_listed(own)}" for name, own in reader["lanes"].items() if own)
+        ranks = f"{first}-{last}" if last > first else first
+        rows.append((ranks, f"{reader['share']:.1%}", mib(reader["memory_bytes"]), lanes or "none"))
     yield from table(rows)
     if len(readers) > _LISTED_RANKS:
         yield "... (--json lists all ranks)"
+    more = ' Raise "lanes" to let more of them read.' * report["more_lanes_help"]
+    yield f"Reading: {report['reading_ranks']:,} of {counted(report['ranks'], 'rank')}.{more}"
     most = max(reader["memory_bytes"] for reader in readers)
-    yield f"Memory: about {_mib(most)} on the busiest rank, for its open units and its part of the rounds."
+    yield f"Memory: about {mib(most)} on the busiest rank, for its open units and its part of the rounds."
     yield "It is scaled up from the first rows of a few units, and leaves out libraries, the tokenizer and batches."
 
 
 def _listed(lanes: list[int]) -> str:
     shown: list[object] = [*lanes] if len(lanes) <= _LISTED_LANES else [*lanes[:3], "...", lanes[-1]]
     return ",".join(map(str, shown))
-
-
-def _mib(size: int) -> str:
-    return f"{size / 2**20:,.1f} MiB"

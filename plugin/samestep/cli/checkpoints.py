@@ -56,3 +56,11 @@ def loader_state(checkpoint: Checkpoint) -> tuple[LoaderState, int]:
         )
     saved = unseal(state, "Loader", LoaderState)
     return saved, saved.step if checkpoint.step is None else checkpoint.step
+
+
+def steps_done_at(saved: LoaderState, steps_done: int, position: int) -> int | None:
+    """The framework's count of steps at a past position between two steps. None if the state no longer knows it."""
+    for step, start, size in reversed(saved.steps):
+        if start <= position:
+            return steps_done - saved.step + step - (start - position) // size
+    return None

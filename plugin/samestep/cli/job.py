@@ -15,7 +15,7 @@ from samestep.hooks.framework import Framework, Launch, frameworks
 from samestep.hooks.resume import resume
 from samestep.loader.loader import Loader
 from samestep.runtime.topology import Topology
-from samestep.state.loader import LoaderState
+from samestep.state.prepared import KIND
 
 
 class Job:
@@ -31,8 +31,12 @@ class Job:
         self.config = parse_config(document.get(SECTION, document))
         of_checkpoint, found = (None, None) if options.checkpoint is None else find_checkpoint(options.checkpoint)
         self.checkpoint = found
-        self.saved: LoaderState | None
-        self.saved, self.steps_done = loader_state(found) if found and found.state is not None else (None, 0)
+        self.starts_afresh = bool(found and found.is_at(self.config.afresh_at_step))
+        state, self.steps_done = None, (found and found.step) or 0
+        if found and found.state is not None and not (self.starts_afresh and found.state.get("kind") == KIND):
+            state, self.steps_done = loader_state(found)
+        self.saved = None if self.starts_afresh else state
+        """The state that the data goes on from."""
         self.framework = _named(options.framework) or of_checkpoint or of_config or _unknown()
         if options.seed is not None and not self.framework.has_seed:
             raise ConfigError(
@@ -40,7 +44,7 @@ class Job:
                 "or name the job's framework with --framework."
             )
         # What a hook takes from the job's arguments, a checkpoint has recorded.
-        order = self.saved.order if self.saved else {}
+        order = state.order if state else {}
         seed = order.get("seed") if options.seed is None else options.seed
         self.launch = Launch(document, seed, in_order=(order.get("shuffle"), order.get("lanes")) == (False, 1))
         self._defaults = self.framework.defaults(self.config, self.launch)

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby, islice, pairwise
 from typing import Any
 
+from samestep.cli.checkpoints import steps_done_at
 from samestep.cli.job import Job
-from samestep.cli.steps import find_steps, skips_of_run
+from samestep.cli.steps import Step, find_steps, skips_of_run
 from samestep.cli.terminal import Highlighted, counted
 from samestep.errors import ConfigError
 from samestep.feeds.feed import Sample
@@ -30,7 +31,7 @@ def report(options: Namespace) -> dict[str, Any]:
     held = skips.kept(steps[0].start, steps[-1].stop)
     position = job.saved.position if job.saved else 0
     reads = not options.range_only and job.config.data is not None
-    samples = iter(_samples(job, ranges, held) if reads else ())
+    samples = iter(_samples(job, ranges, held, steps[0]) if reads else ())
     return {
         "framework": job.framework.title,
         "seed": job.seed,
@@ -51,7 +52,7 @@ def report(options: Namespace) -> dict[str, Any]:
     }
 
 
-def _samples(job: Job, skip: list[list[int]], held: list[tuple[int, int]]) -> list[dict[str, Any]]:
+def _samples(job: Job, skip: list[list[int]], held: list[tuple[int, int]], first: Step) -> list[dict[str, Any]]:
     if (count := sum(stop - start for start, stop in held)) > _MOST_SAMPLES:
         raise ConfigError(
             f"These steps hold {count:,} samples, and the limit is {_MOST_SAMPLES:,}. Ask for fewer, or --range-only."
@@ -65,9 +66,27 @@ def _samples(job: Job, skip: list[list[int]], held: list[tuple[int, int]]) -> li
     name = job.options.tokenizer or config.tokenizer
     encoder = open_encoder(name) if name else None
     with job.loader(config.model_copy(update={"skip": skip})) as loader:
+        if loader.revisions and first.start < loader.position:
+            raise ConfigError(_needs_checkpoint(job, first, [position for position, _ in loader.revisions]))
         samples = [sample for start, stop in held for sample in loader.samples(start, stop)]
     column = config.pack.column if config.pack else None
     return [{"index": sample.order_index, "documents": _documents(sample, column, encoder)} for sample in samples]
+
+
+def _needs_checkpoint(job: Job, step: Step, revisions: list[int]) -> str:
+    """A stream is read again from its beginning for a step before the checkpoint, and a revision rules that out."""
+    assert job.saved is not None
+    since = max((position for position in revisions if position <= step.start), default=None)
+    if since is None:
+        which = f"no checkpoint or one from before step {step.number}, and the config from before the first revision"
+    else:
+        done = steps_done_at(job.saved, job.steps_done, since)
+        start = f"position {since}" if done is None else f"step {done}"
+        which = f'a checkpoint from {start} to step {step.number - 1}, and the config with "revise_at": {since}'
+    return (
+        f"The data was revised, so this checkpoint cannot give the samples of step {step.number}. Pass {which}. "
+        "--range-only needs neither."
+    )
 
 
 def _documents(sample: Sample, packed_column: str | None, encoder: Encoder | None) -> list[dict[str, Any]]:
@@ -155,8 +174,8 @@ def _grounds(report: dict[str, Any], options: Namespace) -> Iterator[str]:
     elif not options.range_only:
         yield 'The config has no "data". For the script\'s own data, loader.samples(start, stop) gives the samples.'
     if checkpoint is None:
-        yield "This holds if the run had these batch sizes and skip ranges from its start. If not, pass --checkpoint."
+        yield "This holds if the run had this data, batch size and skip list from its start. If not, pass --checkpoint."
     elif not steps[-1]["recorded"]:
-        yield f"This holds for a run that goes on from {checkpoint} with these batch sizes and skip ranges."
+        yield f"This holds for a run that goes on from {checkpoint} with this data, batch size and skip list."
     if report["other_skip_than_checkpoint"]:
         yield "Up to the checkpoint, the run left out other ranges than the config's \"skip\". The run's are used here."

@@ -5,13 +5,15 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from samestep.cli.checkpoints import find_checkpoints, loader_state
+from samestep.cli.checkpoints import find_checkpoints, loader_state, steps_done_at
 from samestep.cli.terminal import table
 from samestep.errors import StateError
 from samestep.hooks.resume import Checkpoint
 from samestep.state.envelope import unseal, verify
 from samestep.state.loader import SourceState
 from samestep.state.prepared import KIND, PreparedState
+
+NO_CHANGE = "no file, weight or order setting differs; what is left of the pass is dealt anew"
 
 
 def report(options: Namespace) -> dict[str, Any]:
@@ -47,6 +49,14 @@ def _of_loader(checkpoint: Checkpoint) -> dict[str, Any]:
         "settings": saved.order,
         "batch_sizes": sizes,
         "skipped": saved.skipped,
+        "revisions": [
+            {
+                "position": each.position,
+                "step": steps_done_at(saved, steps_done, each.position),
+                "changes": each.changes,
+            }
+            for each in saved.revisions
+        ],
         "sources": [_source(source, total) for source in saved.sources],
     }
 
@@ -55,6 +65,7 @@ def _source(source: SourceState, total: int) -> dict[str, Any]:
     latest = source.weights.latest if source.weights else []
     return {
         "name": source.name,
+        "removed": source.is_removed,
         "samples": source.samples,
         "share": source.samples / total if total else 0.0,
         "weights": [{"index": index, "share": share} for index, share in latest],
@@ -94,10 +105,16 @@ def _lines_of_loader(report: dict[str, Any]) -> Iterator[str]:
         yield ""
         head = ("source", "samples", "share", "weight", "passes", "files", "bad units")
         yield from table([head, *map(_source_row, sources)])
+    for revision in report.get("revisions", ()):
+        yield ""
+        step = "" if revision["step"] is None else f", after step {revision['step']}"
+        yield f"Revision at position {revision['position']}{step}:"
+        yield from (f"  {change}" for change in revision["changes"] or [NO_CHANGE])
 
 
 def _source_row(source: dict[str, Any]) -> tuple[object, ...]:
     weight = f"{source['weights'][-1]['share']:.1%}" if source["weights"] else "-"
+    weight = "removed" if source["removed"] else weight
     # A stream's length is known only once it has been read to the end.
     passes = "<1" if source["in_first_pass"] else f"{source['passes']:.2f}"
     figures = source["samples"], f"{source['share']:.1%}", weight, passes, source["files"] or "-"

@@ -21,14 +21,20 @@ class Step(NamedTuple):
 
 
 def find_steps(job: Job, numbers: range) -> list[Step]:
-    if job.checkpoint:
+    done = job.steps_done
+    if job.starts_afresh:
+        if numbers.start <= done:
+            raise ConfigError(
+                f"This config starts the data afresh after step {done}. For step {numbers.start}, pass the config "
+                "that was in force then."
+            )
+    elif job.checkpoint:
         job.checkpoint.required_state()
-    elif job.config.start_position is not None:
+    elif keys := [key for key in ("start_position", "afresh_at_step") if getattr(job.config, key) is not None]:
         raise ConfigError(
-            'The config has "start_position", so only a checkpoint can tell which step the data began with. '
+            f'The config has "{keys[0]}", so only a checkpoint can tell which step the data began with. '
             "Pass --checkpoint."
         )
-    done = job.steps_done
     steps = [_recorded(job, number, done) for number in range(numbers.start, min(numbers.stop, done + 1))]
     if coming := range(max(numbers.start, done + 1), numbers.stop):
         if not (job.setting("repeat") or job.setting("drop_last")):

@@ -36,5 +36,9 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def mib(size: float) -> str:
+    return f"{size / 2**20:,.1f} MiB"
+
+
 def _escaped(text: str) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

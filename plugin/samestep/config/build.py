@@ -20,7 +20,7 @@ from samestep.runtime.settings import Settings
 from samestep.runtime.topology import Topology
 from samestep.transforms.tokenizing import Tokenized, tokenize
 
-_FOR_HOOKS = {"start_position", "batch_size_schedule"}
+_FOR_HOOKS = {"start_position", "afresh_at_step", "batch_size_schedule"}
 _FOR_DATA = {"data", "tokenizer", "chat_template", "train_on"}
 
 

@@ -28,6 +28,8 @@ class Config(LoaderOptions, PrepareOptions):
     """For the script's own data, and for the sources that do not set it."""
     start_position: Natural | None = None
     """Where the data starts when a checkpoint holds no data state."""
+    afresh_at_step: Natural | None = None
+    """The data starts afresh when the checkpoint of this step is loaded."""
     batch_size_schedule: dict[Position, Positive] | None = None
     """DeepSpeed: from each position on, the global batch size."""
 

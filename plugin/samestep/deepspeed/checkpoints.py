@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+from samestep.config.model import Config
 from samestep.deepspeed.saved import KEY, DeepSpeedRecord, decode, encode
 from samestep.deepspeed.steps import Steps, wrap
 from samestep.errors import StateError
@@ -13,7 +14,7 @@ from samestep.hooks.resume import Checkpoint, resume
 from samestep.runtime.waiting import all_ranks_waiting
 
 
-def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
+def carry_state(engine: Any, steps: Steps, config: Config) -> None:
     """Wrap the two methods of this engine."""
     loader, initial = steps.loader, steps.loader.state_dict()
 
@@ -54,11 +55,12 @@ def carry_state(engine: Any, steps: Steps, start_position: int | None) -> None:
         return path, client_state
 
     def go_on(checkpoint: Checkpoint) -> None:
-        if checkpoint.state is None and start_position == 0:
-            return loader.load_state_dict(initial)
         weights_alone = "To take the weights alone, pass load_module_only=True."
-        counted = f'It goes in the "samestep" section, and DeepSpeed counted {engine.global_samples} samples.'
-        resume(loader, checkpoint, start_position, if_missing=f"{counted} {weights_alone}", if_refused=weights_alone)
+        missing = f'It goes in the "samestep" section, and DeepSpeed counted {engine.global_samples} samples.'
+        if checkpoint.resume_point(config.start_position, f"{missing} {weights_alone}", config.afresh_at_step) == 0:
+            loader.load_state_dict(initial)
+        else:
+            resume(loader, checkpoint, config.start_position, if_refused=weights_alone)
         # DeepSpeed forgets set_train_batch_size() when it loads a checkpoint.
         if not steps.schedule and (size := checkpoint.resumed_batch_size(steps.first_batch_size)):
             steps.set_batch_size(size, "the checkpoint")

@@ -79,7 +79,7 @@ def start(
         check_ulysses(engine.module, engine.train_micro_batch_size_per_gpu())
     elif requires_borders(loader):
         keep_borders(engine.module, loader)
-    carry_state(engine, Steps(engine, loader, mode, config.batch_size_schedule), config.start_position)
+    carry_state(engine, Steps(engine, loader, mode, config.batch_size_schedule), config)
     if mode.pipeline:
         engine.set_dataiterator(_pipeline_batches(engine, loader))
     else:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from samestep.order.arrays import Ints
 from samestep.order.steps import LastStep, MicroStep, Sizes, Work
 from samestep.runtime.settings import Settings
 from samestep.sources import Layout, Stream
@@ -41,6 +42,7 @@ class SourcePlan(NamedTuple):
     readers: list[int]
     plan: PassPlan
     layout: Layout
+    unit_bytes: Ints
 
 
 class Rest(NamedTuple):
@@ -91,6 +93,10 @@ class Feed(ABC):
 
     def plan(self, size: int) -> list[SourcePlan]:
         """Who reads what among `size` ranks. Empty where each rank fetches its own rows."""
+        return []
+
+    def open_streams(self) -> list[Stream]:
+        """The streams that have been opened so far. It opens nothing."""
         return []
 
     def start(self, agreement: dict[str, Any], position: int) -> None:  # noqa: B027

@@ -62,6 +62,7 @@ def prepare(
         repeat: Go on from epoch to epoch without end.
         topology: The data-parallel group. Default: all ranks.
         lanes: For a stream, the files read at once. Default: 1 if it is not shuffled, else that of `Loader`.
+        revise_at: For a stream that samestep splits, as in `Loader`.
         timeout: Seconds to wait for the other ranks, and for a worker unless the DataLoader has a timeout of its own.
     """
     lanes = options.pop("lanes", None)
@@ -79,6 +80,11 @@ def prepare(
         raise size_not_found(origin, "split_batches=True")
     if lanes is not None and (already_sharded or not streams):
         raise ConfigError("lanes has an effect only on a stream that samestep splits over the ranks. Leave it out.")
+    if given.revise_at is not None and (already_sharded or not streams):
+        raise ConfigError(
+            "revise_at needs an order that samestep owns, but this DataLoader's sampler or stream decides which rows "
+            "come when. Leave it out. To change the data, start it afresh (under a framework, with afresh_at_step)."
+        )
     loader: BaseLoader
     if streams and already_sharded:
         stream_order = partial(ShardedStreamOrder, parts=parts, info=info, seed=seed)

@@ -77,9 +77,9 @@ class PreparedStream(Loader):
 
     def close(self) -> None:
         super().close()
-        for source in self.plan():
-            if isinstance(source.stream, WorkerStream):
-                source.stream.stop_workers()
+        for stream in self._feed.open_streams():
+            if isinstance(stream, WorkerStream):
+                stream.stop_workers()
 
     def _real_entries(self) -> int | None:
         real = super()._real_entries()

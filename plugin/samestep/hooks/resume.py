@@ -1,4 +1,7 @@
-"""Where the data goes on after a checkpoint is loaded: at its saved state, else at `start_position`, else nowhere."""
+"""Where the data goes on after a checkpoint is loaded.
+
+It starts afresh at the checkpoint of `afresh_at_step`. Otherwise it goes on at the saved state, or at `start_position`.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,8 +36,20 @@ class Checkpoint:
             )
         return self.state
 
-    def resume_point(self, start_position: int | None, advice: str = "") -> dict[str, Any] | int:
+    def is_at(self, step: int | None) -> bool:
+        return step is not None and step == self.step
+
+    @property
+    def how_to_start_afresh(self) -> str:
+        line = f'"afresh_at_step": {self.step}'
+        return "" if self.step is None else f"To start the data afresh and keep the optimizer, set {line}."
+
+    def resume_point(
+        self, start_position: int | None, advice: str = "", afresh_at_step: int | None = None
+    ) -> dict[str, Any] | int:
         """The state or the position to go on from. `advice` ends the error if there is neither."""
+        if self.is_at(afresh_at_step):
+            return 0
         return start_position if self.state is None and start_position is not None else self.required_state(advice)
 
     def resumed_batch_size(self, started_with: int) -> int | None:
@@ -46,17 +61,19 @@ def resume(
     loader: "BaseLoader",
     checkpoint: Checkpoint,
     start_position: int | None,
+    afresh_at_step: int | None = None,
     *,
     if_missing: str = "",
     if_refused: str = "",
 ) -> None:
     """Move a loader to the resume point. The two texts are the framework's advice, and end the errors."""
-    point = checkpoint.resume_point(start_position, if_missing)
+    point = checkpoint.resume_point(start_position, if_missing, afresh_at_step)
     if not isinstance(point, int):
         try:
             loader.load_state_dict(point)
         except StateError as error:
-            raise StateError(f"{checkpoint.path}: {error} {if_refused}".strip()) from None
+            sentences = f"{checkpoint.path}: {error}", checkpoint.how_to_start_afresh, if_refused
+            raise StateError(" ".join(filter(None, sentences))) from None
     elif point or loader.position:
         loader.seek(point)
 

@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from samestep.config.model import Config
 from samestep.errors import StateError
 from samestep.hooks.resume import Checkpoint, resume
 from samestep.loader.base import BaseLoader
@@ -39,29 +40,28 @@ class LoadedCheckpoint:
         self._file = saved.find_file(self._folder) if self._folder else None
         self._saved = saved.read(self._file) if self._file else None
 
-    def place_train(self, loader: BaseLoader, *, megatrons_order: bool, start_position: int | None) -> None:
+    def place_train(self, loader: BaseLoader, config: Config, *, megatrons_order: bool) -> None:
         """Move the training loader to the next sample. In Megatron's own order, its count is enough for that."""
         in_phase = self._consumed - self._run.samples_before_phase if megatrons_order else self._consumed
-        if not in_phase:
+        found, start_position, step = self._saved, config.start_position, self._run.counters.iteration
+        why = f"it holds no {saved.FILE_NAME}"
+        checkpoint = Checkpoint(self._folder or Path(), found.train if found else None, step, why)
+        if not in_phase or checkpoint.is_at(config.afresh_at_step):
             return _seek(loader, 0)
-        found = self._saved
-        remedy = f"To go on regardless, delete {self._file}" + (
-            ": the data then goes on at Megatron's count." if megatrons_order else ' and set "start_position".'
-        )
+        follows_count = megatrons_order and config.afresh_at_step is None and config.revise_at is None
+        remedy = f"To go on at Megatron's count regardless, delete {self._file}." if follows_count else ""
         if found and found.consumed_train_samples != self._consumed:
             raise StateError(
                 f"The data state is stale: it was saved after {found.consumed_train_samples} samples, but Megatron "
-                f"resumes after {self._consumed}. Use another checkpoint. {remedy}"
+                f"resumes after {self._consumed}. Use another checkpoint. {remedy or checkpoint.how_to_start_afresh}"
             )
-        if not found and start_position is None and megatrons_order:
+        if not found and start_position is None and follows_count:
             self._refuse_cyclic(in_phase)
             start_position = in_phase
-        why = f"it holds no {saved.FILE_NAME}"
         advice = (
             f"It goes in the samestep config: 0 starts the data afresh, {self._consumed} replays it up to Megatron's "
             "count. Or restore that file."
         )
-        checkpoint = Checkpoint(self._folder or Path(), found.train if found else None, why_no_state=why)
         resume(loader, checkpoint, start_position, if_missing=advice, if_refused=remedy)
 
     def place_valid(self, loader: BaseLoader) -> None:

@@ -125,10 +125,11 @@ def _train_iterator(run: Run, config: Config, data: Any, loaded: LoadedCheckpoin
             'Megatron takes the mean loss of each micro-batch, so regrouping the samples with "balance" would change '
             "the gradient. Pass --calculate-per-token-loss."
         )
-    if (setting := why_no_state_fits(run)) and (config.skip or config.start_position is not None or not sequential):
+    moved = config.skip or (config.start_position, config.afresh_at_step, config.revise_at) != (None, None, None)
+    if (setting := why_no_state_fits(run)) and (moved or not sequential):
         raise ConfigError(f"This data needs a saved state, which samestep cannot save with {setting}. Use a folder.")
     skipped_any = any(start < run.counters.consumed_train_samples for start, _ in config.skip)
-    loaded.place_train(loader, megatrons_order=sequential and not skipped_any, start_position=config.start_position)
+    loaded.place_train(loader, config, megatrons_order=sequential and not skipped_any)
     return TrainIterator(loader, _converter(run, loader, data, config), run, saves=saves)
 
 

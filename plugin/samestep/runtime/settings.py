@@ -52,6 +52,7 @@ class SharedOptions(Model):
     seed: Natural = 0
     repeat: bool = False
     lanes: Positive = 64
+    revise_at: Natural | None = None
     timeout: float = Field(default_factory=default_timeout, gt=0, lt=1e9)
 
 
@@ -64,7 +65,6 @@ class LoaderOptions(SharedOptions):
     pack: Annotated[Pack | None, BeforeValidator(_as_pack)] = None
     balance: Annotated[Balance | None, BeforeValidator(_as_balance)] = None
     skip: list[Annotated[list[Natural], Field(min_length=2, max_length=2)]] = []
-    revise_at: Natural | None = None
     skip_bad_units: bool = False
     read_retries: Natural = 5
 

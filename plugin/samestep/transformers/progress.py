@@ -10,6 +10,7 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import has_length
 
+from samestep.config.model import Config
 from samestep.errors import ConfigError
 from samestep.hooks.resume import resume
 from samestep.loader.base import BaseLoader
@@ -67,18 +68,23 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         self._epochs_per_step = grad_accum_steps / batches_per_pass if batches_per_pass else 0.0
         self.train_dataloader = _Endless(self._count_batches(), math.ceil(batches_per_pass), dataset)
 
-    def resume(self, folder: Path, afresh: bool, start_position: int | None) -> None:
-        """Go on from a checkpoint. With `afresh`, its data state is not used."""
+    def resume(self, folder: Path, ignore_data_skip: bool, config: Config) -> None:
+        """Go on from a checkpoint. With `ignore_data_skip`, its data state is not used."""
         checkpoint, saved = read_checkpoint(folder)
-        step = checkpoint.step or 0
-        if afresh:
+        step, start_position = checkpoint.step or 0, config.start_position
+        afresh = ignore_data_skip or checkpoint.is_at(config.afresh_at_step)
+        if ignore_data_skip:
             checkpoint, start_position = replace(checkpoint, state=None), start_position or 0
         advice = (
             f"It goes in the samestep config, and {step} times that run's global batch size keeps the count of epochs. "
-            "Or start the data afresh with ignore_data_skip=True. Shuffled data comes in another order either way."
+            f"Shuffled data comes in another order. {checkpoint.how_to_start_afresh}"
         )
-        resume(self.loader, checkpoint, start_position, if_missing=advice)
+        resume(self.loader, checkpoint, start_position, config.afresh_at_step, if_missing=advice)
         self.first_step, self._first_epochs = step, saved.epochs if saved else step * self._epochs_per_step
+        if saved and not afresh and self.loader.samples_per_pass:
+            # If a revision has added rows, the samples so far make up less of the pass than they did.
+            change = self.loader.fractional_epoch - saved.loader["sources"][0]["passes"]
+            self._first_epochs = max(saved.epochs + change, 0.0)
         self._earlier_epochs, self._is_afresh = saved.earlier_epochs if saved else 0.0, afresh
         self._count_is_saved = bool(saved and not afresh and self._counted)
 

@@ -247,7 +247,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         dataset = self.train_dataset if config.data is None else None
         self._progress = Progress(loader, self.args.gradient_accumulation_steps, dataset)
         if checkpoint is not None:
-            self._progress.resume(Path(checkpoint), self.args.ignore_data_skip, config.start_position)
+            self._progress.resume(Path(checkpoint), self.args.ignore_data_skip, config)
         return self._progress
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:

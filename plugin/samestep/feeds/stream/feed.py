@@ -21,6 +21,7 @@ from samestep.order.mixing import Mix, Phase, phase_at, rebased
 from samestep.order.steps import MicroStep
 from samestep.runtime.exchange import Exchange, LocalExchange, require_agreement
 from samestep.runtime.settings import Settings
+from samestep.sources import Stream
 from samestep.state.loader import Revision, SourceState
 from samestep.state.rounds import RoundStart
 
@@ -60,10 +61,12 @@ class StreamFeed(Feed):
             reading, (start, courses, _) = self._readings[source], planner.prepare(source)
             readers = [planner.reader(source, lane, size) for lane in range(courses.plan.lanes)]
             rows = max(start.rows, len(readers))
-            plans.append(
-                SourcePlan(reading.name, reading.stream, len(readers), rows, readers, courses.plan, reading.layout)
-            )
+            stored = courses.plan, reading.layout, reading.sizes
+            plans.append(SourcePlan(reading.name, reading.stream, len(readers), rows, readers, *stored))
         return plans
+
+    def open_streams(self) -> list[Stream]:
+        return [reading.stream for reading in self._readings if reading.is_open]
 
     def start(self, agreement: dict[str, Any], position: int) -> None:
         self.stop()

@@ -13,6 +13,11 @@ _READ_PER_ROW = 32
 _USUAL_EXPANSION = 4.0
 
 
+def round_bytes(rows: int, buffer_rows: int) -> float:
+    """The most bytes of values in a round of a source that has so many rows of the buffer."""
+    return max(buffer_rows * _ROW_BYTES, _LEAST_ROUND_BYTES) * min(rows / buffer_rows, 1)
+
+
 def quotas(start: RoundStart, buffer_rows: int) -> tuple[list[Amount], float, float]:
     """Each lane's limits, the share of what it has left that a stratum reads, and the expansion that it assumes."""
     assert start.plan is not None
@@ -20,7 +25,7 @@ def quotas(start: RoundStart, buffer_rows: int) -> tuple[list[Amount], float, fl
     rows, lanes = max(start.rows, start.plan.lanes), sum(is_open)
     if start.order == 1:
         return [Amount(rows // lanes, math.inf, math.inf)] * len(is_open), math.inf, 1.0
-    size = max(buffer_rows * _ROW_BYTES, _LEAST_ROUND_BYTES) * min(rows / buffer_rows, 1)
+    size = round_bytes(rows, buffer_rows)
     most = Amount(rows, size, -(-_READ_PER_ROW * rows // start.plan.piece_rows))
     even = Amount(rows // lanes, size / lanes, most.pieces // lanes)
     expansion = _expansion(start)

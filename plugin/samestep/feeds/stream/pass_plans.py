@@ -11,6 +11,7 @@ from samestep.feeds.stream.reading import Reading
 from samestep.order import strata
 from samestep.order.arrays import Ints
 from samestep.order.keys import key, permutation
+from samestep.sources import Layout
 from samestep.state.packed import packed_ints
 from samestep.state.rounds import Extent, PassPlan
 
@@ -61,12 +62,16 @@ def format_1_plan(reading: Reading, pass_index: int) -> PassPlan:
     )
 
 
+def lanes_that_fit(wanted_lanes: int, layout: Layout) -> int:
+    return min(max(wanted_lanes * _OPEN_BYTES_PER_LANE // max(layout.open_bytes(), 1), 1), wanted_lanes)
+
+
 def make_plan(
     reading: Reading, whole_units: Ints, parts: list[Extent], wanted_lanes: int, rows: int, seed: list[int | str]
 ) -> PassPlan:
     """The plan for these extents, for rounds of so many rows."""
     layout, shuffle = reading.layout, reading.settings.shuffle
-    lanes = min(max(wanted_lanes * _OPEN_BYTES_PER_LANE // max(layout.open_bytes(), 1), 1), wanted_lanes)
+    lanes = lanes_that_fit(wanted_lanes, layout)
     borders, entries = [], []
     if shuffle and layout.files:
         # Names usually sort by dump, language or date. The inverse of a sorting gives each unit its rank.
