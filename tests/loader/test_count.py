@@ -120,6 +120,13 @@ def test_what_has_no_end_has_no_length():
         len(loader)
 
 
+def test_a_pass_that_fills_no_step_is_an_error_and_not_a_length_of_0():
+    loader = Loader(Files([3]), 4)
+    assert loader.count() == 3
+    with pytest.raises(DataError, match="has 3 samples"):
+        len(loader)
+
+
 def test_a_stream_that_counting_has_used_up_is_refused():
     class Queue:
         rows = iter(range(50))

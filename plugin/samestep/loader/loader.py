@@ -1,6 +1,5 @@
 """The loader that owns the order."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -255,11 +254,10 @@ class Loader(BaseLoader):
         clock, sizes = self._clock, self._sizes
         # After the epoch's last batch, which may have been padded, count from where that step began.
         start = clock.positions_of(clock.step - 1)[0] if self.ends_epoch else clock.step_start
+        bounds = None
         if isinstance(self._feed, StreamFeed):
-            end, _ = self._feed.expected_end(clock.epoch + 1, clock.step_start)
-            last: LastStep | None = LastStep.of(start, sizes.step, math.floor(end), self.drop_last)
-        else:
-            last = self._last_step(start)
+            bounds = self.count(), int(self._feed.expected_end(clock.epoch + 1, clock.step_start)[0])
+        last = self._last_step(start, bounds=bounds)
         assert last is not None
         return -(-(max(last.start + sizes.step, start) - clock.epoch_start) // sizes.micro_step)
 
@@ -289,11 +287,11 @@ class Loader(BaseLoader):
             "position": self._clock.position,
         }
 
-    def _last_step(self, start: int, size: int | None = None) -> LastStep | None:
+    def _last_step(self, start: int, size: int | None = None, bounds: tuple[int, int] | None = None) -> LastStep | None:
         """The epoch's last step, if steps have this size. For a stream it may be None while at least two are left."""
         sizes = self._sizes
         size = size or sizes.step
-        bounds = self._feed.pass_bounds(self._clock.epoch, start, start + 2 * size)
+        bounds = bounds or self._feed.pass_bounds(self._clock.epoch, start, start + 2 * size)
         if bounds is None:
             return None
         samples, end = bounds
