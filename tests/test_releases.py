@@ -3,15 +3,18 @@
 import tomllib
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 
 import samestep.accelerate
 import samestep.deepspeed
-import samestep.transformers
 from samestep import Loader
+from samestep.config.source import SourceConfig
 from samestep.errors import ConfigError
 from samestep.releases import OLDEST, require_releases
+from samestep.sources.opening import open_data
+from samestep.transformers import Trainer
 
 ROOT = Path(__file__).parents[1]
 
@@ -27,9 +30,11 @@ def test_the_package_asks_for_the_oldest_releases_and_the_suite_runs_them():
 @pytest.mark.parametrize(
     ("name", "version", "start"),
     [
-        ("transformers", "5.6.2", lambda: samestep.transformers.Trainer(torch.nn.Linear(1, 1))),
-        ("accelerate", "1.11.0", lambda: samestep.transformers.Trainer(torch.nn.Linear(1, 1))),
+        ("transformers", "5.6.2", lambda: Trainer(torch.nn.Linear(1, 1))),
+        ("accelerate", "1.11.0", lambda: Trainer(torch.nn.Linear(1, 1))),
         ("accelerate", "1.9.0", lambda: samestep.accelerate.prepare(None, Loader(range(4), 2))),
+        ("datasets", "4.0.0", lambda: Loader(datasets.Dataset.from_dict({"a": [1]}).to_iterable_dataset(), 1)),
+        ("datasets", "4.8.3", lambda: open_data(SourceConfig(path="text", data_files=__file__))),
         ("deepspeed", "0.18.5+cu130", lambda: samestep.deepspeed.initialize(config={"samestep": {}})),
     ],
 )

@@ -5,7 +5,7 @@ from importlib import import_module
 
 from samestep.errors import ConfigError
 
-OLDEST = {"accelerate": "1.15", "datasets": "5.1", "deepspeed": "0.18.6", "transformers": "5.17"}
+OLDEST = {"accelerate": "1.15", "datasets": "4.8.4", "deepspeed": "0.18.6", "transformers": "5.17"}
 
 
 def require_releases(*names: str) -> None:

@@ -36,6 +36,7 @@ def example(folder, config, steps):
     return [line[:2] for line in lines], [float(line[2]) for line in lines], loader.stats()
 
 
+@pytest.mark.newest  # DeepSpeed 0.18 divides these gradients by the accumulation steps twice.
 def test_two_weighted_raw_text_sources_resume_on_another_rank_count(tmp_path, demo):
     demo.write_corpus(tmp_path / "corpus")
     config = ROOT / "configs" / "corpus.json"
@@ -57,6 +58,7 @@ def test_zero_3_with_workers_and_a_schedule_resumes_bit_for_bit(tmp_path, demo):
     assert run_processes(2, example, tmp_path, config, 8)[0][:2] == (digests[5:], losses[5:])
 
 
+@pytest.mark.newest  # DeepSpeed 0.18 divides these gradients by the accumulation steps twice.
 def test_the_demo_kills_a_job_and_resumes_it():
     done = subprocess.run([sys.executable, ROOT / "examples" / "demo.py"], capture_output=True, text=True, timeout=550)
     assert done.returncode == 0, done.stdout + done.stderr

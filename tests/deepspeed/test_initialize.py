@@ -54,6 +54,7 @@ def config_forms(folder):
     assert samples([train(*initialize(settings, own), 1)]) == order([12])
 
 
+@pytest.mark.newest  # DeepSpeed 0.18 changes the config that it is given.
 def test_every_form_of_config_turns_the_plugin_on(tmp_path):
     run_processes(1, config_forms, tmp_path)
 

@@ -47,6 +47,7 @@ def zero_resumed(folder):
     return [jobs.resume(folder / str(stage), build) for stage, build in zip(STAGES, builds, strict=True)]
 
 
+@pytest.mark.newest  # DeepSpeed 0.18 needs --inject_missing_state here.
 def test_a_stream_resumes_on_another_rank_count_at_every_zero_stage(tmp_path):
     unbroken = zip(*run_processes(2, zero_saved, tmp_path), strict=True)
     resumed = zip(*run_processes(3, zero_resumed, tmp_path), strict=True)
@@ -131,6 +132,7 @@ def with_experts(folder):
     return [unbroken_and_resumed(folder / str(stage), partial(build, stage)) for stage in (0, 2)]
 
 
+@pytest.mark.newest  # DeepSpeed 0.18 fails to load this optimizer.
 def test_expert_parallel_ranks_each_get_their_own_batches(tmp_path):
     for ranks in zip(*run_processes(2, with_experts, tmp_path), strict=True):
         assert samples(ranks) == order([12] * 8)
@@ -166,6 +168,7 @@ def with_ulysses(folder):
     return whole, halves
 
 
+@pytest.mark.newest  # DeepSpeed 0.18's adapter fails over gloo.
 def test_ulysses_trains_on_every_ranks_batch_in_turn(tmp_path):
     for whole, halves in run_processes(2, with_ulysses, tmp_path):
         assert samples([whole]) == order([12] * 8)
@@ -189,6 +192,7 @@ def with_own_boundaries(folder):
     return [unbroken_and_resumed(folder / str(number), build, loop=loop) for number, build in enumerate(builds)]
 
 
+@pytest.mark.newest  # DeepSpeed 0.18 has no managed_gradient_accumulation.
 def test_a_script_may_call_step_once_per_optimizer_step(tmp_path):
     for ranks in zip(*run_processes(2, with_own_boundaries, tmp_path), strict=True):
         assert samples(ranks) == order([12] * 8)

@@ -47,6 +47,7 @@ def resumed(folder):
     return jobs.resume(folder / "zero", build(2, jobs.NUMBERS, **universal), loop=train)
 
 
+@pytest.mark.newest  # Under DeepSpeed 0.18 the samples agree, but the later losses do not.
 def test_three_stages_resume_as_two_stages_on_two_data_parallel_ranks(tmp_path):
     first, middle, last = run_processes(3, saved, tmp_path)
     assert samples([first[0]]) == samples([last[0]]) == order(SIZES, jobs.Numbers())

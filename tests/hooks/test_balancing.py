@@ -190,6 +190,7 @@ def expected():
 
 
 @pytest.mark.parametrize(("run", "layout", "stage"), CASES)
+@pytest.mark.newest  # DeepSpeed 0.18 divides these gradients by the accumulation steps twice.
 def test_the_gradient_is_that_of_the_mean_over_the_steps_labels(two_ranks, expected, run, layout, stage):
     before, after = expected[layout]
     assert (two_ranks[run.__name__, layout, stage] - after).norm() < 1e-3 * (after - before).norm()

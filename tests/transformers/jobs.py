@@ -14,6 +14,9 @@ from samestep.transformers import Trainer
 
 ROWS = 22
 
+# transformers 5.17 loads the optimizer of several CPU ranks onto "cpu:0", which torch does not know.
+torch.serialization.register_package(11, lambda _: None, lambda storage, place: storage if place == "cpu:0" else None)
+
 
 def table(rows=ROWS):
     numbers = list(range(rows))

@@ -63,6 +63,7 @@ def first_step(cls, folder, tokenizer, data, section=None, **more):
     return [made.state.log_history[0][name] for name in ("loss", "grad_norm")]
 
 
+@pytest.mark.newest  # transformers 5.17, the oracle, finds the edges of an answer in another way.
 def test_sft_on_our_chat_data_has_trls_assistant_only_loss(tmp_path, tokenizer):
     table, entry = datasets.Dataset.from_list(ROWS), write_jsonl(tmp_path / "chat.jsonl", ROWS)
     sizes = {"per_device_train_batch_size": 6, "gradient_accumulation_steps": 2}
@@ -82,6 +83,7 @@ def test_sft_on_our_chat_data_has_trls_assistant_only_loss(tmp_path, tokenizer):
         assert first_step(SFT, tmp_path, tokenizer, data, section, **more) == expected, section
 
 
+@pytest.mark.newest  # transformers 5.17, the oracle, finds the edges of an answer in another way.
 def test_sft_evaluates_on_the_same_labels(tmp_path, tokenizer):
     def loss(cls, **more):
         args = trl.SFTConfig(**options(tmp_path, assistant_only_loss=True, per_device_eval_batch_size=4))

@@ -61,6 +61,7 @@ def in_any_order(rows):
 
 
 @pytest.mark.parametrize("name", [SMOL, "google-t5/t5-small", "FacebookAI/roberta-base"])
+@pytest.mark.newest  # transformers 5.17, the oracle, finds the edges of an answer in another way.
 def test_ids_and_labels_equal_those_of_transformers_on_a_tagged_template(name):
     tokenizer = AutoTokenizer.from_pretrained(name)
     odd = [

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from samestep.errors import ConfigError, DataError
+from samestep.releases import require_releases
 from samestep.sources import DataAdapter, Stream
 
 
@@ -15,6 +16,7 @@ class IterableDatasetAdapter(DataAdapter):
     def open(self, data: Any) -> Stream:
         if isinstance(data, dict):
             raise ConfigError(f"The data holds the splits {list(data)}. Pass one, with load_dataset(..., split=...).")
+        require_releases("datasets")
         from samestep_adapters.datasets.stream import open_stream
 
         try:
@@ -31,6 +33,7 @@ class SourceConfigAdapter(DataAdapter):
     def open(self, data: Any) -> Stream:
         if find_spec("datasets") is None:
             raise ConfigError("The config's \"data\" needs samestep's `datasets` extra. Install it.")
+        require_releases("datasets")
         from samestep_adapters.datasets.loading import open_source
 
         return open_source(data.path, data.model_extra)

@@ -41,8 +41,13 @@ _KINDS = {
     "RepeatExamplesIterable": "repeat",
     "SkipExamplesIterable": "skip",
     "TakeExamplesIterable": "take",
+    "SparkExamplesIterable": "other",
     "ChangedColumns": "columns",
+    "_ShardGroups": "interleave shards",
 }
+BEFORE_5_1 = not hasattr(nodes, "InterleavedShardsExamplesIterable")
+"""That release changed how `shuffle()` works."""
+_EACH_ROW_ONCE = "all_exhausted_without_replacement"
 
 
 class Pipeline(NamedTuple):
@@ -64,7 +69,12 @@ def pipeline_of(dataset: Any) -> Pipeline:
             "A state was loaded into the data set, and samestep cannot start from it. Remove that call to "
             "load_state_dict, and resume with the loader's own state or with loader.seek(position)."
         )
-    return Pipeline(dataset._ex_iterable, dataset._formatting, dataset._token_per_repo_id)
+    if unknown := [name for node in walk(dataset._ex_iterable) if (name := type(node).__name__) not in _KINDS]:
+        raise ConfigError(
+            f"The data set has a step that samestep does not know, {unknown[0]}, so it cannot be split over the ranks. "
+            "Do without that step, or wrap the data set in a torch IterableDataset of your own, which one rank reads."
+        )
+    return Pipeline(_with_shard_groups(dataset._ex_iterable), dataset._formatting, dataset._token_per_repo_id)
 
 
 def selection_of(dataset: Any) -> Ints | None:
@@ -113,12 +123,62 @@ def shards_interleaved(node: Node) -> Node:
 def unshuffled(shuffle: Node) -> Node:
     """What `shuffle()` was called on, with its shards back in their first order."""
     node = shuffle.ex_iterable
+    if isinstance(node, _ShardGroups):
+        node = _merged(node.ex_iterables)
     for added in ("interleave shards", "rebatch"):
         node = node.ex_iterable if kind(node) == added else node
     try:
-        return node.shuffle_data_sources(_Unshuffler(shuffle.generator))
-    except nodes.DataSourcesShufflingDisallowed:
+        return _with_shard_groups(node.shuffle_data_sources(_Unshuffler(shuffle.generator)))
+    except getattr(nodes, "DataSourcesShufflingDisallowed", ()):
         return node
+
+
+class _ShardGroups(nodes.CyclingMultiSourcesExamplesIterable):  # type: ignore[misc]
+    """The groups of shards that feed a shuffle's buffer in `datasets` 5.0, where they look like any interleaving."""
+
+    def _interleave_shards(self) -> Node:
+        return nodes.CyclingMultiSourcesExamplesIterable(self.ex_iterables, _EACH_ROW_ONCE)
+
+
+def _with_shard_groups(node: Node) -> Node:
+    if not BEFORE_5_1:
+        return node
+    below = list(map(_with_shard_groups, children(node)))
+    is_fed = kind(node) == "shuffle" and type(below[0]) is nodes.CyclingMultiSourcesExamplesIterable
+    if is_fed and below[0].stopping_strategy == _EACH_ROW_ONCE and _are_shards(children(below[0])):
+        below = [_ShardGroups(children(below[0]), _EACH_ROW_ONCE)]
+    return with_children(node, below)
+
+
+def _are_shards(groups: Sequence[Node]) -> bool:
+    """Whether chains differ only in the shards that they read. Sharding keeps the very functions and arguments."""
+
+    def settings(node: Node) -> list[Any]:
+        if kind(node) == "leaf":
+            scalars = (value for value in node.kwargs.values() if not isinstance(value, list))
+            return [type(node), id(generate_function(node)), *map(id, scalars)]
+        function = getattr(node, "mask_function", None) or getattr(node, "function", None)
+        plain = [getattr(node, name, None) for name in ("column_names", "remove_columns", "batch_size", "num_times")]
+        return [type(node), id(function), id(getattr(node, "fn_kwargs", None) or None), *plain]
+
+    if {kind(group) for group in groups} == {"concatenate"}:
+        return True
+    return (
+        bool(groups)
+        and all(kind(each) not in ("take", "skip") and settings(each) == settings(groups[0]) for each in groups)
+        and len({len(children(each)) for each in groups}) == 1
+        and all(map(_are_shards, zip(*map(children, groups), strict=True)))
+    )
+
+
+def _merged(groups: Sequence[Node]) -> Node:
+    """The chain that these are the shards of."""
+    if kind(groups[0]) == "concatenate":
+        return with_children(groups[0], [child for group in groups for child in children(group)])
+    node = with_children(groups[0], list(map(_merged, zip(*map(children, groups), strict=True))))
+    if kind(node) == "leaf":
+        node.kwargs = nodes._merge_gen_kwargs([group.kwargs for group in groups])
+    return node
 
 
 class _Unshuffler:
@@ -151,7 +211,7 @@ def joined_feature(features: list[Any]) -> Any:
 
 def makes_batches(node: Node) -> bool:
     """Whether a map is that of `batch()`, whose rows are batches."""
-    return node.function in (nodes._batch_fn, nodes._batch_arrow_table)
+    return node.function in (nodes._batch_fn, getattr(nodes, "_batch_arrow_table", None))
 
 
 def column_change(node: Node) -> dict[str, str | None] | None:

@@ -1,6 +1,8 @@
 import datasets
 import pytest
+from datasets.iterable_dataset import SkipExamplesIterable
 
+from samestep_adapters.datasets.internals import BEFORE_5_1
 from tests.adapters.datasets.support import write
 
 
@@ -9,8 +11,19 @@ def _offline(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
         patch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path_factory.mktemp("cache"))
-        patch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0)
+        patch.setattr(datasets.config, "SLEEP_TIME_ON_THREADS_SHUTDOWN", 0, raising=False)
+        if BEFORE_5_1:
+            patch.setattr(SkipExamplesIterable, "_iter_arrow", _skip_tables)
         yield
+
+
+def _skip_tables(node):
+    """Mends the oracle: in old releases, `skip(n)` skips fewer than n rows if its first table has fewer."""
+    left = node.n
+    for key, table in node.ex_iterable.iter_arrow():
+        if left < len(table):
+            yield key, table.slice(left)
+        left = max(left - len(table), 0)
 
 
 @pytest.fixture(scope="package")

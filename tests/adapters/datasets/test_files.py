@@ -43,6 +43,7 @@ def clean(suffix):
 @both_ways
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "txt"])
 @pytest.mark.parametrize("way", SAVED_AS)
+@pytest.mark.newest  # load_dataset of 4.8 fails on some of these.
 def test_ways_of_saving_give_the_clean_rows(tmp_path, source, suffix, way):
     for name in "ab":
         path = write(tmp_path / f"{name}.{suffix}", ROWS)

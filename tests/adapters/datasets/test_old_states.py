@@ -76,7 +76,8 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("case", CASES)
+# A shuffle picks other rows before `datasets` 5.1.
+@pytest.mark.parametrize("case", [pytest.param(c, marks=pytest.mark.newest) if "shuffle" in c else c for c in CASES])
 def test_an_old_state_finishes_its_pass_in_the_same_order_and_then_gets_the_lost_rows(folder, case):
     record = json.loads(RECORD.read_text())[case]
     with loader_for(case, folder) as loader:

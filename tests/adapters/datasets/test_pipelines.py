@@ -18,6 +18,7 @@ from datasets.distributed import split_dataset_by_node
 
 from samestep.errors import ConfigError
 from samestep.sources.opening import open_data
+from samestep_adapters.datasets.internals import BEFORE_5_1
 from tests.adapters.datasets.support import bag, check_marks, load, pieces, read_all, write
 
 
@@ -115,7 +116,6 @@ def test_columns_side_by_side_and_batches(sources):
         data.add_column("place", list(range(87))),
         data.remove_columns("text"),
         data.batch(10),
-        data.map(lambda row: {"id": row["id"] // 100}).batch(by_column="id"),
         data.shard(2, 1),
         data.reshard(),
         concatenate_datasets([data.repeat(0), data]),
@@ -123,6 +123,13 @@ def test_columns_side_by_side_and_batches(sources):
     ]:
         assert read_all(changed) == list(changed)
         check_marks(changed)
+
+
+@pytest.mark.newest
+def test_batches_by_a_column(sources):
+    data = sources["parquet"].map(lambda row: {"id": row["id"] // 100}).batch(by_column="id")
+    assert read_all(data) == list(data)
+    check_marks(data)
 
 
 def test_a_batched_map_after_a_filter_sees_the_batches_of_its_unit(sources):
@@ -157,21 +164,50 @@ def test_a_shuffle_is_left_to_the_loader_even_without_a_seed(sources, source):
     assert not open_data(data).shuffled
 
 
-def test_pipelines_without_seeds_are_the_same_each_time_they_are_built(sources):
-    data, other = sources["parquet"], sources["jsonl"]
-    for build in [
-        lambda: concatenate_datasets([data, other]).shuffle(),
-        lambda: concatenate_datasets([data.shuffle(), other]).shuffle(),
-        lambda: data.shuffle().reshard(),
-        lambda: interleave_datasets([data.shuffle(), other], [0.5, 0.5]).shuffle(),
-        lambda: data.take(30).shuffle(),
-    ]:
-        first, second = open_data(build()), open_data(build())
-        assert (first.identity(), first.files(), read_all(first)) == (
-            second.identity(),
-            second.files(),
-            read_all(second),
-        )
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda data, other: concatenate_datasets([data, other]).shuffle(),
+        lambda data, other: concatenate_datasets([data.shuffle(), other]).shuffle(),
+        pytest.param(lambda data, other: data.shuffle().reshard(), marks=pytest.mark.newest),  # 4.8 fails by itself.
+        lambda data, other: interleave_datasets([data.shuffle(), other], [0.5, 0.5]).shuffle(),
+        lambda data, other: data.take(30).shuffle(),
+    ],
+)
+def test_pipelines_without_seeds_are_the_same_each_time_they_are_built(sources, build):
+    first, second = (open_data(build(sources["parquet"], sources["jsonl"])) for _ in range(2))
+    assert (first.identity(), first.files(), read_all(first)) == (second.identity(), second.files(), read_all(second))
+
+
+@pytest.mark.parametrize(("rows", "buffer_size"), [(2500, 300), (1040, 40), (40, 40), (30, 1000), (50, 1)])
+def test_a_seeded_shuffle_holds_out_the_rows_of_plain_iteration(rows, buffer_size):
+    data = datasets.Dataset.from_dict({"id": range(rows)}).to_iterable_dataset(3)
+    data = data.shuffle(seed=1, buffer_size=buffer_size).skip(5)
+    assert read_all(data, 100) == list(data)
+    check_marks(data, 100)
+
+
+def test_a_shuffle_of_many_shards_keeps_them_apart_and_is_told_from_an_interleaving(sources):
+    many = datasets.Dataset.from_dict({"id": range(100)}).to_iterable_dataset(25).map(lambda row: row)
+    for shuffled in many.shuffle(), many.shuffle().shuffle(), many.shuffle().filter(bool).shuffle(seed=1):
+        assert (open_data(shuffled).units, read_all(shuffled)) == (25, list(many))
+    for second in many.map(lambda row: {"id": -row["id"]}), many.take(3), many.filter(lambda row: row["id"] % 2):
+        both = interleave_datasets([many.map(dict), second], stopping_strategy="all_exhausted_without_replacement")
+        assert bag(read_all(both.shuffle())) == bag(both)
+
+
+def test_a_step_that_is_not_known_is_refused_and_its_remedy_works(sources):
+    class Sorted(datasets.iterable_dataset.SelectColumnsIterable):
+        pass
+
+    class Wrapper(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(data)
+
+    data = IterableDataset(Sorted(sources["parquet"]._ex_iterable, ["id"])).map(lambda row: row)
+    with pytest.raises(ConfigError, match=r"does not know, Sorted.*IterableDataset of your own"):
+        open_data(data)
+    assert read_all(Wrapper()) == list(data)
 
 
 def test_an_unseeded_shuffle_before_take_is_refused(sources):
@@ -206,14 +242,15 @@ def test_a_generator_draws_the_same_after_a_mark():
 
 @pytest.mark.parametrize("step", [step for step in STEPS if step not in ("one batch", "take", "endless")])
 def test_a_late_mark_runs_map_on_few_of_the_rows_before_it(tmp_path, step):
-    write(tmp_path / "a.jsonl", [{"id": row, "text": ""} for row in range(1000)])
+    rows = 6000 if BEFORE_5_1 and "shuffle and" in step else 1000  # That buffer goes back up to 2000 rows.
+    write(tmp_path / "a.jsonl", [{"id": row, "text": ""} for row in range(rows)])
     calls, threads = [], threading.active_count()
     stream = open_data(STEPS[step](load(tmp_path, "jsonl").map(lambda row: calls.append(row) or {})))
     unit, size = stream.units - 1, 16
     marks = [mark for _, mark in pieces(stream, unit, size)]
     calls.clear()
     list(pieces(stream, unit, size, marks[-2]))
-    assert len(calls) <= 3 * 128
+    assert len(calls) <= 0.384 * rows
     assert threading.active_count() <= threads
 
 

@@ -17,6 +17,8 @@ from samestep_adapters.datasets.parts.pieces import RowReader, compact, cut, nev
 
 EACH_ROW_ONCE = "all_exhausted_without_replacement"
 _READ_ROWS = 128
+_DRAWS = 1000
+"""So many places does `datasets` draw at once."""
 _USUAL_DRAWS = 0xE5F5DD2768F988BD
 """What `_probe` gives under NumPy 2.4."""
 
@@ -98,11 +100,8 @@ class Buffered(Part):
         filled_at = np.full(held, -1)  # For each place in the buffer; stand-ins have -1 and no row in `buffer`.
         starts = {0: [inner, state, held]}
         for filling in itertools.count():
-            fresh = reader.take(max(self._buffer_size - len(filled_at), 1), whole_pieces=bool(self._table_rows))
+            fresh, leaving, staying, is_last = self._fill(reader, len(filled_at), generator)
             buffer, filled_at = concat([buffer, fresh]), np.append(filled_at, np.full(len(fresh), filling))
-            is_last = not len(fresh) or len(filled_at) < self._buffer_size
-            order = generator.permutation(len(filled_at))
-            leaving, staying = np.split(order, [len(order) - (0 if is_last else self._buffer_size // 2)])
             rows = _pick(buffer, filled_at, leaving)
             buffer, filled_at = _pick(buffer, filled_at, staying), filled_at[staying]
             starts[filling + 1] = [reader.mark, _save(generator), len(filled_at)]
@@ -112,6 +111,35 @@ class Buffered(Part):
                 yield Piece(rows, [starts[oldest], filling + 1 - oldest])
             if is_last:
                 return
+
+    def _fill(self, reader: RowReader, held: int, generator: Any) -> tuple[Rows, Ints, Ints, bool]:
+        """Fresh rows to follow the `held` ones, the places that leave and that stay, and whether that was all."""
+        fresh = reader.take(max(self._buffer_size - held, 1), whole_pieces=bool(self._table_rows))
+        is_last = not len(fresh) or held + len(fresh) < self._buffer_size
+        order = generator.permutation(held + len(fresh))
+        leaving, staying = np.split(order, [len(order) - (0 if is_last else self._buffer_size // 2)])
+        return fresh, leaving, staying, is_last
+
+
+class Swapped(Buffered):
+    """A seeded `shuffle()` of `datasets` before 5.1: each fresh row takes the place of a random one, which leaves."""
+
+    def __init__(self, child: Part, buffer_size: int, generator: Any) -> None:
+        super().__init__(child, buffer_size, generator, None)
+        self.label += " of datasets before 5.1"
+
+    def _fill(self, reader: RowReader, held: int, generator: Any) -> tuple[Rows, Ints, Ints, bool]:
+        wanted = _DRAWS if held else self._buffer_size
+        fresh, leaving = reader.take(wanted), []
+        staying = list(range(held or len(fresh)))
+        if held and len(fresh):
+            for number, place in enumerate(generator.integers(0, held, _DRAWS)[: len(fresh)].tolist()):
+                leaving.append(staying[place])
+                staying[place] = held + number
+        if is_last := len(fresh) < wanted:
+            generator.shuffle(staying)
+            leaving, staying = leaving + staying, []
+        return fresh, np.array(leaving, np.int64), np.array(staying, np.int64), is_last
 
 
 class Zipped(Part):

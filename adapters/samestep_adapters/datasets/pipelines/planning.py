@@ -15,7 +15,7 @@ from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.leaves import Leaves
 from samestep_adapters.datasets.internals import Node, children, kind, walk
 from samestep_adapters.datasets.parts import Format1, Part
-from samestep_adapters.datasets.parts.orders import EACH_ROW_ONCE, Buffered, Interleaved, Zipped
+from samestep_adapters.datasets.parts.orders import EACH_ROW_ONCE, Buffered, Interleaved, Swapped, Zipped
 from samestep_adapters.datasets.parts.pieces import compact
 from samestep_adapters.datasets.parts.steps import (
     Changed,
@@ -142,6 +142,8 @@ class PartBuilder:
     def _shuffle(self, node: Node, needs: _Needs) -> Part:
         if needs.in_order and _is_seeded(node.generator, needs, "shuffle"):
             child, table_rows = self._plan(node.ex_iterable, needs), None
+            if internals.BEFORE_5_1:
+                return Swapped(child, node.buffer_size, node.generator)
             if needs.tables:
                 table_rows = next(each.batch_size for each in walk(node) if kind(each) == "rebatch")
                 if kind(node.ex_iterable) == "rebatch":
