@@ -33,15 +33,23 @@ def _of_array(array: pa.Array) -> int:
         return sum(map(_of_array, array.flatten()))
     if pa.types.is_map(kind):
         return _of_array(array.cast(pa.list_(array.values.type)))
+    if pa.types.is_list(kind) and not array.null_count:
+        start, stop = _bounds(array, np.int32)
+        return _of_array(array.values[start:stop])
     if pa.types.is_nested(kind) and hasattr(array, "flatten"):
         return _of_array(array.flatten())
     if isinstance(array, pa.ExtensionArray):
         return _of_values(array.to_pylist(), _MAX_DEPTH) if is_objects(array) else _of_array(array.storage)
     if kind in _OFFSETS:
-        array = array.drop_null() if array.null_count else array
-        offsets: Any = np.frombuffer(array.buffers()[1], _OFFSETS[kind], array.offset + count + 1)
-        return int(offsets[-1] - offsets[array.offset])
+        start, stop = _bounds(array.drop_null() if array.null_count else array, _OFFSETS[kind])
+        return stop - start
     return _of_values(array.to_pylist(), _MAX_DEPTH)
+
+
+def _bounds(array: pa.Array, offset_type: Any) -> tuple[int, int]:
+    """Where an array's values begin and end."""
+    offsets: Any = np.frombuffer(array.buffers()[1], offset_type, array.offset + len(array) + 1)
+    return int(offsets[array.offset]), int(offsets[-1])
 
 
 def _of_values(values: list[Any], depth: int) -> int:

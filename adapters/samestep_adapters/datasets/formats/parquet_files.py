@@ -213,7 +213,7 @@ class ParquetFiles(Files):
                 _hold(file, footer, run, columns)
             batches = _batches(reader, batch_rows, run, columns)
             if _is_held_whole(footer.row_group(run[0])):
-                batches = chain.from_iterable(_ahead(_batches(reader, batch_rows, [each], columns)) for each in run)
+                batches = chain.from_iterable(_ahead(_batches(reader, 2 * batch_rows, [each], columns)) for each in run)
             for batch in batches:
                 if len(batch) > skip:
                     yield pa.Table.from_batches([batch[skip:]])

@@ -82,7 +82,7 @@ class RowReader:
             rows = self._piece.rows[self._used : None if whole_pieces else self._used + count]
             if most_bytes < math.inf:
                 if (size := value_bytes(rows)) >= most_bytes:
-                    rows = rows[: bisect_left(range(len(rows)), most_bytes, key=lambda n: value_bytes(rows[:n]))]
+                    rows = rows[: _count_to_reach(rows, size, most_bytes)]
                 most_bytes -= size
             self._advance(self._piece, len(rows))
             yield rows
@@ -94,6 +94,16 @@ class RowReader:
         self._used += count
         if self._used >= len(piece.rows):
             self._before, self._used, self._piece = piece.mark, self._used - len(piece.rows), None
+
+
+def _count_to_reach(rows: Rows, size: int, wanted_bytes: float) -> int:
+    """How many of some rows of this size it takes to get so many bytes. The first guess is right for even rows."""
+    guess = math.ceil(len(rows) * wanted_bytes / size)
+    if value_bytes(rows[: guess - 1]) < wanted_bytes and (
+        guess == len(rows) or value_bytes(rows[:guess]) >= wanted_bytes
+    ):
+        return guess
+    return bisect_left(range(len(rows)), wanted_bytes, key=lambda count: value_bytes(rows[:count]))
 
 
 def row_reader(part: Part, mark: Any, size: int, seed: int) -> RowReader:

@@ -16,7 +16,7 @@ from samestep.state.packed import packed_ints
 from samestep.state.rounds import Extent, PassPlan
 
 MOST_PIECE_ROWS = 1024
-_OPEN_BYTES_PER_LANE = 4 << 20
+_OPEN_BYTES_PER_LANE = 3584 << 10
 """Units that hold more than this while they are open get fewer lanes."""
 
 
