@@ -23,7 +23,7 @@ def source(folder, sizes, suffix="jsonl", row_group_size=50):
             [{"id": n, "text": f"{n * 2654435761:060x}"} for n in ids.tolist()],
             folder / f"{number:03}.{suffix}",
         )
-        lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+        lines = (json.dumps(rows) if suffix == "json" else "".join(json.dumps(row) + "\n" for row in rows)).encode()
         if suffix == "parquet":
             pq.write_table(pa.Table.from_pylist(rows), path, row_group_size)
         else:
@@ -57,8 +57,9 @@ def test_steps_are_at_most_twice_as_far_from_the_corpus_as_those_of_a_global_shu
     assert distance(steps, tenths) <= 2 * distance(shuffled[: steps.size].reshape(steps.shape), tenths)
 
 
-def test_a_large_file_has_its_share_of_every_tenth_of_a_pass(tmp_path):
-    (steps,) = passes_of(source(tmp_path, [11_100, *[300] * 63]))
+@pytest.mark.parametrize("suffix", ["jsonl", "json"])
+def test_a_large_file_has_its_share_of_every_tenth_of_a_pass(tmp_path, suffix):
+    (steps,) = passes_of(source(tmp_path, [11_100, *[300] * 63], suffix))
     assert [(tenth < 11_100).mean() for tenth in np.array_split(steps, 10)] == pytest.approx([0.37] * 10, abs=0.05)
 
 
@@ -72,6 +73,14 @@ def test_a_mix_shares_its_lanes_by_weight():
     data = mix({"web": (Files([50] * 100), 81)} | {f"small {n}": (Files([50] * 4), 1) for n in range(19)})
     plans = Loader(data, 8, repeat=True).plan()
     assert [plan.lanes for plan in plans] == [1] * 19 + [52]
+
+
+def test_best_fit_fills_the_samples_of_a_small_source():
+    chats = [{"input_ids": np.ones(50 + number * 37 % 400, int)} for number in range(3000)]
+    data = mix({"chat": (chats, 1), "web": ([{"input_ids": np.ones(4096, int)}] * 9, 499)})
+    loader = Loader(data, 500, pack=Pack(4096, method="best_fit"), repeat=True, lanes=1)
+    next(iter(loader))
+    assert loader.stats()["chat/fill"] > 0.97
 
 
 def test_a_step_of_packed_books_draws_on_many_of_them():

@@ -83,7 +83,7 @@ class Run:
             self.audits[name].change(self.items(self.corpora[name].ids()))
 
     def change_order(self):
-        choices = {"seed": range(4), "shuffle": [1, 1, 0], "lanes": [1, 2, 5, 64], "shuffle_buffer": [3, 25, 8192]}
+        choices = {"seed": range(4), "shuffle": [1, 1, 0], "lanes": [1, 2, 5, 64], "shuffle_buffer": [8, 25, 8192]}
         self.options |= {name: self.random.choice(values) for name, values in choices.items()}
         self.options["shuffle"] = bool(self.options["shuffle"])
 

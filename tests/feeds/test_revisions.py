@@ -1,10 +1,12 @@
 """The rule for each kind of revision. test_revision_chains.py checks them together."""
 
 import json
+import random
 from collections import Counter
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 import pytest
+from datasets import IterableDataset, load_dataset
 
 from samestep import ConfigError, Loader, Pack, StateError, mix
 from tests.state import test_golden as golden
@@ -116,6 +118,106 @@ def test_a_removed_source_needs_no_files_and_returns_at_its_place(tmp_path):
     trained = Counter(chain(first, second, third, last))
     assert sorted(n for n in trained if n < 5000) == corpus.ids()
     assert (set(trained.values()), [position for position, _ in loader.revisions]) == ({1}, [30, 70, 130])
+
+
+def test_a_lone_source_keeps_its_place_while_it_rests_or_another_is_alone(tmp_path):
+    web, code = corpus_of(tmp_path / "web", "jsonl"), Corpus(tmp_path / "code", "jsonl")
+    code.write("main", range(50_000, 50_400))
+    first, loader = train(web.open(), 100, repeat=True)
+    trained = [*first]
+    for data in (
+        mix({"a": (web.open(), {0: 0, 150: 1}), "b": (code.open(), {0: 1, 150: 0})}),
+        code.open(),
+        mix({"c": (NamedFiles({"c": range(90_000, 90_200)}), 1)}),
+        web.open(),
+        code.open(),
+        web.open(),
+    ):
+        more, loader = train(data, 100, loader.state_dict(), revise=True, repeat=True)
+        trained += more
+    assert len(set(trained)) == len(trained) == 700
+
+
+def test_a_lone_source_that_might_be_either_of_two_must_be_named():
+    def numbers(start):
+        yield from ({"id": n} for n in range(start, start + 200))
+
+    old, new = (IterableDataset.from_generator(numbers, gen_kwargs={"start": start}) for start in (0, 1000))
+    first, loader = train(old, 100, repeat=True)
+    with pytest.raises(StateError, match="name it 'data'"):
+        train(mix({"a": (old, 1), "b": (new, 1)}), 1, loader.state_dict(), revise=True, repeat=True)
+    rest = train(mix({"data": (old, 1), "b": (new, 1)}), 200, loader.state_dict(), revise=True, repeat=True)[0]
+    assert sorted(n for n in first + rest if n < 1000) == list(range(200))
+
+
+def test_a_source_that_waits_for_its_weight_is_checked_at_the_resume(tmp_path):
+    def data():
+        return mix({"a": (corpus.open(), {0: 1, 20: 0, 900: 1}), "b": (NamedFiles({"b": range(9000, 9900)}), 1)})
+
+    corpus = corpus_of(tmp_path, "jsonl")
+    state = train(data(), 50, repeat=True)[1].state_dict()
+    corpus.remove("part-1")
+    with pytest.raises(StateError, match="gone: 'part-1"):
+        train(data(), 0, state, repeat=True)
+    assert "gone: 'part-1" in train(data(), 0, state, revise=True, repeat=True)[1].revisions[0][1][0]
+
+
+def test_a_folder_may_move_but_another_corpus_of_the_same_names_is_new(tmp_path):
+    def load(*folders):
+        files = [f"{tmp_path}/{folder}/*" for folder in folders]
+        return load_dataset("json", data_files=files, split="train", streaming=True).select_columns("id")
+
+    one, two, three = (Corpus(tmp_path / name, "jsonl") for name in ("one", "two", "three"))
+    for number, (corpus, part) in enumerate(product((one, two, three), range(5))):
+        corpus.write(f"part-{part}", range(10_000 + 100 * number, 10_050 + 100 * number + (number > 10) * 9))
+    options = {"lanes": 2, "shuffle_buffer": 8}
+    first, loader = train(load("one", "two"), 200, **options)
+    (tmp_path / "disk").mkdir()
+    two.folder.rename(tmp_path / "disk/two")
+    rest = train(load("one", "disk/two"), None, loader.state_dict(), revise=True, **options)[0]
+    assert sorted(first + rest) == one.ids() + two.ids()
+    assert sorted(train(load("three"), None, loader.state_dict(), revise=True, **options)[0]) == three.ids()
+
+
+BATCHED = {
+    "sorts": lambda batch: {"id": sorted(batch["id"], key=lambda n: n * 7919 % 1009)},
+    "shuffles": lambda batch: {"id": random.sample(batch["id"], len(batch["id"]))},
+    "drops a few": lambda batch: {"id": [n for n in batch["id"] if n % 170]},
+}
+
+
+@pytest.mark.parametrize("name", BATCHED)
+def test_a_batched_map_gets_the_same_batches_after_a_revision(tmp_path, name):
+    for part in range(2):
+        rows = ({"id": n, "text": "x" * 9000} for n in range(500 * part, 500 * part + 500))
+        (tmp_path / f"{part}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    data = load_dataset("json", data_files=f"{tmp_path}/*", split="train", streaming=True)
+    data, options = (
+        data.map(BATCHED[name], batched=True, batch_size=100, remove_columns="text"),
+        {"shuffle_buffer": 256},
+    )
+    everything = sorted(train(data, None, **options)[0])
+    for stop in (300, 600):
+        first, loader = train(data, stop, **options)
+        assert sorted(first + train(data, None, loader.state_dict(), revise=True, seed=1, **options)[0]) == everything
+
+
+def test_the_rows_before_a_damaged_line_do_not_come_again(tmp_path):
+    corpus, options = corpus_of(tmp_path, "jsonl", files=3), {"skip_bad_units": True, "lanes": 3}
+    with (tmp_path / "part-1.jsonl").open("a") as file:
+        file.write('{"id": 9, "te')
+    first, loader = train(corpus.open(), 100, **options)
+    assert sorted(first + train(corpus.open(), None, loader.state_dict(), revise=True, **options)[0]) == corpus.ids()
+
+
+@pytest.mark.parametrize("kind", ["memory", "list"])
+def test_rows_that_are_added_after_an_epoch_come_once_in_the_next(tmp_path, kind):
+    corpus = corpus_of(tmp_path, kind, files=2, rows=52)
+    first, loader = train(corpus.open(), None, grad_accum_steps=10)
+    left_over = sorted(set(corpus.ids()) - set(first))
+    corpus.write("part-9", range(9000, 9052))
+    second, loader = train(corpus.open(), None, loader.state_dict(), revise=True, grad_accum_steps=10)
+    assert (sorted(second[:4]), sorted(second[4:]), loader.epoch) == (left_over, corpus.ids(), 2)
 
 
 def test_new_weights_hold_from_the_revision_on_and_make_up_for_nothing():

@@ -7,9 +7,16 @@ from typing import Any
 from datasets import Features, Json
 from datasets.features.features import require_decoding
 
+from samestep_adapters.datasets.internals import Node, kind, reads_folder, walk
 
-def media_of(features: Any) -> Features:
-    """JSON also needs decoding, but transforms need its values, and decoding does not make it much larger."""
+
+def media_of(features: Any, root: Node) -> Features:
+    """JSON also needs decoding, but transforms need its values, and decoding does not make it much larger.
+
+    The rows of an image folder hold only paths. Those files are loaded by the readers, which can retry.
+    """
+    if any(kind(each) == "leaf" and reads_folder(each) for each in walk(root)):
+        return Features()
     return Features(
         {
             name: feature

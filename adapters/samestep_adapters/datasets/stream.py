@@ -44,7 +44,7 @@ class DatasetStream(Stream):
         root, formatting = builder.root, pipeline.formatting
         applied = builder.guesses.declared(features, root)
         self._arguments, self._tokens = (dataset, format_1), pipeline.tokens
-        self._decodes, self._media = bool(applied) and require_decoding(applied), media_of(applied)
+        self._decodes, self._media = bool(applied) and require_decoding(applied), media_of(applied, root)
         self._format = formatting.format_type if formatting else None
         self._formatter = get_formatter(self._format, features=applied, token_per_repo_id=pipeline.tokens)
         wants_tables = bool(formatting and formatting.is_table)

@@ -8,7 +8,7 @@ from samestep.order.arrays import Ints
 from samestep.order.steps import LastStep, MicroStep, Sizes, Work
 from samestep.runtime.settings import Settings
 from samestep.sources import Layout, Stream
-from samestep.state.loader import Revision, SourceState
+from samestep.state.loader import LoaderState, Revision, SourceState
 from samestep.state.rounds import PassPlan
 
 ONLY_SOURCE = "data"
@@ -145,8 +145,8 @@ class Feed(ABC):
         """Go on from what `save` gave for the same data, or raise `StateError` and change nothing."""
 
     @abstractmethod
-    def revise(self, position: int, sources: list[SourceState], order: dict[str, Any]) -> Revision:
-        """Go on with the present data from a state with other data or another `order`, or raise and change nothing."""
+    def revise(self, saved: LoaderState) -> Revision:
+        """Go on with the present data from a state with other data or another order, or raise and change nothing."""
 
     def seek(self, position: int, current: int) -> None:  # noqa: B027
         """Get ready to go on from any position instead of the `current` one, or raise and change nothing."""

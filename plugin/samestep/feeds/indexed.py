@@ -13,7 +13,7 @@ import pyarrow as pa
 from samestep.errors import DataError, SamestepError
 from samestep.feeds.feed import ONLY_SOURCE, SAME_LOADER, Feed, NextStep, Origin, Sample
 from samestep.feeds.finishing import finish
-from samestep.feeds.indexed_passes import checked, first_pass, revised_pass, rows_at
+from samestep.feeds.indexed_passes import checked, first_pass, pass_at, revised_pass, rows_at
 from samestep.feeds.regrouping import Share, plain_batches, regrouped, work_of
 from samestep.order.arrays import Ints, offsets_of
 from samestep.order.keys import key
@@ -31,7 +31,7 @@ from samestep.runtime.settings import Settings
 from samestep.runtime.workers import in_one_worker, in_workers
 from samestep.sources import Indexed
 from samestep.sources.fingerprint import Recogniser
-from samestep.state.loader import IndexedPass, Revision, SourceState
+from samestep.state.loader import IndexedPass, LoaderState, Revision, SourceState
 
 _PLANNED_SAMPLES = 8192
 """About how many samples are planned at once, over all ranks."""
@@ -65,7 +65,7 @@ class IndexedFeed(Feed):
 
     def pass_bounds(self, pass_index: int, start: int, stop: int) -> tuple[int, int]:
         first, count = self._first_pass, self.samples_per_pass
-        return count, self._settings.skips.position(first.start + (pass_index + 1 - first.pass_index) * count)
+        return count, self._settings.skips.position(first.end + (pass_index - first.pass_index) * count)
 
     def progress(self, position: int) -> dict[str, dict[str, float]]:
         index = self._settings.skips.reached(position)
@@ -115,9 +115,9 @@ class IndexedFeed(Feed):
     def restore(self, position: int, sources: list[SourceState], latest: Revision | None) -> None:
         self._revised = checked(sources[0], self.samples_per_pass)
 
-    def revise(self, position: int, sources: list[SourceState], order: dict[str, Any]) -> Revision:
-        self._revised, notes = revised_pass(sources, order, self._recogniser, self.samples_per_pass, self._seed)
-        return Revision(position=position, samples={ONLY_SOURCE: sources[0].samples}, changes=notes)
+    def revise(self, saved: LoaderState) -> Revision:
+        self._revised, notes = revised_pass(saved, self._recogniser, self.samples_per_pass, self._seed)
+        return Revision(position=saved.position, samples={ONLY_SOURCE: saved.sources[0].samples}, changes=notes)
 
     def seek(self, position: int, current: int) -> None:
         if position:
@@ -143,8 +143,10 @@ class IndexedFeed(Feed):
         return self._revised or first_pass(self.samples_per_pass, self._seed)
 
     def _passes(self, index: int) -> float:
-        start, pass_index = (self._revised.start, self._revised.pass_index) if self._revised else (0, 0)
-        return pass_index + (index - start) / self.samples_per_pass
+        if self._revised is None:
+            return index / self.samples_per_pass
+        current = pass_at(self._revised, index)
+        return current.pass_index + (index - current.start) / (current.end - current.start)
 
     @cached_property
     def _holds_tokens(self) -> bool:

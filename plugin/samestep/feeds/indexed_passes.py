@@ -1,25 +1,25 @@
 """The passes over indexed data, which a revision may have made longer."""
 
-from typing import Any
-
 from samestep.errors import ConfigError, StateError
 from samestep.order.arrays import Ints
 from samestep.order.keys import indexed_order
 from samestep.order.legs import Leg, rows_in_pass
 from samestep.sources.fingerprint import Recogniser
-from samestep.state.loader import IndexedPass, SourceState
+from samestep.state.loader import IndexedPass, LoaderState, SourceState
 
 
 def pass_at(latest: IndexedPass, index: int) -> IndexedPass:
     """The pass that holds an index, given one that does not begin after it."""
-    _, rows, seed = latest.legs[-1]
-    if not (later := (index - latest.start) // rows):
+    if index < latest.end:
         return latest
-    return IndexedPass(pass_index=latest.pass_index + later, start=latest.start + later * rows, legs=[(0, rows, seed)])
+    (_, _, seed), rows = latest.legs[-1], latest.later_rows
+    between = (index - latest.end) // rows
+    place = {"pass_index": latest.pass_index + 1 + between, "start": latest.end + between * rows}
+    return first_pass(rows, seed).model_copy(update=place)
 
 
 def first_pass(rows: int, seed: int | None) -> IndexedPass:
-    return IndexedPass(pass_index=0, start=0, legs=[(0, rows, seed)])
+    return IndexedPass(pass_index=0, start=0, legs=[(0, rows, seed)], later_rows=rows)
 
 
 def current_pass(saved: SourceState, seed: int | None) -> IndexedPass:
@@ -32,15 +32,16 @@ def current_pass(saved: SourceState, seed: int | None) -> IndexedPass:
 
 def rows_at(indices: Ints, first: IndexedPass) -> Ints:
     """The rows at some indices of the order, from a known pass on."""
-    (_, count, seed), places = first.legs[-1], indices - first.start
+    (_, length, seed), count, places = first.legs[-1], first.later_rows, indices - first.start
     if places.min(initial=0) < 0:
         raise ConfigError(
             f"The data was revised since sample {indices.min()} of the order. Use a checkpoint from before that "
             "revision, with the settings that were in force then."
         )
-    rows = indexed_order(places + first.pass_index * count, count, seed)
-    if len(first.legs) > 1:
-        rows[places < count] = rows_in_pass(places[places < count], [Leg(*leg) for leg in first.legs], first.pass_index)
+    rows = indexed_order(places - length + (first.pass_index + 1) * count, count, seed)
+    if len(first.legs) > 1 or length != count:
+        inside = places < length
+        rows[inside] = rows_in_pass(places[inside], [Leg(*leg) for leg in first.legs], first.pass_index)
     return rows
 
 
@@ -49,17 +50,17 @@ def checked(saved: SourceState, count: int) -> IndexedPass | None:
         places, rows, _ = zip(*found.legs, strict=True)
         fits = all(place < before for place, before in zip(places[1:], rows, strict=False))
         fits = fits and found.start <= saved.samples
-        if not (fits and places[0] == 0 and sorted(rows) == list(rows) and rows[-1] == count):
+        if not (fits and places[0] == 0 and sorted(rows) == list(rows) and rows[-1] <= found.later_rows == count):
             raise StateError("The state is damaged: its revised pass does not fit the data. Use another checkpoint.")
     return found
 
 
 def revised_pass(
-    sources: list[SourceState], order: dict[str, Any], recogniser: Recogniser, count: int, seed: int | None
+    state: LoaderState, recogniser: Recogniser, count: int, seed: int | None
 ) -> tuple[IndexedPass, list[str]]:
     """The current pass when what is left of it is dealt anew, among `count` rows. Also what a user should know."""
-    saved = sources[0]
-    if len(sources) > 1 or saved.round or saved.before or saved.data is None:
+    saved, order = state.sources[0], state.order
+    if len(state.sources) > 1 or saved.round or saved.before or saved.data is None:
         raise StateError(
             "The state was saved from a stream, a mix or packed data, and indexed data alone cannot go on from there. "
             'Pass it as a mix of one, samestep.mix({"name": (data, 1)}), or start the data afresh.'
@@ -73,8 +74,9 @@ def revised_pass(
     old_seed = order.get("seed") if order.get("shuffle") else None
     current = current_pass(saved, old_seed if isinstance(old_seed, int) else None)
     place, before = saved.samples - current.start, current.legs[-1][1]
-    legs = [*(leg for leg in current.legs if leg[0] < place), (place, count, seed)]
-    notes = [f"{count - before:,} new rows join the pass"] * (count > before)
-    if count == before and recogniser.differences(saved.data):
+    is_over, added = state.epoch > current.pass_index, count - current.later_rows
+    legs = [*(leg for leg in current.legs if leg[0] < place), (place, before if is_over else count, seed)]
+    notes = [f"{added:,} new rows join the {'next ' * is_over}pass"] * bool(added)
+    if not added and recogniser.differences(saved.data):
         notes.append("the rows have other values, and are taken to have kept their places")
-    return current.model_copy(update={"legs": legs}), notes
+    return current.model_copy(update={"legs": legs, "later_rows": count}), notes

@@ -129,7 +129,6 @@ class Loader(BaseLoader):
             order=self._order(),
             skipped=self._settings.skips.behind(clock.reached),
             sources=sources,
-            revise_at=self._settings.revise_at,
             revisions=self._revisions,
         )
         return seal("Loader", content)

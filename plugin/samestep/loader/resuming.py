@@ -12,8 +12,8 @@ def resume(feed: Feed, saved: LoaderState, order: dict[str, Any], revise_at: int
     """Move a feed to a saved place, or raise and change nothing. Gives all the run's revisions."""
     latest, changed_order = saved.revisions[-1] if saved.revisions else None, differences(saved.order, order)
     is_due = revise_at == saved.position and not saved.handed
-    # A run that came to this position with the key already set has nothing to carry over, unless something differs.
-    if not is_due or saved.revise_at == revise_at:
+    # A state that was saved right after the revision has nothing to carry over, unless something differs again.
+    if not is_due or (latest and latest.position == revise_at):
         found = [f"order settings: {changed_order}"] * bool(changed_order)
         if not (found := found + feed.differences(saved.step_start, saved.sources, latest)):
             feed.restore(saved.step_start, saved.sources, latest)
@@ -23,6 +23,6 @@ def resume(feed: Feed, saved: LoaderState, order: dict[str, Any], revise_at: int
             if revise_at is None or revise_at == saved.position:
                 raise error
             raise StateError(f"{error} The present revise_at, {revise_at}, is for a state at that position only.")
-    revision = feed.revise(saved.position, saved.sources, saved.order)
+    revision = feed.revise(saved)
     notes = [changed_order] * bool(changed_order) + revision.changes
     return [*saved.revisions, revision.model_copy(update={"changes": notes})]

@@ -1,6 +1,7 @@
 """The size of rows. It bounds a round, and so decides the order: it depends on values and not on how they are held.
 
-Text counts its UTF-8 bytes, a number 4, and a decoded image one for each pixel and band.
+Text counts its UTF-8 bytes, a number 4, and a decoded image one for each pixel and band. A row's own address counts
+nothing, so that the files may move.
 """
 
 from collections.abc import Mapping
@@ -13,14 +14,15 @@ import pyarrow as pa
 from samestep.rows import Rows
 from samestep.rows.objects import is_objects
 
-_NUMBER_BYTES, _MAX_DEPTH = 4, 8
+_NUMBER_BYTES, _MAX_DEPTH, _ADDRESS = 4, 8, "__url__"
 _OFFSETS = {pa.string(): np.int32, pa.binary(): np.int32, pa.large_string(): np.int64, pa.large_binary(): np.int64}
 
 
 def value_bytes(rows: Rows) -> int:
     if isinstance(rows, list):
         return _of_values(rows, _MAX_DEPTH)
-    return sum(_of_array(chunk) for column in rows.columns for chunk in column.chunks)
+    columns = (column for name, column in zip(rows.column_names, rows.columns, strict=True) if name != _ADDRESS)
+    return sum(_of_array(chunk) for column in columns for chunk in column.chunks)
 
 
 def _of_array(array: pa.Array) -> int:
@@ -65,7 +67,7 @@ def _of_values(values: list[Any], depth: int) -> int:
     if issubclass(kind, bytes | bytearray):
         return sum(map(len, values))
     if issubclass(kind, Mapping):
-        return _of_values([item for value in values for item in value.values()], depth - 1)
+        return _of_values([item for value in values for name, item in value.items() if name != _ADDRESS], depth - 1)
     if issubclass(kind, list | tuple):
         # A list that begins and ends with a number is taken for a list of numbers, such as tokens.
         others = [each for each in values if each and not (_is_number(each[0]) and _is_number(each[-1]))]

@@ -130,7 +130,7 @@ class Layout:
         """Each unit's file. None unless the units are the files."""
 
     def is_divisible(self, unit: int) -> bool:
-        """Whether reading can begin in the middle of a unit. This must not read the file."""
+        """Whether reading can begin in the middle of a unit. It is asked of many, so it must not read each."""
         return False
 
     def borders(self, unit: int) -> Sequence[int]:

@@ -20,7 +20,7 @@ from samestep.state.packed import packed, unpacked
 _ID_BYTES = 15
 _NAME, _SIGNATURE = slice(0, 5), slice(5, 8)
 _FOLDERS = slice(8, 12), slice(12, 15), slice(0, 0)
-"""A file is looked for in its folder, or if all have moved in a folder of the same name, or else anywhere."""
+"""A file is looked for in its folder, or if that has moved in a folder of the same name, or else anywhere."""
 _NAMES_SHOWN = 5
 
 
@@ -50,6 +50,7 @@ class FileChanges(NamedTuple):
     changed: list[int]
     """The present places of the files that have another content."""
     have_moved: bool
+    """True if no file is in its old folder."""
 
     @property
     def new(self) -> Ints:
@@ -79,19 +80,26 @@ def compare_files(
 ) -> FileChanges:
     """`differs` tells whether a saved file and a present one are known to hold other bytes."""
     old, new = _split(saved), _split(now)
-    for folder in _FOLDERS:
-        places = np.full(len(old), -1)
-        _match(old, new, places, (folder, _NAME, _SIGNATURE))
-        same = np.flatnonzero(places >= 0).tolist()
-        rewritten = [int(places[place]) for place in same if differs and differs(place, int(places[place]))]
-        if same and not (rewritten and folder != _FOLDERS[0]):
+    places, changed, have_moved = np.full(len(old), -1), [], True
+    for where in _FOLDERS:
+        found = places.copy()
+        _match(old, new, found, (where, _NAME, _SIGNATURE))
+        is_same = found >= 0
+        _match(old, new, found, (where, _NAME))
+        folders, stayed = defaultdict(list), {old[each][_FOLDERS[0]] for each in np.flatnonzero(places >= 0).tolist()}
+        for place in np.flatnonzero(found != places).tolist():
+            folders[old[place][_FOLDERS[0]]].append(place)
+        for folder, own in folders.items():
+            rewritten = [each for each in own if differs and is_same[each] and differs(each, int(found[each]))]
+            others = [*rewritten, *(each for each in own if not is_same[each])]
+            # Another corpus may have the same names, and a few of the same sizes.
+            if where == _FOLDERS[0] or not (folder in stayed or rewritten or 2 * len(others) > len(own)):
+                places[own] = found[own]
+                changed += found[others].tolist()
+                have_moved &= where != _FOLDERS[0]
+        if (places >= 0).all() or (places >= 0).sum() == len(new):
             break
-    else:
-        folder, places, rewritten = _FOLDERS[0], np.full(len(old), -1), []
-    unmatched = places < 0
-    _match(old, new, places, (folder, _NAME))
-    changed = sorted([*rewritten, *places[unmatched & (places >= 0)].tolist()])
-    return FileChanges(saved, files, places, changed, folder != _FOLDERS[0])
+    return FileChanges(saved, files, places, sorted(changed), have_moved)
 
 
 def _match(old: list[bytes], new: list[bytes], places: Ints, parts: tuple[slice, ...]) -> None:

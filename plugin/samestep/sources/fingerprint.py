@@ -84,28 +84,28 @@ class Recogniser:
 
     def _changed_since_format_1(self, saved: Fingerprint) -> str:
         """Format 1 has one digest for each of some buckets of files."""
-        count = len(self._files)
+        count = len(self.files)
         if saved.files != count:
             return f"there were {saved.files} and there are now {count}"
         digests, theirs = self._digests(_FORMAT_1_BUCKETS), b""
         with suppress(ValueError):
             theirs = base64.b64decode(saved.file_digests)
         changed = [i for i, each in enumerate(digests) if not theirs.startswith(each, i * _DIGEST_BYTES)]
-        names = [" or ".join(repr(name) for name, _ in self._files[i :: len(digests)][:50]) for i in changed[:5]]
+        names = [" or ".join(repr(name) for name, _ in self.files[i :: len(digests)][:50]) for i in changed[:5]]
         return f"changed: {', '.join(names)}" + f" and {len(changed) - 5} more" * (len(changed) > 5) if changed else ""
 
     def _digests(self, most: int) -> list[bytes]:
-        count = min(len(self._files), most)
-        buckets = ("\0".join(map("\0".join, self._files[i::count])) for i in range(count))
+        count = min(len(self.files), most)
+        buckets = ("\0".join(map("\0".join, self.files[i::count])) for i in range(count))
         return [xxhash.xxh32_digest(bucket.encode(errors="replace")) for bucket in buckets]
 
     @cached_property
-    def _files(self) -> Sequence[tuple[str, str]]:
+    def files(self) -> Sequence[tuple[str, str]]:
         return self._source.files() if isinstance(self._source, Stream) else ()
 
     @cached_property
     def _stored(self) -> Sequence[StoredFile]:
-        return self._units or [StoredFile(name, signature, None) for name, signature in self._files]
+        return self._units or [StoredFile(name, signature, None) for name, signature in self.files]
 
     def _run[T](self, function: Callable[[], T]) -> T:
         return in_one_worker(function, self._timeout) if self._isolated else function()

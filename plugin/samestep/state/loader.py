@@ -42,6 +42,8 @@ class Before(Record):
     name: str
     order: dict[str, Any]
     sources: Annotated[int, Field(ge=1, lt=2**31)]
+    epoch: Count = 0
+    """For a lone source. New rows do not join a pass whose epoch is over, though a few of its rows may be left."""
 
 
 class StretchView(Record):
@@ -60,6 +62,12 @@ class IndexedPass(Record):
     pass_index: Count
     start: Count
     legs: Legs
+    later_rows: Annotated[int, Field(ge=1, lt=2**62)]
+    """The length of the passes after it."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.legs[-1][1]
 
 
 class Revision(Record):
@@ -130,8 +138,6 @@ class LoaderState(Record):
     order: dict[str, Any]
     skipped: list[Annotated[list[Count], Field(min_length=2, max_length=2)]]
     sources: list[SourceState]
-    revise_at: Count | None = None
-    """That of the loader that saved the state."""
     revisions: list[Revision] = []
 
     def contradiction(self) -> str | None:

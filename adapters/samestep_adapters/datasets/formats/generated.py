@@ -52,6 +52,7 @@ def open_generated(leaf: internals.Node, format_name: str, columns: list[str] | 
 
     label = "folder" if internals.reads_folder(leaf) else format_name
     part = Replayed(start_file, storage.name, bool(gives_tables), len(paths), label, storage=storage)
+    part.gives_paths = label == "folder"
     part.values_changed_since_format_1 = bool(guessed)
     return part
 

@@ -39,10 +39,23 @@ class LineFiles(Files):
         return sum(not line.isspace() for line in lines.splitlines(keepends=True))
 
     def is_divisible(self, unit: int) -> bool:
-        return self.has_row_lines() and self._keeps_bytes() and self.storage.is_plain(unit)
+        return self._has_ranges(unit) and self._any_have_row_lines
 
     def borders(self, unit: int) -> Sequence[int]:
-        return range(self.storage.sizes[unit] or 0)
+        return range(self.storage.sizes[unit] or 0) if self._is_seen_to_have_row_lines(unit) else ()
+
+    def _has_ranges(self, unit: int) -> bool:
+        return self.has_row_lines() and self._keeps_bytes() and self.storage.is_plain(unit)
+
+    @cached_property
+    def _any_have_row_lines(self) -> bool:
+        units = [unit for unit in range(self.units) if self._has_ranges(unit)]
+        return any(map(self._is_seen_to_have_row_lines, units[:: len(units) // _SAMPLED_FILES + 1]))
+
+    def _is_seen_to_have_row_lines(self, unit: int) -> bool:
+        with contextlib.suppress(DataError), self.storage.naming_errors(self.name(unit)):
+            return self._begins_with_row_lines(unit)
+        return False  # A damaged file fails when it is read.
 
     def rows_before(self, visit: Visit) -> int | None:
         if not visit.start or not self.storage.is_local(visit.unit) or visit.start > _MOST_BYTES_TO_COUNT:
@@ -75,7 +88,7 @@ class LineFiles(Files):
                 members = self.storage.members(unit)
                 yield from counted((each.rows for name in members for each in self._parse(unit, name, None)), mark)
             elif self.storage.sizes[unit] != 0:
-                yield from self._range(visit, mark) if self.is_divisible(unit) else self._parse(unit, None, mark)
+                yield from self._range(visit, mark) if self._has_ranges(unit) else self._parse(unit, None, mark)
         except UnicodeError as error:
             raise Damaged(self._not_text(error)) from None
 
@@ -90,9 +103,9 @@ class LineFiles(Files):
             mark = _next_line(file, start) if mark is None and start else mark
             done = mark if isinstance(mark, int) else start
             for rows, after, _ in self.parse(file, mark, stop):
-                end = after if isinstance(after, int) else done + 1  # Damage ends the range.
-                yield Piece(rows, after, Trace(end - done, end))
-                done = end
+                # The mark is no offset in a file whose lines are no rows, or just before damage.
+                yield Piece(rows, after, Trace(after - done, after) if isinstance(after, int) else None)
+                done = after if isinstance(after, int) else done
 
     def _begins_with_row_lines(self, unit: int) -> bool:
         if unit not in self._heads:

@@ -13,12 +13,14 @@ from samestep.order.keys import key
 from samestep.rows import Rows
 from samestep.rows.sizes import value_bytes
 from samestep.runtime.seeding import seed_generators
-from samestep.sources import Piece, Visit
+from samestep.sources import Piece, Trace, Visit
 from samestep_adapters.datasets.parts import Part
 from samestep_adapters.datasets.parts.pieces import counted, cut, gathered, never_skipped
 from samestep_adapters.datasets.parts.salvage import changed_until_damage, salvaged
 from samestep_adapters.datasets.parts.traces import numbered, trace_after
 from samestep_adapters.datasets.storage import Storage
+
+_PIECE_FILES = 8
 
 
 class Concatenated(Part):
@@ -161,7 +163,9 @@ class Mapped(Part):
     def _mapped(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         count, inner = mark or (0, None)
         for rows, after, trace in self._batches(visit, inner, size, key(seed, "input")):
-            seed_generators(key(seed, count))
+            # A revision reads from the middle again, and so has another count.
+            is_numbered = visit.piece_bytes and trace and trace.numbers is not None
+            seed_generators(key(seed, trace.first_number or 0) if trace and is_numbered else key(seed, count))
             verdicts: list[Any] = []
             result = self.run(rows, count, verdicts) if len(rows) else []
             count += len(rows)
@@ -188,10 +192,16 @@ class Replayed(Part):
     may_split_by_rank: bool = True
     children: Sequence[Part] = ()
     storage: Storage | None = None
+    gives_paths: bool = False
+    """True if the rows name files that a later step loads. The length of those names must not decide the order."""
 
     def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
+        if self.gives_paths and visit.piece_bytes:
+            visit, size = visit._replace(piece_bytes=None), min(size, _PIECE_FILES)
+
         def stored(inner: Any) -> Iterator[Piece]:
-            return cut(lambda count: counted(self._runs(visit, size, seed), count), inner, size, visit.piece_bytes)
+            pieces = cut(lambda count: counted(self._runs(visit, size, seed), count), inner, size, visit.piece_bytes)
+            return (each._replace(trace=Trace(len(each.rows))) for each in pieces) if self.gives_paths else pieces
 
         return stored(mark) if self.children else numbered(stored, visit, mark)
 

@@ -15,7 +15,7 @@ _NUMBERED = "row"
 
 def numbered(read: Callable[[Any], Iterator[Piece]], visit: Visit, mark: Any) -> Iterator[Piece]:
     """A reader's pieces with their rows' numbers, which its marks then carry. Marks of format 1 lack them."""
-    mark = visit.origin if mark is None else mark
+    mark, first = (mark, 0) if mark is not None else visit.origin or (None, 0)
     is_numbered = isinstance(mark, list) and mark[0] == _NUMBERED
     number, inner = mark[1:] if is_numbered else (0 if mark is None else None, mark)
     for rows, after, trace in read(inner):
@@ -23,9 +23,11 @@ def numbered(read: Callable[[Any], Iterator[Piece]], visit: Visit, mark: Any) ->
         if number is None:
             yield Piece(rows, after, Trace(length, reach))
             continue
-        trace = Trace(length, reach, np.arange(number, number + len(rows)), number, mark, len(rows))
+        trace = Trace(length, reach, np.arange(number, number + len(rows)), number, [mark, number], len(rows))
+        piece, skipped = Piece(rows, mark := [_NUMBERED, number + len(rows), after], trace), max(first - number, 0)
         number += len(rows)
-        yield Piece(rows, mark := [_NUMBERED, number, after], trace)
+        if skipped < len(rows) or not skipped:
+            yield piece._replace(rows=rows[skipped:], trace=part_of_trace(piece, skipped, len(rows) - skipped))
 
 
 def part_of_trace(piece: Piece, start: int, count: int) -> Trace | None:
@@ -34,8 +36,10 @@ def part_of_trace(piece: Piece, start: int, count: int) -> Trace | None:
         return trace
     numbers = None if trace.numbers is None else trace.numbers[start : start + count]
     first = trace.first_number if numbers is None else int(numbers[0])
+    # Reading again from this very row gives a batched map the same batches.
+    restart = trace.restart if numbers is None or not trace.restart else [trace.restart[0], first]
     stored_rows = trace.stored_rows * (start + count) // len(rows) - trace.stored_rows * start // len(rows)
-    return Trace(trace.length * count / len(rows), trace.reach, numbers, first, trace.restart, stored_rows)
+    return Trace(trace.length * count / len(rows), trace.reach, numbers, first, restart, stored_rows)
 
 
 def joined_trace(traces: list[Trace | None]) -> Trace | None:

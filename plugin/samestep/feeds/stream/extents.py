@@ -11,7 +11,7 @@ from samestep.rows import Rows
 from samestep.runtime.faults import is_damage, retrying
 from samestep.runtime.progress import catching_up, tick
 from samestep.runtime.seeding import seed_generators
-from samestep.sources import Piece, Stream, Visit
+from samestep.sources import Piece, Stream, Trace, Visit
 from samestep.state.rounds import Cursor
 
 
@@ -101,7 +101,8 @@ class OpenExtent:
             self.close()
             raise
         self._piece = piece
-        if piece and (trace := piece.trace):
+        if piece:
+            trace = piece.trace or Trace(0)
             self.cursor = self.cursor._replace(reach=trace.reach, restart=trace.restart)
         return piece is not None
 

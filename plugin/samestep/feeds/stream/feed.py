@@ -22,7 +22,7 @@ from samestep.order.steps import MicroStep
 from samestep.runtime.exchange import Exchange, LocalExchange, require_agreement
 from samestep.runtime.settings import Settings
 from samestep.sources import Stream
-from samestep.state.loader import Revision, SourceState
+from samestep.state.loader import LoaderState, Revision, SourceState
 from samestep.state.rounds import RoundStart
 
 _REPLAY_STRIDE = 8192
@@ -156,7 +156,7 @@ class StreamFeed(Feed):
             found = changed_weights(list(saved.values()), self._phases_after(latest), index)
         else:
             found = [f"sources: the list of sources was {list(saved)!r:.300} and is now {names!r:.300}"]
-        for source in self._active(index):
+        for source in self._in_use(index):
             if (state := saved.get(names[source])) and state.data and not state.before:
                 found += self._readings[source].recogniser.differences(state.data)
         return found
@@ -165,9 +165,10 @@ class StreamFeed(Feed):
         present = [source for source in sources if not source.is_removed]
         self._go_on(position, present, [source for source in sources if source.is_removed], latest)
 
-    def revise(self, position: int, sources: list[SourceState], order: dict[str, Any]) -> Revision:
-        shares = phase_at(self._written, self._settings.skips.reached(position)).shares
-        present, removed, notes = lined_up(sources, order, self._readings, shares)
+    def revise(self, saved: LoaderState) -> Revision:
+        position, index = saved.position, self._settings.skips.reached(saved.position)
+        in_use = [self._readings[source] for source in self._in_use(index)]
+        present, removed, notes = lined_up(saved, self._readings, in_use, phase_at(self._written, index).shares)
         revision = Revision(position=position, samples={each.name: each.samples for each in present}, changes=[])
         return revision.model_copy(update={"changes": notes + self._go_on(position, present, removed, revision)})
 
@@ -219,6 +220,15 @@ class StreamFeed(Feed):
         """The sources that have a weight at an index."""
         return [source for source, share in enumerate(phase_at(self._written, index).shares) if share]
 
+    def _in_use(self, index: int) -> list[int]:
+        """Also those that get a weight later, if their files are there. It is better to refuse them now than then."""
+        active, later = self._active(index), [phase.shares for phase in self._written if phase.start > index]
+        return [
+            source
+            for source, reading in enumerate(self._readings)
+            if source in active or (any(shares[source] for shares in later) and reading.can_open())
+        ]
+
     def _snapshot(self, position: int) -> Callable[[], list[SourceState]]:
         index, phases = self._settings.skips.reached(position), self._phases
         states = list(map(Rounds.snapshot, self._planner.rounds, self._planner.turns.counts(index)))
@@ -247,7 +257,7 @@ class StreamFeed(Feed):
             raise StateError("The state is damaged: its sources do not fit its position. Use another checkpoint.")
         planner = Planner(self._readings, phases, self._settings, self._connect, present, index)
         notes = [
-            f"in {present[source].name!r}, {note}" for source in self._active(index) for note in planner.open(source)
+            f"in {present[source].name!r}, {note}" for source in self._in_use(index) for note in planner.open(source)
         ]
         self._use(planner)
         self._phases, self._removed, self._restored_at = phases, removed, position

@@ -1,14 +1,18 @@
 """The sources and the weights of a mix, against those that a state was saved with."""
 
+from itertools import count
 from typing import Any
 
+from samestep.errors import StateError
 from samestep.feeds.feed import ONLY_SOURCE
 from samestep.feeds.stream.reading import Reading
 from samestep.order.keys import key
 from samestep.order.mixing import Phase
-from samestep.state.loader import Before, SourceState, Weights
+from samestep.state.loader import Before, LoaderState, SourceState, Weights
+from samestep.state.rounds import RoundStart
 
 _LISTED_WEIGHTS = 8
+_FORMER = "former data "
 
 
 def weights_until(phases: list[Phase], source: int, index: int) -> Weights:
@@ -26,17 +30,19 @@ def changed_weights(sources: list[SourceState], phases: list[Phase], index: int)
 
 
 def lined_up(
-    saved: list[SourceState], order: dict[str, Any], readings: list[Reading], shares: tuple[float, ...]
+    saved: LoaderState, readings: list[Reading], in_use: list[Reading], shares: tuple[float, ...]
 ) -> tuple[list[SourceState], list[SourceState], list[str]]:
     """For a revision: each present source's state, the states of the removed ones, and what a user should know."""
-    count = sum(not source.is_removed for source in saved)
+    sources = sum(not source.is_removed for source in saved.sources)
+    before: dict[str, Any] = {"order": saved.order, "sources": sources, "epoch": saved.epoch if sources == 1 else 0}
     left = {
-        s.name: s.model_copy(
-            update={"before": s.before or Before(name=s.name, order=order, sources=count), "count": None}
-        )
-        for s in saved
+        s.name: s.model_copy(update={"before": s.before or Before(name=s.name, **before), "count": None})
+        for s in saved.sources
     }
-    heirs = _heirs(left, [reading for reading, share in zip(readings, shares, strict=True) if share], readings)
+    if [reading.name for reading in readings] == [ONLY_SOURCE]:
+        heirs = _heir_of_lone(left, readings[0])
+    else:
+        heirs = _heirs_in_mix(left, in_use, {reading.name for reading in readings})
     states, notes = [], []
     for reading, share in zip(readings, shares, strict=True):
         name = reading.name
@@ -48,6 +54,8 @@ def lined_up(
         if state and not state.is_removed and state.weights and state.weights.latest[-1:]:
             was = state.weights.latest[-1][1]
             notes += [f"{name!r} had {was:.1%} of the samples, and now has {share:.1%}"] * (was != share)
+        if state is None and name == ONLY_SOURCE and len(readings) == 1:  # Its passes are the loader's epochs.
+            state = unread(name).model_copy(update={"passes": saved.epoch, "round": RoundStart(pass_index=saved.epoch)})
         states.append((state or unread(name)).model_copy(update={"name": name, "is_removed": False}))
     notes += [f"{name!r} is removed, and keeps its place" for name, state in left.items() if not state.is_removed]
     return states, [state.model_copy(update={"is_removed": True}) for state in left.values()], notes
@@ -57,16 +65,36 @@ def unread(name: str) -> SourceState:
     return SourceState(name=name, data=None, samples=0, passes=0)
 
 
-def _heirs(saved: dict[str, SourceState], active: list[Reading], readings: list[Reading]) -> dict[str, str]:
-    """A lone source has no name of its own. So when it joins a mix or is left of one, it is known by its data."""
-    names = {reading.name for reading in readings}
-    scores = [
-        (_likeness(state, reading), reading.name, name)
-        for reading in active
-        for name, state in saved.items()
-        if ONLY_SOURCE in (name, reading.name) and name not in names and reading.name not in saved
-    ]
-    return {new: old for score, new, old in sorted(scores)[-1:] if any(score)}
+def _heir_of_lone(saved: dict[str, SourceState], reading: Reading) -> dict[str, str]:
+    """A lone source has no name of its own, so it is known by its data. One that it replaces is renamed in `saved`."""
+    old = _most_alike({name: _likeness(state, reading) for name, state in saved.items()})
+    namesake = saved.get(ONLY_SOURCE)
+    has_other_files = namesake and namesake.data and namesake.data.units_are_files and reading.layout.files
+    if namesake and old != ONLY_SOURCE and (old or has_other_files):
+        name = next(name for number in count(1) if (name := f"{_FORMER}{number}") not in saved)
+        saved[name] = saved.pop(ONLY_SOURCE).model_copy(update={"name": name})
+    return {ONLY_SOURCE: old} if old else {}
+
+
+def _heirs_in_mix(saved: dict[str, SourceState], in_use: list[Reading], names: set[str]) -> dict[str, str]:
+    """For the sources that were alone before, and so have a new name, their saved names."""
+    heirs: dict[str, str] = {}
+    for old, state in saved.items():
+        if (old == ONLY_SOURCE or old.startswith(_FORMER)) and old not in names:
+            new = (each for each in in_use if each.name not in saved and each.name not in heirs)
+            if name := _most_alike({each.name: _likeness(state, each) for each in new}):
+                heirs[name] = old
+    return heirs
+
+
+def _most_alike(scores: dict[str, tuple[int, ...]]) -> str | None:
+    best = [name for name, score in scores.items() if any(score) and score == max(scores.values())]
+    if len(best) > 1 and ONLY_SOURCE not in best:
+        raise StateError(
+            f"A source that is alone has no name, and its data is as much like {best[0]!r} as like {best[1]!r}. "
+            f"When it joins a mix, name it {ONLY_SOURCE!r}. When it is all that is left of one, keep it in a mix."
+        )
+    return ONLY_SOURCE if ONLY_SOURCE in best else next(iter(best), None)
 
 
 def _likeness(state: SourceState, reading: Reading) -> tuple[int, ...]:
@@ -75,7 +103,9 @@ def _likeness(state: SourceState, reading: Reading) -> tuple[int, ...]:
     if data is None:
         return 0, 0, 0
     if not (data.units_are_files and reading.layout.files):
-        return 0, not recogniser.differences(data), recogniser.continues(data)
+        # Any indexed data of the same length may go on from a state, so that tells nothing.
+        is_as_long = data.identity.get("length", -1) == recogniser.fingerprint.identity.get("length")
+        return 0, not recogniser.differences(data), not is_as_long and recogniser.continues(data)
     files = recogniser.compare_files(data)
     kept = int((files.places >= 0).sum())
     return 0 if files.have_moved else kept, not recogniser.differences(data), kept

@@ -74,9 +74,7 @@ def make_plan(
     lanes = lanes_that_fit(wanted_lanes, layout)
     borders, entries = [], []
     if shuffle and layout.files:
-        # Names usually sort by dump, language or date. The inverse of a sorting gives each unit its rank.
-        paths = [file.path for file in layout.files]
-        ranks = np.argsort(sorted(range(len(paths)), key=paths.__getitem__))
+        ranks = _ranks_by_name(reading)
         line = _cut(Line.of(whole_units, parts, ranks), reading, lanes, ranks)
         borders = strata.lane_borders(extent_sizes(line, reading.sizes), lanes)
     else:
@@ -102,6 +100,12 @@ def make_plan(
             for lane, phase in enumerate(strata.phases(lanes, key(*seed, "entries")))
         ]
     return plan.model_copy(update={"entries": entries if any(entries) else []})
+
+
+def _ranks_by_name(reading: Reading) -> Ints:
+    """Names usually sort by dump, language or date. They are those below the data's folder, which may move."""
+    files, units = reading.recogniser.files or [("", "")], range(reading.stream.units)
+    return np.argsort(sorted(units, key=lambda unit: files[unit % len(files)][0]))  # A repeat has more units.
 
 
 def _cut(line: Line, reading: Reading, lanes: int, ranks: Ints) -> Line:

@@ -41,7 +41,7 @@ class Planner:
         self.anchor = index
         """The earliest index that can still be asked for."""
         self.turns = Turns(phases, index, [source.samples for source in saved])
-        lanes = (reading.allowance(share)[0] for reading, share in zip(readings, phases[0].shares, strict=True))
+        lanes = (reading.lanes(share) for reading, share in zip(readings, phases[0].shares, strict=True))
         self._first_lanes = [0, *accumulate(lanes)]
         self._agreed = {source for source, share in enumerate(phase_at(phases, index).shares) if share}
         """The sources that the ranks have compared. The feed does that for those with a weight at the start."""

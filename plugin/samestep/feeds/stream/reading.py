@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from samestep.errors import SamestepError
 from samestep.feeds.stream.documents import packing_of
 from samestep.order.arrays import Ints
 from samestep.order.packing import Pack
@@ -56,9 +58,21 @@ class Reading:
         viewed.stream = self.stream.continued(view)
         return viewed
 
+    def lanes(self, share: float) -> int:
+        return max(round(self.settings.lanes * share), 1)
+
+    def can_open(self) -> bool:
+        """Whether the files are there, which those of a source without weight need not be."""
+        with suppress(SamestepError):
+            return bool(self.recogniser.fingerprint)
+        return False
+
     def allowance(self, share: float) -> tuple[int, int]:
         """The lanes, and the rows of a round, that a source with this share of the mix may have."""
-        return max(round(self.settings.lanes * share), 1), max(round(self.settings.shuffle_buffer * share), 1)
+        rows = self.settings.shuffle_buffer
+        # best_fit pads a round's last samples, so even a small source needs the rows for many.
+        least = min(self.pack.seq_length // 4, rows) if self.pack and self.pack.method == "best_fit" else 1
+        return self.lanes(share), max(round(rows * share), least, 1)
 
     @cached_property
     def pack(self) -> Pack | None:

@@ -29,6 +29,7 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
     fresh = SourceState(name=reading.name, data=reading.recogniser.fingerprint, samples=saved.samples, passes=0)
     if saved.data is None or not saved.samples:
         return fresh, []
+    epoch = saved.before.epoch
     old = reading.under(saved.before.name, _settings_of(saved.before, reading.settings), saved.before.sources)
     saved = _of_indexed(saved, old) if saved.round is None else _with_content(saved, old)
     assert saved.round is not None and saved.data is not None
@@ -49,7 +50,10 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
     trip = Trip.of(saved.round, old.name, old.settings.seed)
     left = what_is_left(saved.round, courses, trip, reading.sizes[places], taken)
     bad_units = _bad_units(saved.bad_units, places, start.pass_index)
-    left, again = _among_present(left, places, reading.stream.units, files.changed if files else [], bad_units)
+    changed, units = files.changed if files else [], reading.stream.units
+    if epoch > start.pass_index:
+        places, changed, units = np.where(np.isin(places, changed), -1, places), [], 0
+    left, again = _among_present(left, places, units, changed, bad_units)
     left, notes = _under_present_steps(left, saved.data, reading)
     if len(left.whole_units) or left.parts:
         start = starts.dealt(start, reading, left, share)
@@ -166,7 +170,7 @@ def _bad_units(bad_units: list[BadUnit], places: Ints, pass_index: int) -> list[
 def _among_present(
     left: Left, places: Ints, units: int, changed: list[int], bad_units: list[BadUnit]
 ) -> tuple[Left, list[int]]:
-    """What is left by the present units' numbers, and the changed units that come again from their start."""
+    """What is left by the present numbers, with what is new among so many `units`. Also the units that come again."""
     parts = [part._replace(unit=int(places[part.unit])) for part in left.parts if places[part.unit] >= 0]
     whole = places[left.whole_units]
     begun = {part.unit for part in parts} | {bad.unit for bad in bad_units}
