@@ -8,7 +8,7 @@ from itertools import chain, islice, product
 import pytest
 from datasets import IterableDataset, load_dataset
 
-from samestep import ConfigError, Loader, Pack, StateError, mix
+from samestep import ConfigError, Damaged, Loader, Pack, StateError, mix
 from tests.state import test_golden as golden
 from tests.support.corpora import Corpus, NamedFiles
 from tests.support.data import Files, Job, document, samples_of, through_json
@@ -208,6 +208,29 @@ def test_the_rows_before_a_damaged_line_do_not_come_again(tmp_path):
         file.write('{"id": 9, "te')
     first, loader = train(corpus.open(), 100, **options)
     assert sorted(first + train(corpus.open(), None, loader.state_dict(), revise=True, **options)[0]) == corpus.ids()
+
+
+@pytest.mark.parametrize("step", ["map", "filter"])
+def test_a_row_that_a_step_finds_damaged_is_skipped_after_a_revision_too(tmp_path, step):
+    def check(row):
+        if row["id"] == 1090:
+            raise Damaged("no")
+        return {} if step == "map" else row["id"] % 3
+
+    data, options = getattr(corpus_of(tmp_path, "jsonl.gz", files=2).open(), step)(check), {"skip_bad_units": True}
+    everything = sorted(train(data, None, **options)[0])
+    for stop in (20, len(everything) - 20):
+        first, loader = train(data, stop, **options)
+        assert sorted(first + train(data, None, loader.state_dict(), revise=True, seed=1, **options)[0]) == everything
+
+
+def test_an_example_that_was_cut_goes_on_although_it_is_now_truncated_elsewhere():
+    rows = [{"input_ids": [100 * n + i + 1 for i in range(30)], "loss_mask": [0, 0, *[1] * 28]} for n in range(20)]
+    rows[0] = {"input_ids": [1, 2, 3, 4, 5], "loss_mask": [0, 0, 1, 1, 1]}
+    first, loader = train(rows, 7, pack=Pack(8, overflow="truncate"), shuffle=False)
+    options = {"pack": Pack(16, overflow="truncate"), "shuffle": False, "drop_last": False}
+    tokens = list(filter(None, chain(*first, *train(rows, None, loader.state_dict(), revise=True, **options)[0])))
+    assert len(set(tokens)) == len(tokens) == 5 + 7 * 8 + 12 * 16
 
 
 @pytest.mark.parametrize("kind", ["memory", "list"])

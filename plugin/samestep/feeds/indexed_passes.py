@@ -7,6 +7,8 @@ from samestep.order.legs import Leg, rows_in_pass
 from samestep.sources.fingerprint import Recogniser
 from samestep.state.loader import IndexedPass, LoaderState, SourceState
 
+OTHER_VALUES = "the rows have other values, and are taken to have kept their places"
+
 
 def pass_at(latest: IndexedPass, index: int) -> IndexedPass:
     """The pass that holds an index, given one that does not begin after it."""
@@ -78,5 +80,5 @@ def revised_pass(
     legs = [*(leg for leg in current.legs if leg[0] < place), (place, before if is_over else count, seed)]
     notes = [f"{added:,} new rows join the {'next ' * is_over}pass"] * bool(added)
     if not added and recogniser.differences(saved.data):
-        notes.append("the rows have other values, and are taken to have kept their places")
+        notes.append(OTHER_VALUES)
     return current.model_copy(update={"legs": legs, "later_rows": count}), notes

@@ -90,7 +90,10 @@ class Trace(NamedTuple):
     first_number: int | None = None
     """No row of the piece comes from a stored row before this one."""
     restart: Any = None
-    """A little JSON for `Visit.origin`: a stored row at or before the piece's first, whatever the filters are."""
+    """For `Visit.origin`: a mark that holds under any filter, and the stored row after it at which the piece begins.
+
+    Reading again from that very row gives a batched map the same batches.
+    """
     stored_rows: int = 0
     """How many rows were read for the piece, if that is known. It bounds a round under a filter."""
 
@@ -102,6 +105,19 @@ class Piece(NamedTuple):
     mark: Any = None
     """A little JSON from which `Stream.read` goes on with the piece after this one. None means: replay to get there."""
     trace: Trace | None = None
+
+    def trace_of(self, start: int, count: int) -> Trace | None:
+        """The trace of some of the rows."""
+        trace, total = self.trace, len(self.rows)
+        if trace is None or count == total:
+            return trace
+        stored_rows = trace.stored_rows * (start + count) // total - trace.stored_rows * start // total
+        trace = trace._replace(length=trace.length * count / total, stored_rows=stored_rows)
+        if trace.numbers is None:
+            return trace
+        first = int(trace.numbers[start])
+        restart = trace.restart and [trace.restart[0], first]
+        return trace._replace(numbers=trace.numbers[start : start + count], first_number=first, restart=restart)
 
 
 class Visit(NamedTuple):

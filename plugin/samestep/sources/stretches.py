@@ -65,7 +65,7 @@ class IndexedAsStream(Stream):
         return self.visit(Visit(unit), mark, size=size, pass_index=pass_index)
 
     def visit(self, visit: Visit, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
-        done, length = mark or visit.origin or 0, len(self._stretches[visit.unit].places)
+        done, length = mark or (visit.origin[1] if visit.origin else 0), len(self._stretches[visit.unit].places)
         while done < length:
             numbers = np.arange(done, min(done + size, length))
             indices = self._rows(visit.unit, numbers, pass_index)
@@ -74,7 +74,7 @@ class IndexedAsStream(Stream):
                 fitting = visit.piece_bytes * len(rows) // max(value_bytes(rows), 1)
                 if len(more := indices[len(rows) : fitting]):
                     rows = concat([rows, self._source.fetch(more)])
-            trace = Trace(len(rows), None, numbers[: len(rows)], done, done)
+            trace = Trace(len(rows), None, numbers[: len(rows)], done, [None, done])
             yield Piece(rows, done := done + len(rows), trace)
 
     def unit_name(self, unit: int) -> str:

@@ -44,6 +44,9 @@ class Pace(NamedTuple):
     """Where that is not known, as in a compressed file: the bytes that the open extent has given."""
     into_piece: Annotated[float, Field(ge=0, lt=1)] = 0
     """The part of the open piece that is counted in those two."""
+    finished_given: Figure = 0
+    finished_stored: Figure = 0
+    """`RoundStart.expansion` for this lane alone, whose files may compress otherwise than the others'."""
     rows_left: Figure = 0
     size_left: Figure = 0
     pieces_left: Figure = 0
@@ -76,6 +79,8 @@ class Remnant(NamedTuple):
     """By the count of the rows that the extent gives, where the stream does not number them."""
     check: tuple[Count, str] | None = None
     """With `given`: one row's count and its digest, to tell whether the extent still gives the same rows."""
+    is_truncated_anew: bool = False
+    """True if a row of another length still begins with the same tokens."""
 
 
 class Extent(NamedTuple):

@@ -10,7 +10,7 @@ import pyarrow as pa
 from samestep.errors import Damaged, DataError
 from samestep.rows import Rows
 from samestep.runtime.settings import Settings
-from samestep.sources import Layout, Piece, Stream, Visit
+from samestep.sources import Layout, Piece, Stream, Trace, Visit
 from samestep.sources.opening import open_stream
 
 
@@ -62,20 +62,19 @@ class Transformed(Stream):
         return self.visit(Visit(unit), mark, size=size, pass_index=pass_index)
 
     def visit(self, visit: Visit, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
-        for rows, next_mark, trace in self._source.visit(visit, mark, size=size, pass_index=pass_index):
+        for piece in self._source.visit(visit, mark, size=size, pass_index=pass_index):
+            rows = piece.rows
             if self._source.decodes and not self.decodes and len(rows):
                 rows = self._source.to_rows(rows)
             try:
                 changed = self.transform.apply(rows) if len(rows) else rows
             except BadRow as bad:
                 if bad.number:
-                    yield Piece(self.transform.apply(rows[: bad.number]))
+                    yield _traced(self.transform.apply(rows[: bad.number]), None, piece.trace_of(0, bad.number))
                 raise (Damaged if bad.damaged else DataError)(
                     f"A row of {self.unit_name(visit.unit)} {bad.problem}"
                 ) from None
-            if trace and len(changed) != len(rows):
-                trace = trace._replace(numbers=None)
-            yield Piece(changed, next_mark, trace)
+            yield _traced(changed, piece.mark, piece.trace)
 
     def layout(self) -> Layout:
         return self._source.layout()
@@ -115,3 +114,9 @@ class Transformed(Stream):
         self.decodes = source.decodes and self.transform.keeps_columns
         self.transforms = (*source.transforms, self.transform.identity())
         return self
+
+
+def _traced(rows: Rows, mark: Any, trace: Trace | None) -> Piece:
+    """The stored rows' numbers hold only if each has given one row."""
+    is_resized = trace and trace.numbers is not None and len(trace.numbers) != len(rows)
+    return Piece(rows, mark, trace._replace(numbers=None) if trace and is_resized else trace)

@@ -14,7 +14,7 @@ from samestep.runtime.faults import is_damage
 from samestep.runtime.progress import catching_up
 from samestep.sources import Piece, Trace, Visit
 from samestep_adapters.datasets.parts import Part
-from samestep_adapters.datasets.parts.traces import joined_trace, part_of_trace
+from samestep_adapters.datasets.parts.traces import joined_trace
 
 
 def compact(runs: Sequence[Rows]) -> Rows:
@@ -90,7 +90,7 @@ class RowReader:
 
     def _advance(self, piece: Piece, count: int) -> None:
         if self.traces is not None and (count or not len(piece.rows)):
-            self.traces.append(part_of_trace(piece, self._used, count))
+            self.traces.append(piece.trace_of(self._used, count))
         self._used += count
         if self._used >= len(piece.rows):
             self._before, self._used, self._piece = piece.mark, self._used - len(piece.rows), None

@@ -5,7 +5,7 @@ from typing import Any
 
 from samestep.rows import Rows
 from samestep.runtime.faults import is_damage
-from samestep.sources import Piece
+from samestep.sources import Piece, Trace
 
 
 class CutShort(Exception):
@@ -13,6 +13,7 @@ class CutShort(Exception):
 
     def __init__(self, rows: Rows, damage: Exception) -> None:
         self.rows, self.damage = rows, damage
+        self.trace: Trace | None = None
 
 
 def count_good(change: Callable[[Rows], Any], rows: Rows) -> int:
@@ -42,13 +43,18 @@ def salvaged(read: Callable[[Any], Iterator[Piece]], mark: Any) -> Iterator[Piec
     """
     before, skip = (mark["before"], mark["rows"]) if isinstance(mark, dict) else (mark, 0)
     try:
-        for rows, before, trace in read(before):  # noqa: B020
-            if len(rows) > skip or not skip:
-                yield Piece(rows[skip:], before) if skip else Piece(rows, before, trace)
-            skip = max(skip - len(rows), 0)
+        for piece in read(before):
+            before = piece.mark
+            if len(piece.rows) > skip or not skip:
+                yield _without_first(piece, skip)
+            skip = max(skip - len(piece.rows), 0)
         return
     except CutShort as cut_short:
-        rows, damage = cut_short.rows, cut_short.damage
+        rows, damage, trace = cut_short.rows, cut_short.damage, cut_short.trace
     if len(rows) > skip:
-        yield Piece(rows[skip:], {"before": before, "rows": len(rows)})
+        yield _without_first(Piece(rows, {"before": before, "rows": len(rows)}, trace), skip)
     raise damage
+
+
+def _without_first(piece: Piece, count: int) -> Piece:
+    return Piece(piece.rows[count:], piece.mark, piece.trace_of(count, len(piece.rows) - count)) if count else piece

@@ -16,7 +16,7 @@ from samestep.runtime.seeding import seed_generators
 from samestep.sources import Piece, Trace, Visit
 from samestep_adapters.datasets.parts import Part
 from samestep_adapters.datasets.parts.pieces import counted, cut, gathered, never_skipped
-from samestep_adapters.datasets.parts.salvage import changed_until_damage, salvaged
+from samestep_adapters.datasets.parts.salvage import CutShort, changed_until_damage, salvaged
 from samestep_adapters.datasets.parts.traces import numbered, trace_after
 from samestep_adapters.datasets.storage import Storage
 
@@ -129,8 +129,12 @@ class Changed(Part):
 
     def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         def changed(inner: Any) -> Iterator[Piece]:
-            for rows, after, trace in self.children[0].read(visit, inner, size, seed):
-                yield Piece(changed_until_damage(self._change, rows) if len(rows) else [], after, trace)
+            for piece in self.children[0].read(visit, inner, size, seed):
+                try:
+                    yield piece._replace(rows=changed_until_damage(self._change, piece.rows) if len(piece.rows) else [])
+                except CutShort as cut_short:
+                    cut_short.trace = piece.trace_of(0, len(cut_short.rows))
+                    raise
 
         return salvaged(changed, mark)
 
@@ -167,7 +171,13 @@ class Mapped(Part):
             is_numbered = visit.piece_bytes and trace and trace.numbers is not None
             seed_generators(key(seed, trace.first_number or 0) if trace and is_numbered else key(seed, count))
             verdicts: list[Any] = []
-            result = self.run(rows, count, verdicts) if len(rows) else []
+            try:
+                result = self.run(rows, count, verdicts) if len(rows) else []
+            except CutShort as cut_short:
+                good = np.flatnonzero(verdicts) if self.label.startswith("filter") else np.arange(len(cut_short.rows))
+                is_known = self.batch_size == 1 or self.label.startswith("filter")
+                cut_short.trace = trace_after(trace, len(cut_short.rows), good if is_known else None)
+                raise
             count += len(rows)
             kept = np.flatnonzero(verdicts) if len(verdicts) == len(rows) or not len(result) else None
             yield Piece(result, [count, after], trace_after(trace, len(result), kept))

@@ -27,19 +27,7 @@ def numbered(read: Callable[[Any], Iterator[Piece]], visit: Visit, mark: Any) ->
         piece, skipped = Piece(rows, mark := [_NUMBERED, number + len(rows), after], trace), max(first - number, 0)
         number += len(rows)
         if skipped < len(rows) or not skipped:
-            yield piece._replace(rows=rows[skipped:], trace=part_of_trace(piece, skipped, len(rows) - skipped))
-
-
-def part_of_trace(piece: Piece, start: int, count: int) -> Trace | None:
-    rows, _, trace = piece
-    if trace is None or count == len(rows):
-        return trace
-    numbers = None if trace.numbers is None else trace.numbers[start : start + count]
-    first = trace.first_number if numbers is None else int(numbers[0])
-    # Reading again from this very row gives a batched map the same batches.
-    restart = trace.restart if numbers is None or not trace.restart else [trace.restart[0], first]
-    stored_rows = trace.stored_rows * (start + count) // len(rows) - trace.stored_rows * start // len(rows)
-    return Trace(trace.length * count / len(rows), trace.reach, numbers, first, restart, stored_rows)
+            yield piece._replace(rows=rows[skipped:], trace=piece.trace_of(skipped, len(rows) - skipped))
 
 
 def joined_trace(traces: list[Trace | None]) -> Trace | None:

@@ -33,7 +33,7 @@ class StreamFeed(Feed):
         self._written, self._settings, self._connect = mix.phases, settings, connect
         self._readings = [Reading(name, data, settings, len(mix.sources)) for name, data in mix.sources.items()]
         for source, reading in enumerate(self._readings):
-            if mix.phases[0].shares[source] and not settings.revise_at and mix.phases[-1].shares[source]:
+            if all(phase.shares[source] for phase in mix.phases) and not settings.revise_at:
                 reading.stream  # noqa: B018  Other sources may be out of use, and their files gone.
         self.only_pack = self._readings[0].pack if len(self._readings) == 1 else None
         self._phases, self._removed = mix.phases, list[SourceState]()

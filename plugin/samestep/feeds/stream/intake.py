@@ -100,5 +100,6 @@ class Intake:
                     for row, number in enumerate(keys if trained else (), offset):
                         assert trained is not None
                         rest = Rest(0, []) if 0 <= number < trained.before else later_rows(trained).get(number)
-                        if rest and (not rest.ranges or rest.length == self.tokens[row]):
-                            yield row, rest
+                        length = int(self.tokens[row])
+                        if rest and (not rest.ranges or rest.length == length or remnant.is_truncated_anew):
+                            yield row, Rest(length, [(a, min(b, length)) for a, b in rest.ranges if a < length])

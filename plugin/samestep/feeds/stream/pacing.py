@@ -31,7 +31,7 @@ def quotas(start: RoundStart, buffer_rows: int) -> tuple[list[Amount], float, fl
     expansion = _expansion(start)
     if not start.paces:
         return [even] * len(is_open), 0.0 if start.plan.borders else math.inf, expansion
-    left = [Amount(*pace[4:]) if each else Amount(0, 0, 0) for pace, each in zip(start.paces, is_open, strict=True)]
+    left = [Amount(*pace[-3:]) if each else Amount(0, 0, 0) for pace, each in zip(start.paces, is_open, strict=True)]
     share = round_share(left, most)
     # What a lane expects may be far off, as when short rows follow long ones. The limits leave room for less than that.
     limits = [Amount(*(2 * min(share, 1) * own + add for own, add in zip(each, even, strict=True))) for each in left]
@@ -41,12 +41,16 @@ def quotas(start: RoundStart, buffer_rows: int) -> tuple[list[Amount], float, fl
 def bytes_into_extent(start: RoundStart, lane: int) -> int:
     """About how many stored bytes of its open extent a lane has read."""
     pace = start.paces[lane] if start.paces else Pace()
-    return round(pace.spent - pace.spent_before + pace.expanded / _expansion(start))
+    return round(pace.spent - pace.spent_before + pace.expanded / _own_expansion(pace, _expansion(start)))
 
 
 def _expansion(start: RoundStart) -> float:
     given, stored = start.expansion
     return given / stored if given and stored else _USUAL_EXPANSION
+
+
+def _own_expansion(pace: Pace, usual: float) -> float:
+    return pace.finished_given / pace.finished_stored if pace.finished_given and pace.finished_stored else usual
 
 
 class Meter:
@@ -55,7 +59,7 @@ class Meter:
     def __init__(self, most: Amount, pace: Pace, total: int, share: float, expansion: float) -> None:
         self._rows, self._size, self._pieces = math.floor(most.rows), most.size, most.pieces
         self._spent, self._spent_before, self._expanded, self._into = pace[:4]
-        self._total, self._expansion = total, expansion
+        self._total, self._expansion, self._before = total, _own_expansion(pace, expansion), pace
         self._allowed = share * self._left()
         self._seen, self._seen_bytes = Amount(0, 0, 0), 0.0
         self.finished = 0.0, 0.0
@@ -99,7 +103,8 @@ class Meter:
         # Fewer digits keep the state short.
         left = (float(f"{amount * scale:.4g}") for amount in self._seen)
         done = (round(amount, 3) for amount in (self._spent, self._spent_before, self._expanded))
-        return Pace._make([*done, round(self._into, 7) % 1, *left])
+        finished = (round(sum(each)) for each in zip(self._before[4:6], self.finished, strict=True))
+        return Pace._make([*done, round(self._into, 7) % 1, *finished, *left])
 
     def _left(self) -> float:
         """A lane that is longer than it seemed keeps a pace that follows its size."""

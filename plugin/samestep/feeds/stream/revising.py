@@ -1,9 +1,13 @@
 """Carries one source over a revision: takes what is left of its pass, removes what is gone, and adds what is new."""
 
+from dataclasses import replace
+from itertools import zip_longest
+from typing import Any
+
 import numpy as np
 
 from samestep.errors import Changed, ConfigError, SamestepError, StateError
-from samestep.feeds.indexed_passes import current_pass
+from samestep.feeds.indexed_passes import OTHER_VALUES, current_pass
 from samestep.feeds.stream import starts
 from samestep.feeds.stream.courses import Courses
 from samestep.feeds.stream.intake import Intake
@@ -15,10 +19,13 @@ from samestep.feeds.stream.resuming import resumed
 from samestep.feeds.stream.rounds import Rounds
 from samestep.feeds.stream.trained import Rest, later_rows, trained_of
 from samestep.order.arrays import Ints
+from samestep.order.packing import Pack
 from samestep.runtime.settings import Settings
 from samestep.sources.file_lists import FileChanges
+from samestep.state.envelope import differences
 from samestep.state.loader import Before, Fingerprint, SourceState
 from samestep.state.rounds import BadUnit, RoundStart, Trained
+from samestep.transforms.chat import holds_chat
 
 _AFRESH = "Put the data back as it was. Or start it afresh: in a mix, give the source another name."
 
@@ -55,6 +62,14 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
         places, changed, units = np.where(np.isin(places, changed), -1, places), [], 0
     left, again = _among_present(left, places, units, changed, bad_units)
     left, notes = _under_present_steps(left, saved.data, reading)
+    if (
+        saved.content
+        and (before := old.settings.pack)
+        and _truncates_anew(replace(before, method=saved.content.method), reading)
+    ):
+        parts = [p._replace(remnant=p.remnant and p.remnant._replace(is_truncated_anew=True)) for p in left.parts]
+        left = left._replace(parts=parts)
+    notes = _other_findings(saved.data, reading) + notes
     if len(left.whole_units) or left.parts:
         start = starts.dealt(start, reading, left, share)
     else:
@@ -182,6 +197,7 @@ def _among_present(
 def _under_present_steps(left: Left, saved: Fingerprint, reading: Reading) -> tuple[Left, list[str]]:
     """Marks hold only under the same pipeline, and the token ranges of cut documents only under the same transforms."""
     now, parts, cut = reading.recogniser.fingerprint, [], 0
+    has_same_tokens = _without_packing(saved.transforms) == _without_packing(now.transforms)
     for part in left.parts:
         if (
             (remnant := part.remnant)
@@ -193,13 +209,25 @@ def _under_present_steps(left: Left, saved: Fingerprint, reading: Reading) -> tu
                 f"{now.identity.get('pipeline')!r:.300}. They do not tell which stored row a row comes from, so the "
                 f"revision cannot tell which rows are left. {_AFRESH}"
             )
-        if remnant and (saved.transforms != now.transforms or not reading.settings.pack):
+        if remnant and not (has_same_tokens and reading.settings.pack):
             (stored, count), (given, more) = _uncut(remnant.stored), _uncut(remnant.given)
-            check, cut = remnant.check if saved.transforms == now.transforms else None, cut + count + more
+            check, cut = remnant.check if has_same_tokens else None, cut + count + more
             part = part._replace(remnant=remnant._replace(stored=stored, given=given, check=check))
         parts.append(part)
     note = f"{cut:,} documents were trained on in part and come again whole, because their tokens are other ones now"
     return Left(left.whole_units, parts), [note] * bool(cut)
+
+
+def _without_packing(transforms: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Chat data notes its packing method, which changes no token."""
+    return [each | {"cut_anywhere": None} for each in transforms]
+
+
+def _truncates_anew(before: Pack, reading: Reading) -> bool:
+    """Whether examples keep their starts, but may end elsewhere. best_fit's "split" leaves out pieces in between."""
+    if (now := reading.pack) is None or any((p.method, p.overflow) == ("best_fit", "split") for p in (before, now)):
+        return False
+    return before != now and bool(before.overflow or now.overflow or holds_chat(reading.stream))
 
 
 def _uncut(trained: Trained | None) -> tuple[Trained | None, int]:
@@ -212,6 +240,17 @@ def _uncut(trained: Trained | None) -> tuple[Trained | None, int]:
 
 def _file_findings(saved: Fingerprint, reading: Reading) -> list[str]:
     return reading.recogniser.compare_files(saved).findings() if saved.file_ids is not None else []
+
+
+def _other_findings(saved: Fingerprint, reading: Reading) -> list[str]:
+    """What has changed besides the files."""
+    now = reading.recogniser.fingerprint
+    found = [differences(a or {}, b or {}) for a, b in zip_longest(saved.transforms, now.transforms)]
+    found.append(differences(*({"pipeline": each.identity.get("pipeline")} for each in (saved, now))))
+    if saved.identity.get("length") and saved.identity != now.identity:
+        added = now.identity["length"] - saved.identity["length"]
+        found.append(f"{added:,} rows are new" if added else OTHER_VALUES)
+    return list(filter(None, found))
 
 
 def _changed_file_notes(files: FileChanges, left: Left, again: list[int]) -> list[str]:
