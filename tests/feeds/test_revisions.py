@@ -6,9 +6,11 @@ from collections import Counter
 from itertools import chain, islice, product
 
 import pytest
+import torch
 from datasets import IterableDataset, load_dataset
 
 from samestep import ConfigError, Damaged, Loader, Pack, StateError, mix
+from samestep.config.source import SourceConfig
 from tests.state import test_golden as golden
 from tests.support.corpora import Corpus, NamedFiles
 from tests.support.data import Files, Job, document, samples_of, through_json
@@ -208,6 +210,20 @@ def test_the_rows_before_a_damaged_line_do_not_come_again(tmp_path):
         file.write('{"id": 9, "te')
     first, loader = train(corpus.open(), 100, **options)
     assert sorted(first + train(corpus.open(), None, loader.state_dict(), revise=True, **options)[0]) == corpus.ids()
+
+
+@pytest.mark.parametrize("remedy", [{"encoding_errors": "replace"}, {"encoding": "latin-1"}])
+def test_the_remedies_for_a_bad_byte_go_on_at_the_same_rows(tmp_path, remedy):
+    def data(**options):
+        return SourceConfig(path="text", data_files=f"{tmp_path}/a.txt", **options)
+
+    lines = [f"{n:040} caf{'é' if n % 500 == 499 else 'e'}" for n in range(2000)]
+    (tmp_path / "a.txt").write_text("\n".join(lines), "latin-1")
+    options = {"collate_fn": lambda rows: {"id": torch.tensor([int(rows[0]["text"][:40])])}}
+    first, loader = train(data(), 40, **options)
+    assert sorted(first + train(data(**remedy), None, loader.state_dict(), revise=True, **options)[0]) == [*range(2000)]
+    notes = train(data(keep_linebreaks=True, **remedy), 0, loader.state_dict(), revise=True, **options)[1].revisions
+    assert "come again whole" in notes[0][1][-1]
 
 
 @pytest.mark.parametrize("step", ["map", "filter"])

@@ -15,9 +15,10 @@ from samestep.rows import Rows
 from samestep.rows.digest import digest
 from samestep.rows.tables import as_list
 from samestep.runtime.faults import retrying
-from samestep.sources import Layout, Piece, Stream, Visit
+from samestep.sources import ROW_OPTIONS, Layout, Piece, Stream, Visit
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.csv_files import CsvFiles
+from samestep_adapters.datasets.formats.files import Files
 from samestep_adapters.datasets.layout import DatasetLayout
 from samestep_adapters.datasets.media import left_encoded, media_of
 from samestep_adapters.datasets.parts import Format1, Part
@@ -102,11 +103,11 @@ class DatasetStream(Stream):
         return f"{key(str([storage.content_digest(index) for storage, index in chosen])):016x}" if chosen else ""
 
     def matches(self, identity: dict[str, Any]) -> bool:
-        """Format 1 lacks the content, and had more units where it split Parquet files."""
+        """Format 1 lacks the content and the options, and had more units where it split Parquet files."""
         own = {_CONTENT: self.content} | self.identity()
         if identity.get("units") != self.units:
             own["units"] = len(self.layout().format_1_units() or range(self.units))
-        return {_CONTENT: self.content} | identity == own
+        return {_CONTENT: self.content, ROW_OPTIONS: own[ROW_OPTIONS]} | identity == own
 
     def continues(self, identity: dict[str, Any]) -> bool:
         """Maps and filters may come and go."""
@@ -118,7 +119,9 @@ class DatasetStream(Stream):
         steps = " < ".join(part.label for part in self._part.walk() if part.label)
         if len(steps) > _SHOWN_CHARACTERS:
             steps = f"{steps[:_SHOWN_CHARACTERS]}... {key(steps):016x}"
-        return {"pipeline": steps, "units": self.units} | ({_CONTENT: self.content} if self.content else {})
+        options = {part.row_options() for part in self._part.walk() if isinstance(part, Files)}
+        identity = {"pipeline": steps, "units": self.units, ROW_OPTIONS: "; ".join(sorted(filter(None, options)))}
+        return identity | ({_CONTENT: self.content} if self.content else {})
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
         return self.visit(Visit(unit), mark, size=size, pass_index=pass_index)

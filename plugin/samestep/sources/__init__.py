@@ -13,6 +13,9 @@ from samestep.rows.collate import collate
 from samestep.rows.tables import as_list
 from samestep.runtime.settings import Settings
 
+ROW_OPTIONS = "options that decide the rows"
+"""An entry of an identity. If it differs at a revision, all files count as changed."""
+
 
 class Source(ABC):
     """What indexed data and streams have in common."""

@@ -64,7 +64,8 @@ class FileChanges(NamedTuple):
     def findings(self) -> list[str]:
         gone = np.flatnonzero(self.places < 0)
         found = [f"new: {self.names(new)}"] if len(new := self.new) else []
-        found += [f"gone: {_listed(self._gone_names(gone[:_NAMES_SHOWN]), len(gone))}"] if len(gone) else []
+        names = list(dict.fromkeys(self._gone_names(gone[:_NAMES_SHOWN])))
+        found += [f"gone: {_listed(names, len(gone))}"] if len(gone) else []
         return found + ([f"changed: {self.names(self.changed)}"] if self.changed else [])
 
     def _gone_names(self, gone: Ints) -> list[str]:

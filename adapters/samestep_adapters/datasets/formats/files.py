@@ -16,6 +16,7 @@ from samestep_adapters.datasets.parts.traces import numbered
 from samestep_adapters.datasets.storage import Storage
 
 CHUNK_BYTES = 256 << 10
+_ROW_OPTIONS = ("comment", "field", "header", "keep_linebreaks", "names", "sample_by", "skip_blank_lines", "skiprows")
 
 
 class Files(Part):
@@ -57,6 +58,11 @@ class Files(Part):
     def finished(self, piece: Piece) -> Piece:
         """Stored rows as the stream gives them."""
         return piece
+
+    def row_options(self) -> str:
+        """The options that decide which rows a file holds."""
+        given = ((name, getattr(self.config, name, None)) for name in _ROW_OPTIONS if name in self.given_options)
+        return ", ".join(f"{name}={value!r}" for name, value in given if value is not None and not callable(value))
 
     def leaves(self) -> list[Part]:
         return [self]

@@ -45,7 +45,8 @@ class LineFiles(Files):
         return range(self.storage.sizes[unit] or 0) if self._is_seen_to_have_row_lines(unit) else ()
 
     def _has_ranges(self, unit: int) -> bool:
-        return self.has_row_lines() and self._keeps_bytes() and self.storage.is_plain(unit)
+        has_byte_lines = self._is_utf8() or "\n".encode(self.config.encoding) == b"\n"
+        return self.has_row_lines() and has_byte_lines and self.storage.is_plain(unit)
 
     @cached_property
     def _any_have_row_lines(self) -> bool:
@@ -87,14 +88,17 @@ class LineFiles(Files):
             if self.storage.is_archive(unit):
                 members = self.storage.members(unit)
                 yield from counted((each.rows for name in members for each in self._parse(unit, name, None)), mark)
-            elif self.storage.sizes[unit] != 0:
-                yield from self._range(visit, mark) if self._has_ranges(unit) else self._parse(unit, None, mark)
+            elif self._has_ranges(unit) and (self._keeps_bytes() or visit.piece_bytes):
+                yield from self._range(visit, mark)
+            elif self.storage.sizes[unit] != 0 and not visit.start:  # A file without ranges lies wholly in its first.
+                yield from self._parse(unit, None, mark)
         except UnicodeError as error:
             raise Damaged(self._not_text(error)) from None
 
     def _range(self, visit: Visit, mark: Any) -> Iterator[Piece]:
         """The lines that begin in a range. A file whose lines are no rows lies wholly in its first range."""
         unit, start, stop = visit[:3]
+        stop = stop if self._keeps_bytes() else stop or self.storage.sizes[unit]
         if (start or stop) and not self._begins_with_row_lines(unit):
             if start:
                 return
@@ -155,14 +159,19 @@ class LineFiles(Files):
     def chunks(
         self, file: IO[bytes], offset: int, size: int = CHUNK_BYTES, stop: int | None = None
     ) -> Iterator[tuple[bytes, int]]:
-        """Chunks of whole lines from `offset` on, each with the offset after it. Both count the bytes of UTF-8."""
-        if self._keeps_bytes():
+        """Chunks of whole lines from `offset` on, each with the offset after it. Both count the bytes of UTF-8.
+
+        With a `stop` they count the file's own bytes.
+        """
+        is_recoded = stop is not None and not self._keeps_bytes()
+        if self._keeps_bytes() or is_recoded:
             if not offset:
                 self._refuse_wide_text(file)
             elif file.seekable():
                 file.seek(offset)
             position = offset if file.seekable() else 0
-            lines = _until_bad_byte(self._whole_lines(file, size, not position, stop))
+            lines = self._whole_lines(file, size, not position, stop)
+            lines = lines if is_recoded else _until_bad_byte(lines)
         else:
             text, position = self.text(file, newline=""), 0
             lines = self._whole_lines(text, size, True)
@@ -172,7 +181,9 @@ class LineFiles(Files):
                 report(position)
                 if position > offset:
                     is_first = not (start or offset)
-                    yield chunk.removeprefix(codecs.BOM_UTF8) if is_first else chunk[max(offset - start, 0) :], position
+                    chunk = chunk.removeprefix(codecs.BOM_UTF8) if is_first else chunk[max(offset - start, 0) :]
+                    codec = self.config.encoding or "utf-8", self.config.encoding_errors or "strict"
+                    yield chunk.decode(*codec).encode(errors="replace") if is_recoded else chunk, position
 
     def is_one_document(self, start: bytes) -> bool:
         """Whether a file that starts so is parsed whole, and so may be one line of any length."""

@@ -180,8 +180,9 @@ class _Lane:
         remedy = "Remove the cause, and resume from the last checkpoint."
         if is_damage(error):
             remedy = (
-                "The data is damaged. Set skip_bad_units to resume without the rest of this unit, or repair or remove "
-                "the file. The resume then prints the `revise_at` line that accepts the change."
+                "The data is damaged. Set skip_bad_units to resume without the rest of this unit, or remove the file, "
+                "or repair it, after which it is read from its start again. The resume then prints the `revise_at` "
+                "line that accepts the change."
             )
         return read_error(f"{name or 'the data set'} at or after row {row}", error, remedy)
 

@@ -21,6 +21,7 @@ from samestep.feeds.stream.trained import Rest, later_rows, trained_of
 from samestep.order.arrays import Ints
 from samestep.order.packing import Pack
 from samestep.runtime.settings import Settings
+from samestep.sources import ROW_OPTIONS
 from samestep.sources.file_lists import FileChanges
 from samestep.state.envelope import differences
 from samestep.state.loader import Before, Fingerprint, SourceState
@@ -154,10 +155,12 @@ def _probes(courses: Courses, taken: dict[tuple[int, int], Taken]) -> dict[int, 
 def _compared(saved: Fingerprint, reading: Reading, probes: dict[int, int]) -> FileChanges | None:
     """None where the units are no files, and so must have kept their numbers."""
     if saved.units_are_files and reading.layout.files:
-        probe = reading.layout.probe
-        return reading.recogniser.compare_files(
+        probe, options = reading.layout.probe, reading.recogniser.fingerprint.identity.get(ROW_OPTIONS)
+        files = reading.recogniser.compare_files(
             saved, lambda old, new: old in probes and probe(new) not in (0, probes[old])
         )
+        is_read_alike = saved.identity.get(ROW_OPTIONS, options) == options
+        return files if is_read_alike else files._replace(changed=np.sort(files.places[files.places >= 0]).tolist())
     if not reading.recogniser.continues(saved):
         raise _cannot_continue(saved, reading)
     return None
