@@ -27,6 +27,14 @@ HEAVY = {
     "books_parquet": "Books in Parquet",
     "web": "Web text in Parquet",
 }
+HEAVY_PEERS = [
+    ("jpeg_tar", "datasets"),
+    ("jpeg_parquet", "datasets"),
+    ("jpeg_parquet", "zephon"),
+    ("books_parquet", "datasets"),
+    ("web", "datasets"),
+    ("web", "zephon"),
+]
 _MIX, _BOOKS = "An 81% source among 19", "Books, packed"
 _FILTER = "A filter that keeps 1 row in 10,000: read for the first batch"
 
@@ -72,6 +80,7 @@ FAIRNESS = [
     own(f"{_MIX}: its files in a step", "variety.mix_samestep", "files", ("≥", 32)),
     own(f"{_MIX}: reading on the busiest rank", "variety.mix_reading", "busiest", ("≤", 1.25)),
     own(f"{_BOOKS}: books in a step", "variety.books_samestep", "books", ("≥", 40)),
+    own(f"{_BOOKS}: peak memory", "variety.books_samestep", "peak_mib", ("≤", 1536)),
     *map(_against_peers, UNEVEN),
     *(
         compare(
@@ -109,8 +118,10 @@ COSTS = [
         for corpus in ("jpeg_tar", "jpeg_parquet")
     ),
     *(
-        compare(f"{work}: peak memory", f"memory.{corpus}", f"memory.{corpus}_datasets", "datasets", "peak_mib")
-        for corpus, work in HEAVY.items()
+        compare(
+            f"{HEAVY[corpus]}: peak memory", f"memory.{corpus}", f"memory.{corpus}_{peer}", SHUFFLERS[peer], "peak_mib"
+        )
+        for corpus, peer in HEAVY_PEERS
     ),
     own(_FILTER, "starts.filter", "rows_read", ("≤", 1_000_000)),
     compare(_FILTER, "starts.filter", "starts.filter_datasets", "datasets", "rows_read"),

@@ -54,6 +54,17 @@ def zephon_source(corpus, count, *, fetch=None, **options):
     return Pipeline(work).fetch(1, chunk) if fetch else Pipeline(work)
 
 
+def zephon_rows(sources, fetch, **options):
+    """Zephon's default order of `{name: (files, weight)}`. The runner and `fetch` only make it quicker."""
+    from zephon import Pipeline
+    from zephon.io import Dataset
+    from zephon.work import StaticMixtureWorkSource
+
+    data = [Dataset.from_path(name, str(Path(paths[0]).parent)) for name, (paths, _) in sources.items()]
+    work = StaticMixtureWorkSource(data, {name: weight for name, (_, weight) in sources.items()}, **options)
+    return Pipeline(work).fetch(1, fetch).options(runner="inline")
+
+
 def zephon_loader(pipeline, *, pack=False):
     if pack:
         pipeline = pipeline.pack_flat(SEQ_LENGTH, algorithm="wrap", emit_positions=False)

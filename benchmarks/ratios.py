@@ -26,7 +26,7 @@ _UNITS = {  # For each figure, what it is multiplied by for show, and its unit.
     "rows_read": (1, " rows"),
     "gap_points": (1, " points"),
     **dict.fromkeys(["real_rate", "slowest_cpu_rate"], (1, " tokens/s")),
-    **dict.fromkeys(["gain", "cpu_gain", "predicted_gain"], (1, "x")),
+    **dict.fromkeys(["gain", "cpu_gain", "predicted_gain", "fitted_gain"], (1, "x")),
     **{f"{layout}_ms": (1, " ms") for layout in ("flat", "padded", "packed")},
     **{f"{name}_cost": (1, "") for name in ("samestep", "bound", "plain", "rebalance", "megatron")},
 }

@@ -6,13 +6,9 @@ A function takes corpora with their weights, and gives batches of `STEP` rows as
 import inspect
 from functools import partial
 from itertools import batched
-from pathlib import Path
 
 import datasets
 import litdata
-import zephon
-from zephon.io import Dataset
-from zephon.work import StaticMixtureWorkSource
 
 import samestep
 from benchmarks import peers, uneven
@@ -48,15 +44,9 @@ def _datasets(weights, *, equal):
     return sources[0].with_format("arrow").iter(STEP, drop_last_batch=True)
 
 
-def zephon_rows(weights, fetch, **options):
-    """The runner and `fetch` change only the speed. Zephon reads a JSONL file from its start for every fetch."""
-    sources = [Dataset.from_path(corpus, str(Path(uneven.files(corpus)[0]).parent)) for corpus in weights]
-    work = StaticMixtureWorkSource(sources, weights, **options)
-    return zephon.Pipeline(work).fetch(1, fetch).options(runner="inline")
-
-
 def zephon_batches(weights, buffer_size=None, **options):
-    return _batches(record.payload for record in zephon_rows(weights, HELD_ROWS, **options).shuffle(buffer_size))
+    sources = {corpus: (uneven.files(corpus), weight) for corpus, weight in weights.items()}
+    return _batches(each.payload for each in peers.zephon_rows(sources, HELD_ROWS, **options).shuffle(buffer_size))
 
 
 def litdata_folder(corpus):

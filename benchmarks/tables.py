@@ -164,7 +164,7 @@ def _training(theirs, against, least=None, ours="samestep", key="real_rate"):
 
 def _zero_3(work, ours, theirs, against):
     ours, theirs = Figure("training.zero_3", ours), Figure("training.zero_3", theirs)
-    return Row(f"training.zero_3/{ours.key}", f"ZeRO-3, packed code, {work}", ours, against, theirs)
+    return Row(f"training.zero_3/{ours.key}/{theirs.key}", f"ZeRO-3, packed code, {work}", ours, against, theirs)
 
 
 BALANCING = [
@@ -178,6 +178,7 @@ BALANCING = [
     _training("batch_rebalance", "`batch_rebalance`", ours="samestep_padded"),
     _zero_3("gain from `balance`", "gain", "predicted_gain", "the cost model"),
     _zero_3("gain by the slower rank's CPU time", "cpu_gain", "predicted_gain", "the cost model"),
+    _zero_3("gain from `balance`", "gain", "fitted_gain", "the model fitted to this CPU"),
     own("ZeRO-3, packed code, gain's distance from the cost model", "training.zero_3", "gap_points", ("≤", 5)),
     *(
         own(f"Planning 4,096 samples on 512 ranks, {layout}", "modelled.planning", f"{layout}_ms", ("<", 5))

@@ -103,13 +103,13 @@ def _train_on_chat(trainer_class, options, init):
     return np.diff(laps.times, axis=0), int(widths.sum())
 
 
-def _trainer(trainer_class=transformers.Trainer, options=None, **init):
+def _trainer(trainer_class=transformers.Trainer, options=None, runs=2, **init):
     def measure():
         laps, tokens = zip(*on_ranks(RANKS, partial(_train_on_chat, trainer_class, options or {}, init)), strict=True)
         wall, busy = laps[0][:, 0].sum(), np.max(laps, axis=0)[:, 1].sum()
         return {"real_tokens": tokens[0], "seconds": wall, "slowest_cpu_seconds": busy}
 
-    return Case(measure, runs=2)
+    return Case(measure, runs)
 
 
 def _engine(balance):
@@ -142,17 +142,20 @@ def _train_on_code():
 
 
 def _zero_3():
-    # The slowest rank of each micro-step, in the quicker of the two runs.
-    plain, balanced = np.max(on_ranks(RANKS, _train_on_code), axis=0).min(axis=0).sum(axis=1)
+    # Each micro-step counts with the quicker of its two runs, and with its slowest rank.
+    found = np.min(on_ranks(RANKS, _train_on_code), axis=1)
+    plain, balanced = found.max(axis=0).sum(axis=1)
     gain, cpu_gain, predicted = plain / balanced
+    line = np.polynomial.Polynomial.fit(found[:, 0, :, 2].ravel(), found[:, 0, :, 1].ravel(), 1)
+    fitted = np.divide(*line(found[..., 2].max(axis=0)).sum(axis=1))
     figures = {"plain_seconds": plain[0], "seconds": balanced[0], "gain": gain, "cpu_gain": cpu_gain}
-    return figures | {"predicted_gain": predicted, "gap_points": 100 * abs(gain - predicted)}
+    return figures | {"predicted_gain": predicted, "fitted_gain": fitted, "gap_points": 100 * abs(gain - predicted)}
 
 
 CASES = {
     "samestep": _trainer(samestep.transformers.Trainer, samestep={"balance": {"layout": "flat"}}),
-    "samestep_padded": _trainer(samestep.transformers.Trainer, samestep={"balance": {"layout": "padded"}}),
-    "stock": _trainer(data_collator=_collate),
+    "samestep_padded": _trainer(samestep.transformers.Trainer, runs=1, samestep={"balance": {"layout": "padded"}}),
+    "stock": _trainer(runs=1, data_collator=_collate),
     "group_by_length": _trainer(_ByLength, data_collator=_collate),
     "batch_rebalance": _trainer(options={"train_sampling_strategy": "batch_rebalance"}, data_collator=_collate),
     "padding_free": _trainer(trl.SFTTrainer, {"padding_free": True}),

@@ -80,7 +80,7 @@ def _datasets(**options):
 
 
 def _zephon(buffer_size=None):
-    samples = shufflers.zephon_rows({"books": 1.0}, uneven.BOOKS_PER_FILE, chunk_size=128)
+    samples = peers.zephon_rows({"books": (uneven.files("books"), 1.0)}, uneven.BOOKS_PER_FILE, chunk_size=128)
     batches = (
         samples.pack_flat(SEQ_LENGTH, algorithm="wrap", emit_positions=False).shuffle(buffer_size).batch(BOOK_STEP)
     )

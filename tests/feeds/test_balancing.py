@@ -36,6 +36,13 @@ DATA = {
     "mix": lambda: (mix({"a": (Files([31, 9]), 2), "b": (Rows(), 1)}), {"repeat": True}),
     "concat": lambda: (Files([60, 70], change=masked), {"pack": Pack(12)}),
     "best_fit": lambda: (table(130), {"pack": Pack(12, method="best_fit")}),
+    "schedule": lambda: (mix({"a": (Files([31, 9]), 2), "b": (Rows(), {0: 0, 29: 5})}), {"repeat": True}),
+}
+REVISED = {
+    "table": lambda: (table(90), {}),
+    "stream": lambda: (Files([31, 2, 40, 25], change=masked), {}),
+    "mix": lambda: (mix({"a": (Files([31, 9]), 1), "c": (Files([50]), 3)}), {"repeat": True}),
+    "concat": lambda: (Files([60, 70, 45], change=masked), {"pack": Pack(12)}),
 }
 
 
@@ -58,11 +65,11 @@ def label_count(samples):
     return sum(label != -100 for _, labels in samples for label in labels)
 
 
-def train(job, kind, batches, state=None, **options):
+def train(job, kind, batches, state=None, kinds=DATA, **options):
     """For each micro-step the gathered samples; then the state. Checks each batch's `loss_weight` on the way."""
 
     def rank(topology):
-        data, own = DATA[kind]()
+        data, own = kinds[kind]()
         with job.loader(data, topology, shuffle_buffer=24, **own | options) as loader:
             if state:
                 loader.load_state_dict(through_json(state))
@@ -128,6 +135,39 @@ def test_a_state_from_any_batch_resumes_with_or_without_balance_on_other_ranks(k
         batches = (total - done) * other.grad_accum_steps // 3
         after, _ = train(other, kind, batches, state, balance=None if first and seed % 2 else balance, **options)
         assert steps_of([before[0] + after[0]]) == steps_of(whole)
+
+
+@pytest.mark.parametrize("kind", REVISED)
+def test_steps_keep_their_samples_across_a_revision_and_a_resume_within_the_step_after_it(kind):
+    def steps(job, other, balance):
+        first, state = train(job, kind, 2 * job.grad_accum_steps, balance=balance)
+        revised = {"kinds": REVISED, "revise_at": 24, "balance": balance}
+        second, state = train(job, kind, 1, state, **revised)
+        third, _ = train(other, kind, 8 * other.grad_accum_steps - 1, state, **revised)
+        return steps_of([first[0] + second[0] + third[0]])[:9]
+
+    expected = steps(Job(1, 12), Job(1, 12), None)
+    assert len(expected) == 9 and expected != steps_of(train(Job(1, 12), kind, 9)[0])
+    assert steps(Job(2, 2, 3), Job(4, 1, 3), Balance("flat")) == expected
+
+
+def test_a_revision_within_a_regrouped_step_is_refused():
+    _, state = train(Job(2, 2, 3), "stream", 1, balance=True)
+    with pytest.raises(StateError, match="saved between two steps"):
+        train(Job(2, 2, 3), "stream", 1, state, REVISED, balance=True, revise_at=state["position"])
+
+
+@pytest.mark.parametrize("kind", ["table", "stream", "concat"])
+def test_a_steps_range_shows_the_samples_that_the_balanced_step_held(kind):
+    data, options = DATA[kind]()
+    with Loader(data, 2, grad_accum_steps=3, balance=True, skip=[[7, 10]], **options) as loader:
+        held = [ids for batch in islice(loader, 9) for ids, _ in samples_of(batch)]
+        shown = [
+            sample.row for step in range(3) for part in loader.step_range(step) for sample in loader.samples(*part)
+        ]
+    shown = [tuple(map(int, row["input_ids"])) or (0,) for row in shown]
+    assert held != shown
+    assert all(sorted(held[start : start + 6]) == sorted(shown[start : start + 6]) for start in (0, 6, 12))
 
 
 @pytest.mark.parametrize("kind", ["indexed", "stream"])

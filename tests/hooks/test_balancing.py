@@ -58,15 +58,15 @@ def weights_of(model):
         return torch.cat([each.detach().flatten() for each in model.parameters()])
 
 
-def oracle(layout):
+def oracle(layout, step_sizes=(STEP,) * STEPS):
     """How far the weights move."""
     model, pack = model_of("llama"), SECTIONS[layout].get("pack")
     before, optimizer = weights_of(model), torch.optim.SGD(model.parameters(), RATE)
     samples = Loader(chat_rows(), 1, seed=SEED, pack=pack and Pack(**pack), topology=Topology.simulated(0, 1))
     rows, batches = chat_rows(), iter(samples.samples(0, STEP * STEPS))
-    for _ in range(STEPS):
+    for size in step_sizes:
         total = count = 0
-        for row in (rows[origin.row] for sample in islice(batches, STEP) for origin in sample.origins):
+        for row in (rows[origin.row] for sample in islice(batches, size) for origin in sample.origins):
             ids, counted = torch.tensor(row["input_ids"]), torch.tensor(row["completion_mask"][1:]) == 1
             losses = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:], reduction="none")
             total, count = total + losses[counted].sum(), count + counted.sum()
@@ -92,8 +92,8 @@ def deepspeed_engine(section, stage=0, model=None):
     ]
 
 
-def under_deepspeed(folder, layout, stage, weighs=True):
-    engine, loader = deepspeed_engine(SECTIONS[layout], stage)
+def under_deepspeed(folder, layout, stage, weighs=True, **section):
+    engine, loader = deepspeed_engine(SECTIONS[layout] | section, stage)
     for batch in islice(loader, STEPS * ACCUMULATION):
         engine.backward(engine(**batch).loss * (loader.loss_weight if weighs else 1))
         engine.step()
@@ -160,6 +160,10 @@ def evaluations(folder):
     return numbers, (predicted != -100).sum(axis=1).tolist()
 
 
+def scheduled(folder):
+    return under_deepspeed(folder, "flat", 0, batch_size_schedule={"0": 6, "6": 18})
+
+
 def refusals(folder):
     with pytest.raises(ConfigError, match=r"engine.backward\(loss \* loader.loss_weight\)"):
         under_deepspeed(folder, "packed", 0, weighs=False)
@@ -172,7 +176,7 @@ def refusals(folder):
 def on_two_ranks(folder):
     deepspeed.init_distributed()
     results = {}
-    for run, *case in [(evaluations,), (refusals,), *CASES]:
+    for run, *case in [(evaluations,), (scheduled,), (refusals,), *CASES]:
         with mock.patch.dict(os.environ):
             results[run.__name__, *case] = run(folder, *case)
     return results
@@ -194,6 +198,11 @@ def expected():
 def test_the_gradient_is_that_of_the_mean_over_the_steps_labels(two_ranks, expected, run, layout, stage):
     before, after = expected[layout]
     assert (two_ranks[run.__name__, layout, stage] - after).norm() < 1e-3 * (after - before).norm()
+
+
+def test_the_gradient_follows_a_schedule_of_batch_sizes(two_ranks):
+    before, after = oracle("flat", (6, 18))
+    assert (two_ranks["scheduled",] - after).norm() < 1e-3 * (after - before).norm()
 
 
 def test_an_evaluation_gives_each_row_once_and_in_order(two_ranks):
