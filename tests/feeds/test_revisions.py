@@ -152,6 +152,18 @@ def test_a_lone_source_that_might_be_either_of_two_must_be_named():
     assert sorted(n for n in first + rest if n < 1000) == list(range(200))
 
 
+def test_an_iterable_that_shuffles_itself_keeps_its_draws_through_another_seed_and_name():
+    class Shuffling:
+        def __iter__(self):
+            return ({"id": n} for n in random.sample(range(200), 200))
+
+    first, loader = train(Shuffling(), 70, repeat=True)
+    data, options = mix({"a": (Shuffling(), 1), "b": ([{"id": -1}], 1)}), {"repeat": True, "seed": 1}
+    second, loader = train(data, 100, loader.state_dict(), revise=True, **options)
+    third = train(data, 160, loader.state_dict(), **options)[0]
+    assert sorted(n for n in first + second + third if n >= 0) == list(range(200))
+
+
 def test_a_source_that_waits_for_its_weight_is_checked_at_the_resume(tmp_path):
     def data():
         return mix({"a": (corpus.open(), {0: 1, 20: 0, 900: 1}), "b": (NamedFiles({"b": range(9000, 9900)}), 1)})

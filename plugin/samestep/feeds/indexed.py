@@ -150,7 +150,9 @@ class IndexedFeed(Feed):
 
     @cached_property
     def _holds_tokens(self) -> bool:
-        share = _Fetcher(self._source, self._settings).share(self._task([np.arange(1)]))
+        share = _Fetcher(self._source, self._settings).share(
+            self._task([np.array([self._settings.skips.position(self._first_pass.start)])])
+        )
         return isinstance(share, Share) and not isinstance(share.measures, DataError)
 
     def _task(self, batches: list[Ints]) -> "_ShareTask":

@@ -78,7 +78,7 @@ def revised_pass(
     place, before = saved.samples - current.start, current.legs[-1][1]
     is_over, added = state.epoch > current.pass_index, count - current.later_rows
     legs = [*(leg for leg in current.legs if leg[0] < place), (place, before if is_over else count, seed)]
-    notes = [f"{added:,} new rows join the {'next ' * is_over}pass"] * bool(added)
+    notes = [f"{added:,} new rows join the {'next ' * is_over}pass"] if added else []
     if not added and recogniser.differences(saved.data):
         notes.append(OTHER_VALUES)
     return current.model_copy(update={"legs": legs, "later_rows": count}), notes

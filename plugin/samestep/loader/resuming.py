@@ -14,7 +14,7 @@ def resume(feed: Feed, saved: LoaderState, order: dict[str, Any], revise_at: int
     is_due = revise_at == saved.position and not saved.handed
     # A state that was saved right after the revision has nothing to carry over, unless something differs again.
     if not is_due or (latest and latest.position == revise_at):
-        found = [f"order settings: {changed_order}"] * bool(changed_order)
+        found = [f"order settings: {changed_order}"] if changed_order else []
         if not (found := found + feed.differences(saved.step_start, saved.sources, latest)):
             feed.restore(saved.step_start, saved.sources, latest)
             return saved.revisions
@@ -24,5 +24,5 @@ def resume(feed: Feed, saved: LoaderState, order: dict[str, Any], revise_at: int
                 raise error
             raise StateError(f"{error} The present revise_at, {revise_at}, is for a state at that position only.")
     revision = feed.revise(saved)
-    notes = [changed_order] * bool(changed_order) + revision.changes
+    notes = list(filter(None, [changed_order, *revision.changes]))
     return [*saved.revisions, revision.model_copy(update={"changes": notes})]

@@ -85,7 +85,7 @@ class Trace(NamedTuple):
     """Where a piece's rows are stored. With it lanes end together, and a revision may change a filter."""
 
     length: float
-    """How much of the unit the piece stands for: stored bytes if there is a `reach`, else any measure of size."""
+    """How much of the unit the piece has used up. With a `reach` these are stored bytes, and else bytes of values."""
     reach: int | None = None
     """A byte of the file before which all rows that were read so far begin."""
     numbers: Ints | None = None

@@ -61,13 +61,20 @@ class Recogniser:
             and not self._run(partial(self._source.matches, saved.identity))
         ):
             found.append(f"data in {name}: {differences(saved.identity, now.identity)}")
-        if not found and saved.file_ids is not None:
-            self.fingerprint = now.model_copy(update={"identity": saved.identity})
+        if not found and saved.identity != now.identity:
+            self._keep(saved.identity if saved.file_ids is not None else self._run(self._source.identity))
         return found
 
     def continues(self, saved: Fingerprint) -> bool:
         """Whether a revision can go on unit by unit, where the units are not files."""
-        return not self.changed_files(saved) and self._run(partial(self._source.continues, saved.identity))
+        if self.changed_files(saved) or not self._run(partial(self._source.continues, saved.identity)):
+            return False
+        self._keep(self._run(self._source.identity))
+        return True
+
+    def _keep(self, identity: dict[str, Any]) -> None:
+        """A source that has recognised a saved identity may be read in that one's way from then on."""
+        self.fingerprint = self.fingerprint.model_copy(update={"identity": identity})
 
     def compare_files(self, saved: Fingerprint, differs: Callable[[int, int], bool] | None = None) -> FileChanges:
         return compare_files(saved, self.fingerprint, self._stored, differs)

@@ -17,7 +17,7 @@ from samestep.sources.passes import History, LocalPass, OpenPass, Seeds
 from samestep.sources.snapshots import file_offsets, snapshot
 
 _MAX_PIECE_ROWS = 1024
-_DIGEST, _SEEDED = "digest of the first rows", "random generators"
+_DIGEST, _SEEDED, _KEY = "digest of the first rows", "random generators", "seed and name"
 
 
 class _FirstRows(NamedTuple):
@@ -74,7 +74,8 @@ class IterableStream(Stream):
             return {}  # A signal handler saves a state while the first rows are being read.
         try:
             self._identifying = True
-            return {_DIGEST: self._first.digest} | ({} if self._seeds.as_in_format_1 else {_SEEDED: "seeded per pass"})
+            identity = {_DIGEST: self._first.digest, _KEY: [self._seeds.seed, self._seeds.name]}
+            return identity | ({} if self._seeds.as_in_format_1 else {_SEEDED: "seeded per pass"})
         finally:
             self._identifying = False
 
@@ -102,6 +103,9 @@ class IterableStream(Stream):
     def _read_as(self, identity: dict[str, Any]) -> Self:
         """This stream, or a copy of it if the identity's was read in another way."""
         seeds = replace(self._seeds, as_in_format_1=_SEEDED not in identity)
+        match identity.get(_KEY):
+            case [int(seed), str(name)]:  # With a revision's new seed or name, it might give its rows in another order.
+                seeds = replace(seeds, seed=seed, name=name)
         return self if seeds == self._seeds else self._with(_seeds=seeds)
 
     def _with(self, **attributes: Any) -> Self:

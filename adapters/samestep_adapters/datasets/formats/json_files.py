@@ -59,11 +59,11 @@ class JsonFiles(LineFiles):
         return (Piece(self._table(rows), after) for rows, after, _ in runs if rows)
 
     def has_row_lines(self, start: bytes | None = None) -> bool:
-        """The first line tells. One that is longer than `start` is no part of an object that is spread over lines."""
+        """The first few lines tell. The last of them may be cut off."""
         if self.config.field is not None or start is None:
             return self.config.field is None
-        line, newline, _ = start.removeprefix(codecs.BOM_UTF8).lstrip().partition(b"\n")
-        return line.startswith(b"{") and (not newline or line.rstrip().endswith(b"}"))
+        *whole, last = (line.strip() for line in start.removeprefix(codecs.BOM_UTF8).split(b"\n"))
+        return all(line[:1] + line[-1:] in (b"", b"{}") for line in whole) and last[:1] in (b"", b"{")
 
     @cached_property
     def values_changed_since_format_1(self) -> bool:  # type: ignore[override]

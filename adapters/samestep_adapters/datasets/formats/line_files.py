@@ -5,7 +5,7 @@ import contextlib
 import io
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, Any
 
 import pyarrow as pa
@@ -19,7 +19,7 @@ from samestep_adapters.datasets.parts.pieces import counted, cut
 
 _SAMPLED_FILES = 16
 SAMPLE_BYTES = 2 << 20
-_HEAD_BYTES = 16 << 10
+_LEAST_HEAD_BYTES, _HEAD_BYTES = 64, 4 << 20
 _MOST_BYTES_TO_COUNT = 1 << 30
 _LONGEST_LINE_BYTES = 512 << 20
 
@@ -115,9 +115,11 @@ class LineFiles(Files):
         if unit not in self._heads:
             with self.storage.open_until(unit, 1) as file:
                 self._refuse_wide_text(file)
-                head = b""
-                while not head.strip(codecs.BOM_UTF8 + b" \t\r\n") and (line := file.readline(_HEAD_BYTES)):
-                    head = line
+                head = file.peek(1)[:_LEAST_HEAD_BYTES]
+                if self.has_row_lines(head):  # An array may be one line of any length.
+                    lines = (line for line in iter(partial(file.readline, _HEAD_BYTES), b"") if not line.isspace())
+                    head = next(lines, b"")
+                    head += next(lines, b"") if head.endswith(b"\n") else b""
                 self._heads[unit] = self.has_row_lines(head)
         return self._heads[unit]
 

@@ -33,8 +33,8 @@ class StreamFeed(Feed):
         self._written, self._settings, self._connect = mix.phases, settings, connect
         self._readings = [Reading(name, data, settings, len(mix.sources)) for name, data in mix.sources.items()]
         for source, reading in enumerate(self._readings):
-            if all(phase.shares[source] for phase in mix.phases) and not settings.revise_at:
-                reading.stream  # noqa: B018  Other sources may be out of use, and their files gone.
+            if all(phase.shares[source] for phase in mix.phases) and settings.revise_at is None:
+                reading.open()  # Other sources may be out of use, and their files gone.
         self.only_pack = self._readings[0].pack if len(self._readings) == 1 else None
         self._phases, self._removed = mix.phases, list[SourceState]()
         """The weights since the latest revision, and the sources that revisions have removed."""
@@ -235,9 +235,9 @@ class StreamFeed(Feed):
 
         def finished(source: int) -> SourceState:
             state = states[source]()
-            data = state.data or (
-                self._readings[source].recogniser.fingerprint if source in self._active(index) else None
-            )
+            reading = self._readings[source]  # A hook takes a state before it loads the one that rests a source.
+            is_known = source in self._active(index) and (index or reading.is_open or reading.can_open())
+            data = state.data or (reading.recogniser.fingerprint if is_known else None)
             return state.model_copy(update={"data": data, "weights": weights_until(phases, source, index)})
 
         return lambda: list(map(finished, range(len(states))))

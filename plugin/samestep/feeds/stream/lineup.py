@@ -53,7 +53,8 @@ def lined_up(
             notes.append(f"{state.name!r} goes on as {name!r}")
         if state and not state.is_removed and state.weights and state.weights.latest[-1:]:
             was = state.weights.latest[-1][1]
-            notes += [f"{name!r} had {was:.1%} of the samples, and now has {share:.1%}"] * (was != share)
+            if was != share:
+                notes.append(f"{name!r} had {was:.1%} of the samples, and now has {share:.1%}")
         if state is None and name == ONLY_SOURCE and len(readings) == 1:  # Its passes are the loader's epochs.
             state = unread(name).model_copy(update={"passes": saved.epoch, "round": RoundStart(pass_index=saved.epoch)})
         states.append((state or unread(name)).model_copy(update={"name": name, "is_removed": False}))
@@ -98,7 +99,7 @@ def _most_alike(scores: dict[str, tuple[int, ...]]) -> str | None:
 
 
 def _likeness(state: SourceState, reading: Reading) -> tuple[int, ...]:
-    """Nothing but zeros if they have nothing in common."""
+    """A score of how much a saved source and a present one are alike. It is all zeros if they share nothing."""
     data, recogniser = state.data, reading.recogniser
     if data is None:
         return 0, 0, 0

@@ -33,7 +33,7 @@ def quotas(start: RoundStart, buffer_rows: int) -> tuple[list[Amount], float, fl
         return [even] * len(is_open), 0.0 if start.plan.borders else math.inf, expansion
     left = [Amount(*pace[-3:]) if each else Amount(0, 0, 0) for pace, each in zip(start.paces, is_open, strict=True)]
     share = round_share(left, most)
-    # What a lane expects may be far off, as when short rows follow long ones. The limits leave room for less than that.
+    # A lane may have more rows than it expects, as when short rows follow long ones. So it may take twice its part.
     limits = [Amount(*(2 * min(share, 1) * own + add for own, add in zip(each, even, strict=True))) for each in left]
     return limits, share, expansion
 
@@ -107,6 +107,6 @@ class Meter:
         return Pace._make([*done, round(self._into, 7) % 1, *finished, *left])
 
     def _left(self) -> float:
-        """A lane that is longer than it seemed keeps a pace that follows its size."""
+        """A lane that is longer than it seemed takes a 32nd of what it has read for left, so that it keeps going."""
         done = self._spent + self._expanded / self._expansion
         return max(self._total - done, done / 32, 1.0)

@@ -45,9 +45,13 @@ class Reading:
         stream: Stream = self._data.for_loader(self.settings, self.name, self.format_1_rows(1))
         return stream
 
+    def open(self) -> Stream:
+        return self.stream
+
     def under(self, name: str, settings: Settings, source_count: int) -> "Reading":
         """The same data as another loader read it."""
-        return Reading(name, self.stream and self._data, settings, source_count)
+        self.open()
+        return Reading(name, self._data, settings, source_count)
 
     def viewed(self, view: dict[str, Any] | None) -> "Reading":
         """With the units that a plan was made for."""

@@ -77,7 +77,7 @@ class Run(NamedTuple):
     is_open: int = 0
     """1 if the extent goes on after the block. Such an extent has a run even if it gave no rows."""
     reach: int = 0
-    """Then its `Cursor.reach`, or 0."""
+    """The `Cursor.reach` of such an extent, or 0 if that is unknown."""
     probe: int = 0
     """Its file's `Layout.probe`."""
 

@@ -42,9 +42,9 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
     saved = _of_indexed(saved, old) if saved.round is None else _with_content(saved, old)
     assert saved.round is not None and saved.data is not None
     start = _restarted(saved.round, saved.samples, old.settings, reading.settings)
-    fresh = fresh.model_copy(update={"passes": saved.passes})
     if not (plan := saved.round.plan):
-        return fresh.model_copy(update={"round": start}), _file_findings(saved.data, reading)
+        changes = {"round": start, "passes": saved.passes}
+        return fresh.model_copy(update=changes), _file_findings(saved.data, reading)
 
     courses, taken = Courses(plan), {}
     if saved.content:
@@ -79,7 +79,8 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
         notes = [*files.findings(), *_changed_file_notes(files, left, again), *notes]
         bad_units = [bad for bad in bad_units if bad.unit not in files.changed]
     passes = max(saved.passes, start.pass_index)
-    return fresh.model_copy(update={"round": start, "bad_units": bad_units, "passes": passes}), notes
+    data = reading.recogniser.fingerprint
+    return fresh.model_copy(update={"data": data, "round": start, "bad_units": bad_units, "passes": passes}), notes
 
 
 def _settings_of(before: Before, present: Settings) -> Settings:
@@ -136,6 +137,7 @@ def _of_indexed(saved: SourceState, old: Reading) -> SourceState:
 def _restarted(start: RoundStart, samples: int, old: Settings, new: Settings) -> RoundStart:
     """A start without a plan, at a sample's border, counted in the new samples' cells."""
     first, length = start.pass_start_cells // _cells(old), start.previous_pass_samples
+    # Until a pass ends, its progress is measured against the one before. What is left of that is counted anew.
     length += (max(first + length - samples, 0) * (_cells(old) - _cells(new))) // _cells(new)
     return RoundStart(
         pass_index=start.pass_index,
@@ -175,7 +177,7 @@ def _cannot_continue(saved: Fingerprint, reading: Reading) -> StateError:
 
 
 def _bad_units(bad_units: list[BadUnit], places: Ints, pass_index: int) -> list[BadUnit]:
-    """The records only count from here on: the new extents begin elsewhere, and find any damage anew."""
+    """The records by the present units' numbers. They cut nothing short any more: new extents find any damage anew."""
     kept = []
     for bad in bad_units:
         if bad.unit < len(places) and places[bad.unit] >= 0:
@@ -218,7 +220,7 @@ def _under_present_steps(left: Left, saved: Fingerprint, reading: Reading) -> tu
             part = part._replace(remnant=remnant._replace(stored=stored, given=given, check=check))
         parts.append(part)
     note = f"{cut:,} documents were trained on in part and come again whole, because their tokens are other ones now"
-    return Left(left.whole_units, parts), [note] * bool(cut)
+    return Left(left.whole_units, parts), [note] if cut else []
 
 
 def _without_packing(transforms: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -258,7 +260,8 @@ def _other_findings(saved: Fingerprint, reading: Reading) -> list[str]:
 
 def _changed_file_notes(files: FileChanges, left: Left, again: list[int]) -> list[str]:
     done = np.setdiff1d(files.changed, left.whole_units).astype(np.int64)
-    notes = [f"read in part before, so these come again whole, and rows of them repeat: {files.names(again)}"] * bool(
-        again
-    )
-    return notes + [f"finished before, so these come in the next pass: {files.names(done)}"] * bool(len(done))
+    cases = {
+        "read in part before, so these come again whole, and rows of them repeat": again,
+        "finished before, so these come in the next pass": done.tolist(),
+    }
+    return [f"{case}: {files.names(units)}" for case, units in cases.items() if units]
