@@ -3,7 +3,7 @@
 import contextlib
 import math
 from bisect import bisect_left
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain
 from typing import Any
@@ -28,7 +28,7 @@ _SPLIT_BELOW_FILES = 64
 _MOST_UNITS = 256
 _LEAST_ROWS = 128
 
-_MEASURED_FOOTERS, _PAGE_ROWS, _PAGE_BYTES = 4, 1024, 1 << 20
+_MEASURED_FOOTERS, _PAGE_VALUES, _PAGE_BYTES = 4, 1024, 1 << 20
 _MOST_HELD_BYTES = 32 << 20
 _MOST_FOOTERS_FOR_NULLS = 16
 _PLACE = "samestep: place in the piece"
@@ -87,16 +87,16 @@ class ParquetFiles(Files):
     def open_bytes(self) -> int:
         """A reader holds a page of each column as stored and as decoded, and its dictionary.
 
-        Arrow's writer ends a page only after a batch of rows, however long they are. So for a row group of few pages it
-        takes less memory to hold all its rows.
+        Arrow's writer ends a page only after a batch of values, however long they are. So for a row group of few pages
+        it takes less memory to hold all its rows.
         """
         sizes = []
         for unit in range(0, self.units, -(-self.units // _MEASURED_FOOTERS)):
             if (footer := self._kept_footer(unit)) is not None and footer.num_row_groups:
-                group, columns = footer.row_group(0), self._columns_to_read(footer.schema.to_arrow_schema().names)
-                whole = [chunk.total_uncompressed_size for chunk in _chunks(footer, [0], columns)]
-                pages = (min(size, max(size * _PAGE_ROWS // max(group.num_rows, 1), _PAGE_BYTES)) for size in whole)
-                sizes.append(sum(whole) if _is_held_whole(group) else 3 * sum(pages))
+                columns = self._columns_to_read(footer.schema.to_arrow_schema().names)
+                chunks = _chunks(footer, [0], columns)
+                is_whole = _is_held_whole(footer, 0, columns)
+                sizes.append(sum(c.total_uncompressed_size if is_whole else 3 * _page_bytes(c) for c in chunks))
         return sum(sizes) // max(len(sizes), 1)
 
     def rows_before(self, visit: Visit) -> int | None:
@@ -212,8 +212,8 @@ class ParquetFiles(Files):
             if remote:
                 _hold(file, footer, run, columns)
             batches = _batches(reader, batch_rows, run, columns)
-            if _is_held_whole(footer.row_group(run[0])):
-                batches = chain.from_iterable(_ahead(_batches(reader, 2 * batch_rows, [each], columns)) for each in run)
+            if _is_held_whole(footer, run[0], columns):
+                batches = chain.from_iterable(_whole_group(reader, batch_rows, group, columns) for group in run)
             for batch in batches:
                 if len(batch) > skip:
                     yield pa.Table.from_batches([batch[skip:]])
@@ -245,20 +245,25 @@ def _batches(reader: Any, batch_rows: int, run: list[int], columns: list[str] | 
         raise
 
 
-def _is_held_whole(group: Any) -> bool:
-    return bool(_PAGE_BYTES < group.total_byte_size <= _MOST_HELD_BYTES and group.num_rows <= 3 * _PAGE_ROWS)
+def _page_bytes(chunk: Any) -> int:
+    size: int = chunk.total_uncompressed_size
+    return int(min(size, max(size * _PAGE_VALUES // max(chunk.num_values, 1), _PAGE_BYTES)))
 
 
-def _ahead(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Reads all batches at once, which frees their reader. An error still comes after the batches before it."""
-    held = deque[pa.RecordBatch]()
+def _is_held_whole(footer: Any, group: int, columns: list[str] | None) -> bool:
+    chunks = _chunks(footer, [group], columns)
+    has_large_pages = any(c.num_values <= 3 * _PAGE_VALUES and c.total_uncompressed_size > _PAGE_BYTES for c in chunks)
+    return has_large_pages and sum(chunk.total_uncompressed_size for chunk in chunks) <= _MOST_HELD_BYTES
+
+
+def _whole_group(reader: Any, batch_rows: int, group: int, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
+    """After an error it is read again in batches, so that the rows before any damage are kept."""
     try:
-        held.extend(batches)
-    except Exception:
-        yield from held
-        raise
-    while held:
-        yield held.popleft()
+        return iter(reader.read_row_group(group, columns, use_threads=False).to_batches())
+    except Exception as error:
+        if not is_damage(error):
+            raise
+    return _batches(reader, batch_rows, [group], columns)
 
 
 def _runs(groups: Sequence[int], weight: Callable[[int], int], least: float) -> list[list[int]]:
