@@ -259,7 +259,8 @@ def _is_held_whole(footer: Any, group: int, columns: list[str] | None) -> bool:
 def _whole_group(reader: Any, batch_rows: int, group: int, columns: list[str] | None) -> Iterator[pa.RecordBatch]:
     """After an error it is read again in batches, so that the rows before any damage are kept."""
     try:
-        return iter(reader.read_row_group(group, columns, use_threads=False).to_batches())
+        batches: list[pa.RecordBatch] = reader.read_row_group(group, columns, use_threads=False).to_batches()
+        return iter(batches)
     except Exception as error:
         if not is_damage(error):
             raise

@@ -8,5 +8,5 @@ From large to small:
   its *pace* decides (pacing.py). A *run* is the part of a block that comes from one extent.
 - From the blocks' reports, every rank works out the same *round* (rounds.py, intake.py).
 - A revision works out what is left of a pass (leftovers.py), and makes a new pass plan of that (revising.py). An extent
-  that was begun goes on as a *remnant*, which knows the rows and tokens that were *trained* on.
+  that was begun goes on as a *remnant*, which knows the rows and tokens that were *trained* on (remnants.py).
 """

@@ -44,36 +44,64 @@ def taken_by_extent(intake: Intake, segments: Segments, cell: int) -> dict[tuple
     }
 
 
-def what_is_left(
-    start: RoundStart, courses: Courses, trip: Trip, sizes: Ints, taken: dict[tuple[int, int], Taken] | None
+def what_is_left(start: RoundStart, courses: Courses, trip: Trip, sizes: Ints) -> Left:
+    """At the start of a round, when only the lanes change. Begun extents go on from their cursors."""
+    whole_units, begun, waiting = _unfinished(start, courses, trip, sizes, {})
+    parts = [part for each in begun for part in _split(each.extent, each.remnant, each.remnant.cursor.reach, sizes)]
+    return _left(whole_units, parts + waiting)
+
+
+def what_is_untrained(
+    start: RoundStart, courses: Courses, trip: Trip, sizes: Ints, taken: dict[tuple[int, int], Taken]
 ) -> Left:
-    """`taken` is None if only the lanes change. Otherwise the remnants hold under other filters, where they can."""
-    units, parts, places = [np.empty(0, np.int64)], list[Extent](), defaultdict(list)
-    for lane, place in taken or ():
-        places[lane].append(place)
+    """Within a round that has `taken` some rows. The remnants hold under other filters, where they can."""
+    whole_units, begun, waiting = _unfinished(start, courses, trip, sizes, taken)
+    parts = list[Extent]()
+    for extent, remnant, own in begun:
+        if rest := _revised(remnant, own):
+            parts += _split(extent, rest, (own.run.reach or None) if own else remnant.cursor.reach, sizes)
+    # Those that no lane has come to may still have the cursors of a change of lanes.
+    parts += [part._replace(remnant=part.remnant and _revised(part.remnant, None)) for part in waiting]
+    return _left(whole_units, parts)
+
+
+class _Begun(NamedTuple):
+    extent: Extent
+    remnant: Remnant
+    """From the round's start on."""
+    taken: Taken | None
+
+
+def _unfinished(
+    start: RoundStart, courses: Courses, trip: Trip, sizes: Ints, taken: dict[tuple[int, int], Taken]
+) -> tuple[list[Ints], list[_Begun], list[Extent]]:
+    """The whole units that no lane has come to, the extents that are begun, and the other extents."""
+    units, begun, waiting = [], [], list[Extent]()
+    places = defaultdict(set)
+    for lane, place in taken:
+        places[lane].add(place)
     for lane, cursor in enumerate(start.cursors):
         if cursor is None:
             continue
         course, first = courses[lane], cursor.extents_done
-        begun = {first, *places[lane]}
-        for place in sorted(begun):
+        own = places[lane] | {first}
+        for place in sorted(own):
             extent, (piece_rows, piece_bytes, seed_parts) = course[place], trip.pieces_of(course, place)
             size = extent.remnant.size if extent.remnant else (extent.stop or int(sizes[extent.unit])) - extent.start
             size -= bytes_into_extent(start, lane) if place == first else 0
             remnant = extent.remnant or Remnant(Cursor(), 0, piece_rows, piece_bytes, seed_parts)
             at = cursor if place == first and cursor != Cursor(first) else remnant.cursor
             remnant = remnant._replace(cursor=at._replace(extents_done=0), size=max(size, 1))
-            own = taken and taken.get((lane, place))
-            reach = at.reach if not own else own.run.reach if own.run.reach > 0 else None
-            if found := remnant if taken is None else _revised(remnant, own or None):
-                parts += _split(extent, found, None if extent.remnant else reach, int(sizes[extent.unit]))
-        special = begun | {place for place in course.parts if place > first}
-        parts += [course[place] for place in sorted(special - begun)]
-        units.append(np.delete(course.units[first:], [place - first for place in special]))
-    if taken is not None:  # Those that no lane has come to may still have the marks of a change of lanes.
-        parts = [part._replace(remnant=part.remnant and _revised(part.remnant, None)) for part in parts]
-    units.append(np.array([part.unit for part in parts if part == Extent(part.unit)], np.int64))
-    return Left(np.sort(np.concatenate(units)), [part for part in parts if part != Extent(part.unit)])
+            begun.append(_Begun(extent, remnant, taken.get((lane, place))))
+        later = {place for place in course.parts if place > first} - own
+        waiting += [course[place] for place in sorted(later)]
+        units.append(np.delete(course.units[first:], [place - first for place in own | later]))
+    return units, begun, waiting
+
+
+def _left(whole_units: list[Ints], parts: list[Extent]) -> Left:
+    unread = np.array([part.unit for part in parts if part == Extent(part.unit)], np.int64)
+    return Left(np.sort(np.concatenate([*whole_units, unread])), [part for part in parts if part != Extent(part.unit)])
 
 
 def _revised(remnant: Remnant, taken: Taken | None) -> Remnant | None:
@@ -97,12 +125,12 @@ def _trained(earlier: Trained | None, before: int, rests: dict[int, Rest]) -> Tr
     )
 
 
-def _split(extent: Extent, remnant: Remnant, reach: int | None, unit_size: int) -> Iterator[Extent]:
+def _split(extent: Extent, remnant: Remnant, reach: int | None, sizes: Ints) -> Iterator[Extent]:
     """What has not been read at all becomes a plain extent, which any number of lanes can share."""
     trained = [each for each in (remnant.stored, remnant.given) if each and (each.before or later_rows(each))]
     if not (trained or remnant.cursor.row):
         yield extent._replace(remnant=None)
-    elif reach and (unread := (extent.stop or unit_size) - reach) > 0:
+    elif reach and not extent.remnant and (unread := (extent.stop or int(sizes[extent.unit])) - reach) > 0:
         yield extent._replace(stop=reach, remnant=remnant._replace(size=max(remnant.size - unread, 1)))
         yield extent._replace(start=reach)
     else:

@@ -1,34 +1,28 @@
 """Carries one source over a revision: takes what is left of its pass, removes what is gone, and adds what is new."""
 
 from dataclasses import replace
-from itertools import zip_longest
-from typing import Any
 
 import numpy as np
 
 from samestep.errors import Changed, ConfigError, SamestepError, StateError
-from samestep.feeds.indexed_passes import OTHER_VALUES, current_pass
+from samestep.feeds.indexed_passes import current_pass
 from samestep.feeds.stream import starts
 from samestep.feeds.stream.courses import Courses
 from samestep.feeds.stream.intake import Intake
 from samestep.feeds.stream.lanes import Lanes
-from samestep.feeds.stream.leftovers import Left, Taken, taken_by_extent, what_is_left
+from samestep.feeds.stream.leftovers import Left, Taken, taken_by_extent, what_is_untrained
 from samestep.feeds.stream.reading import Reading
+from samestep.feeds.stream.remnants import AFRESH, under_present_steps
 from samestep.feeds.stream.requests import Trip
 from samestep.feeds.stream.resuming import resumed
+from samestep.feeds.stream.revision_notes import changed_file_notes, file_findings, other_findings
 from samestep.feeds.stream.rounds import Rounds
-from samestep.feeds.stream.trained import Rest, later_rows, trained_of
 from samestep.order.arrays import Ints
-from samestep.order.packing import Pack
 from samestep.runtime.settings import Settings
 from samestep.sources import ROW_OPTIONS
 from samestep.sources.file_lists import FileChanges
-from samestep.state.envelope import differences
 from samestep.state.loader import Before, Fingerprint, SourceState
-from samestep.state.rounds import BadUnit, RoundStart, Trained
-from samestep.transforms.chat import holds_chat
-
-_AFRESH = "Put the data back as it was. Or start it afresh: in a mix, give the source another name."
+from samestep.state.rounds import BadUnit, RoundStart
 
 
 def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceState, list[str]]:
@@ -44,7 +38,7 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
     start = _restarted(saved.round, saved.samples, old.settings, reading.settings)
     if not (plan := saved.round.plan):
         changes = {"round": start, "passes": saved.passes}
-        return fresh.model_copy(update=changes), _file_findings(saved.data, reading)
+        return fresh.model_copy(update=changes), file_findings(saved.data, reading)
 
     courses, taken = Courses(plan), {}
     if saved.content:
@@ -56,27 +50,21 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
     places = files.places if files else np.arange(min(plan.units, reading.stream.units))
     courses.require_sound(len(places), saved.round.cursors)
     trip = Trip.of(saved.round, old.name, old.settings.seed)
-    left = what_is_left(saved.round, courses, trip, reading.sizes[places], taken)
+    left = what_is_untrained(saved.round, courses, trip, reading.sizes[places], taken)
     bad_units = _bad_units(saved.bad_units, places, start.pass_index)
     changed, units = files.changed if files else [], reading.stream.units
     if epoch > start.pass_index:
         places, changed, units = np.where(np.isin(places, changed), -1, places), [], 0
     left, again = _among_present(left, places, units, changed, bad_units)
-    left, notes = _under_present_steps(left, saved.data, reading)
-    if (
-        saved.content
-        and (before := old.settings.pack)
-        and _truncates_anew(replace(before, method=saved.content.method), reading)
-    ):
-        parts = [p._replace(remnant=p.remnant and p.remnant._replace(is_truncated_anew=True)) for p in left.parts]
-        left = left._replace(parts=parts)
-    notes = _other_findings(saved.data, reading) + notes
+    packed = old.settings.pack and saved.content and replace(old.settings.pack, method=saved.content.method)
+    left, notes = under_present_steps(left, saved.data, packed or None, reading)
+    notes = other_findings(saved.data, reading) + notes
     if len(left.whole_units) or left.parts:
         start = starts.dealt(start, reading, left, share)
     else:
         start = starts.after_plan(start) or starts.next_pass(start, start.cells, _cells(reading.settings))
     if files:
-        notes = [*files.findings(), *_changed_file_notes(files, left, again), *notes]
+        notes = [*files.findings(), *changed_file_notes(files, left, again), *notes]
         bad_units = [bad for bad in bad_units if bad.unit not in files.changed]
     passes = max(saved.passes, start.pass_index)
     data = reading.recogniser.fingerprint
@@ -172,7 +160,7 @@ def _cannot_continue(saved: Fingerprint, reading: Reading) -> StateError:
     return StateError(
         f"The revision cannot tell which rows of {reading.name!r} are left, because it was saved with other "
         f"{'; '.join(reading.recogniser.differences(saved)) or 'data'}. Files can come and go only where each is read "
-        f"alone, without take(), skip() or interleaving. Indexed data can only grow at its end. {_AFRESH}"
+        f"alone, without take(), skip() or interleaving. Indexed data can only grow at its end. {AFRESH}"
     )
 
 
@@ -197,71 +185,3 @@ def _among_present(
     again = sorted(begun.intersection(changed).difference(whole.tolist()))
     whole = np.concatenate([whole[whole >= 0], np.setdiff1d(np.arange(units), places), np.array(again, np.int64)])
     return Left(np.sort(whole), [part for part in parts if part.unit not in again]), again
-
-
-def _under_present_steps(left: Left, saved: Fingerprint, reading: Reading) -> tuple[Left, list[str]]:
-    """Marks hold only under the same pipeline, and the token ranges of cut documents only under the same transforms."""
-    now, parts, cut = reading.recogniser.fingerprint, [], 0
-    has_same_tokens = _without_packing(saved.transforms) == _without_packing(now.transforms)
-    for part in left.parts:
-        if (
-            (remnant := part.remnant)
-            and remnant.given
-            and saved.identity.get("pipeline") != now.identity.get("pipeline")
-        ):
-            raise StateError(
-                f"The steps of {reading.name!r} were {saved.identity.get('pipeline')!r:.300}, and are now "
-                f"{now.identity.get('pipeline')!r:.300}. They do not tell which stored row a row comes from, so the "
-                f"revision cannot tell which rows are left. {_AFRESH}"
-            )
-        if remnant and not (has_same_tokens and reading.settings.pack):
-            (stored, count), (given, more) = _uncut(remnant.stored), _uncut(remnant.given)
-            check, cut = remnant.check if has_same_tokens else None, cut + count + more
-            part = part._replace(remnant=remnant._replace(stored=stored, given=given, check=check))
-        parts.append(part)
-    note = f"{cut:,} documents were trained on in part and come again whole, because their tokens are other ones now"
-    return Left(left.whole_units, parts), [note] if cut else []
-
-
-def _without_packing(transforms: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Chat data notes its packing method, which changes no token."""
-    return [each | {"cut_anywhere": None} for each in transforms]
-
-
-def _truncates_anew(before: Pack, reading: Reading) -> bool:
-    """Whether examples keep their starts, but may end elsewhere. best_fit's "split" leaves out pieces in between."""
-    if (now := reading.pack) is None or any((p.method, p.overflow) == ("best_fit", "split") for p in (before, now)):
-        return False
-    return before != now and bool(before.overflow or now.overflow or holds_chat(reading.stream))
-
-
-def _uncut(trained: Trained | None) -> tuple[Trained | None, int]:
-    """Without the rows that were trained on in part, and their number."""
-    if trained is None:
-        return None, 0
-    done: dict[int, Rest] = {row: rest for row, rest in later_rows(trained).items() if not rest.ranges}
-    return trained_of(trained.before, done), len(later_rows(trained)) - len(done)
-
-
-def _file_findings(saved: Fingerprint, reading: Reading) -> list[str]:
-    return reading.recogniser.compare_files(saved).findings() if saved.file_ids is not None else []
-
-
-def _other_findings(saved: Fingerprint, reading: Reading) -> list[str]:
-    """What has changed besides the files."""
-    now = reading.recogniser.fingerprint
-    found = [differences(a or {}, b or {}) for a, b in zip_longest(saved.transforms, now.transforms)]
-    found.append(differences(*({"pipeline": each.identity.get("pipeline")} for each in (saved, now))))
-    if saved.identity.get("length") and saved.identity != now.identity:
-        added = now.identity["length"] - saved.identity["length"]
-        found.append(f"{added:,} rows are new" if added else OTHER_VALUES)
-    return list(filter(None, found))
-
-
-def _changed_file_notes(files: FileChanges, left: Left, again: list[int]) -> list[str]:
-    done = np.setdiff1d(files.changed, left.whole_units).astype(np.int64)
-    cases = {
-        "read in part before, so these come again whole, and rows of them repeat": again,
-        "finished before, so these come in the next pass": done.tolist(),
-    }
-    return [f"{case}: {files.names(units)}" for case, units in cases.items() if units]

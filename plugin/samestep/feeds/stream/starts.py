@@ -25,7 +25,7 @@ def prepared(start: RoundStart, reading: Reading, share: float) -> RoundStart:
         start = dealt(start, reading, Left(np.arange(reading.stream.units), []), share)
     elif not 1 / 2 < lanes / start.plan.wanted_lanes < 2:
         viewed, trip = reading.viewed(start.plan.view), Trip.of(start, reading.name, reading.settings.seed)
-        start = dealt(start, viewed, what_is_left(start, Courses(start.plan), trip, viewed.sizes, None), share)
+        start = dealt(start, viewed, what_is_left(start, Courses(start.plan), trip, viewed.sizes), share)
     return start.model_copy(update={"rows": rows})
 
 
