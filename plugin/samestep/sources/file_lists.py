@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
-from os.path import commonprefix
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from xxhash import xxh3_64_digest
 
 from samestep.errors import StateError
 from samestep.order.arrays import Ints
+from samestep.rows.strings import common_start
 from samestep.sources import StoredFile
 from samestep.state.loader import Fingerprint
 from samestep.state.packed import packed, unpacked
@@ -121,7 +121,7 @@ def _split(fingerprint: Fingerprint) -> list[bytes]:
 
 
 def _short_names(files: Sequence[StoredFile]) -> list[str]:
-    start = commonprefix([file.path for file in files]).rfind("/") + 1  # noqa: RUF071
+    start = common_start([file.path for file in files]).rfind("/") + 1
     return [file.path[start:] for file in files]
 
 

@@ -10,9 +10,9 @@ import re
 from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from samestep.rows.strings import common_start
 from samestep.transforms.conversations import Message
 from samestep.transforms.encoders import Span
 from samestep.transforms.templates import Template, Unusable
@@ -250,7 +250,7 @@ def _last_tag(text: str) -> str:
 
 def _shared(first: str, second: str) -> str:
     """What both begin with, in whole tags."""
-    return _OPEN_TAG.sub("", commonprefix([first, second]))  # noqa: RUF071  # These are no paths.
+    return _OPEN_TAG.sub("", common_start([first, second]))
 
 
 @lru_cache(64)

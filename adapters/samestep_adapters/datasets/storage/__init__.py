@@ -13,6 +13,7 @@ import fsspec
 from datasets.utils.file_utils import FilesIterable, xopen
 
 from samestep.errors import Damaged, DataError
+from samestep.rows.strings import common_start
 from samestep.runtime.faults import Cause, cause_of, is_refused_by_arrow, public
 from samestep.sources import StoredFile
 from samestep_adapters.datasets import internals
@@ -73,7 +74,7 @@ class Storage:
         """Each file's name below the folder that holds them all, and its size."""
         stored = [self._stored(index) for index in range(len(self.paths))]
         names = [public(path) if "://" in path else path for path in stored]
-        start = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071
+        start = common_start(names).rfind("/") + 1
         inside = [path.partition("::")[0] + "::" if self.is_archive(i) else "" for i, path in enumerate(self.paths)]
         return [(part + name[start:], str(size)) for part, name, size in zip(inside, names, self.sizes, strict=True)]
 
