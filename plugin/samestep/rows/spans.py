@@ -99,7 +99,7 @@ def list_parts(array: pa.Array) -> tuple[pa.Array, Ints]:
     if isinstance(array.type, pa.FixedSizeListType) or not len(array):
         return array.flatten(), np.full(len(array), getattr(array.type, "list_size", 0))
     offsets = array.offsets.to_numpy()
-    return array.flatten(), np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
+    return array.values[offsets[0] : offsets[-1]], np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
 
 
 def list_array(values: NDArray[Any], lengths: Ints, kind: pa.DataType | None = None) -> pa.Array:

@@ -206,7 +206,7 @@ class ParquetFiles(Files):
         reader = pq.ParquetFile(file, metadata=footer, buffer_size=buffer_bytes, pre_buffer=False)
         columns, first = self._columns_to_read(reader.schema_arrow.names), footer.row_group(left[0])
         # Arrow keeps buffers as large as a batch for each open file, so long rows are decoded a few at a time.
-        batch_rows = min(max(CHUNK_BYTES * first.num_rows // max(first.total_byte_size, 1), 1), 8 * size)
+        batch_rows = min(max(2 * CHUNK_BYTES * first.num_rows // max(first.total_byte_size, 1), 1), 8 * size)
         batch_rows = 1 << (batch_rows.bit_length() - 1)
         for run in _runs(left, lambda group: footer.row_group(group).total_byte_size, _REQUEST_BYTES):
             if remote:
