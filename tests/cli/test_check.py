@@ -204,6 +204,15 @@ def test_a_large_compressed_file_among_small_ones_loads_one_rank(cli, tmp_path):
     assert "0.jsonl.gz holds 7" in report["sources"][0]["advice"][0]
 
 
+def test_large_row_groups_get_fewer_lanes_and_check_says_why(cli, tmp_path):
+    rows = pa.table({"text": [f"{row:04} " * 1000 for row in range(1000)]})
+    for file in range(4):
+        pq.write_table(rows, tmp_path / f"{file}.parquet", compression="none")
+    section = {"data": {"web": {"path": "parquet", "data_files": str(tmp_path / "*.parquet")}}, "lanes": 4}
+    (source,) = cli.json("check", deepspeed_config(section | {"shuffle_buffer": 64}), "--ranks", 1)["sources"]
+    assert f"only {source['lanes']} of 4 lanes are used. Write smaller row groups" in source["advice"][0]
+
+
 def test_long_rows_need_no_more_memory_than_a_round_may_hold(cli, tmp_path):
     entry = write_rows(tmp_path / "books.jsonl", ({"text": f"{row} " * 100_000} for row in range(10)))
     (source,) = cli.json("check", deepspeed_config({"data": {"books": entry}}, 2), "--ranks", 1)["sources"]

@@ -4,6 +4,7 @@ import pytest
 
 from tests.cli.support import deepspeed_config, numbers, shown, train, write_rows
 from tests.hooks import toy
+from tests.state import test_golden as golden
 
 
 @pytest.fixture
@@ -71,3 +72,11 @@ def test_the_commands_follow_a_fresh_start(cli, install, tmp_path):
     expected = shown(cli.json("show", document, "--step", "4-8", *flags))
     assert toy.train(document, tmp_path, 6) + toy.train(document, tmp_path, 8) == expected
     assert shown(cli.json("show", document, "--step", "4-8", *flags)) == expected
+
+
+def test_check_tells_a_run_of_format_1_how_to_move_to_the_present_order(cli):
+    section = {"data": {"web": {"path": "json", "data_files": str(golden.GOLDEN / "part*.jsonl")}}, **golden.SMALL}
+    flags = "--ranks", 1, "--checkpoint", golden.recorded(golden.FORMAT_1)["json"]["state"]
+    assert 'To leave that order, add "revise_at": 21' in cli.text("check", deepspeed_config(section), *flags)
+    revised = cli.text("check", deepspeed_config(section | {"revise_at": 21}), *flags)
+    assert "The revision at position 21" in revised and "To leave that order" not in revised
