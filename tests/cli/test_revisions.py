@@ -70,6 +70,9 @@ def test_the_commands_follow_a_fresh_start(cli, install, tmp_path):
     assert "the config that was in force then" in cli.error("show", document, "--step", 3, *flags)
     assert "Pass --checkpoint" in cli.error("show", document, "--step", 4)
     expected = shown(cli.json("show", document, "--step", "4-8", *flags))
+    assert shown(cli.json("show", document["samestep"], "--step", "4-8", *flags)) == expected
+    stale = document | {"samestep": document["samestep"] | {"revise_at": 8}}
+    assert "Remove revise_at" in cli.error("check", stale, "--ranks", 1, *flags)
     assert toy.train(document, tmp_path, 6) + toy.train(document, tmp_path, 8) == expected
     assert shown(cli.json("show", document, "--step", "4-8", *flags)) == expected
 

@@ -37,6 +37,7 @@ class Job:
             state, self.steps_done = loader_state(found)
         self.saved = None if self.starts_afresh else state
         """The state that the data goes on from."""
+        self.latest_batch_size = state.steps[-1][2] if state and state.steps else None
         self.framework = _named(options.framework) or of_checkpoint or of_config or _unknown()
         if options.seed is not None and not self.framework.has_seed:
             raise ConfigError(
@@ -75,8 +76,8 @@ class Job:
             )
             assert isinstance(loader, Loader)
             loader.change_settings(**self.framework.overrides)
-            if self.checkpoint and self.saved:
-                resume(loader, self.checkpoint, None)
+            if self.checkpoint and (self.saved or self.starts_afresh):
+                resume(loader, self.checkpoint, None, config.afresh_at_step)
         return loader
 
 

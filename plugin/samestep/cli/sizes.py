@@ -22,8 +22,8 @@ def batch_sizes(job: Job) -> JobSizes:
     origin = "the flags" if any(flags) else "the config"
     if not total and micro and accum and ranks:
         total = micro * accum * ranks
-    elif not total and job.saved and job.saved.steps:
-        total, origin = job.saved.steps[-1][2], "the checkpoint"
+    elif not total and job.latest_batch_size:
+        total, origin = job.latest_batch_size, "the checkpoint"
     elif not total:
         remedy = "--ranks" if micro and accum else "--global-batch-size, or --micro-batch-size and --grad-accum-steps"
         raise ConfigError(f"The config does not tell the global batch size. Pass {remedy}, or a --checkpoint.")

@@ -55,12 +55,12 @@ def carry_state(engine: Any, steps: Steps, config: Config) -> None:
         return path, client_state
 
     def go_on(checkpoint: Checkpoint) -> None:
+        if checkpoint.state is None and config.start_position == 0:
+            return loader.load_state_dict(initial)
         weights_alone = "To take the weights alone, pass load_module_only=True."
-        missing = f'It goes in the "samestep" section, and DeepSpeed counted {engine.global_samples} samples.'
-        if checkpoint.resume_point(config.start_position, f"{missing} {weights_alone}", config.afresh_at_step) == 0:
-            loader.load_state_dict(initial)
-        else:
-            resume(loader, checkpoint, config.start_position, if_refused=weights_alone)
+        counted = f'It goes in the "samestep" section, and DeepSpeed counted {engine.global_samples} samples.'
+        advice = {"if_missing": f"{counted} {weights_alone}", "if_refused": weights_alone}
+        resume(loader, checkpoint, config.start_position, config.afresh_at_step, **advice)
         # DeepSpeed forgets set_train_batch_size() when it loads a checkpoint.
         if not steps.schedule and (size := checkpoint.resumed_batch_size(steps.first_batch_size)):
             steps.set_batch_size(size, "the checkpoint")

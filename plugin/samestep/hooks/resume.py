@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from samestep.errors import StateError
+from samestep.errors import ConfigError, StateError
 from samestep.state.envelope import MAX_STATE_BYTES, parse
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class Checkpoint:
     @property
     def how_to_start_afresh(self) -> str:
         line = f'"afresh_at_step": {self.step}'
-        return "" if self.step is None else f"To start the data afresh and keep the optimizer, set {line}."
+        return "" if self.step is None else f"A fresh start keeps the optimizer, and needs {line}."
 
     def resume_point(
         self, start_position: int | None, advice: str = "", afresh_at_step: int | None = None
@@ -67,6 +67,11 @@ def resume(
     if_refused: str = "",
 ) -> None:
     """Move a loader to the resume point. The two texts are the framework's advice, and end the errors."""
+    if checkpoint.is_at(afresh_at_step) and loader.revise_at is not None:
+        raise ConfigError(
+            f"The data starts afresh here, so it will come to position {loader.revise_at} again, where revise_at would "
+            "accept changed data. Remove revise_at."
+        )
     point = checkpoint.resume_point(start_position, if_missing, afresh_at_step)
     if not isinstance(point, int):
         try:

@@ -149,6 +149,10 @@ class BaseLoader(ABC):
         return self._settings.drop_last
 
     @property
+    def revise_at(self) -> int | None:
+        return self._settings.revise_at
+
+    @property
     def pack(self) -> Pack | None:
         return self._settings.pack
 

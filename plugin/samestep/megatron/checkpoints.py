@@ -46,7 +46,9 @@ class LoadedCheckpoint:
         found, start_position, step = self._saved, config.start_position, self._run.counters.iteration
         why = f"it holds no {saved.FILE_NAME}"
         checkpoint = Checkpoint(self._folder or Path(), found.train if found else None, step, why)
-        if not in_phase or checkpoint.is_at(config.afresh_at_step):
+        if checkpoint.is_at(config.afresh_at_step):
+            return resume(loader, checkpoint, None, config.afresh_at_step)
+        if not in_phase:
             return _seek(loader, 0)
         follows_count = megatrons_order and config.afresh_at_step is None and config.revise_at is None
         remedy = f"To go on at Megatron's count regardless, delete {self._file}." if follows_count else ""
