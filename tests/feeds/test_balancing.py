@@ -265,6 +265,13 @@ def test_rows_that_were_packed_in_advance_keep_their_borders():
     assert "attention_mask" not in first_batch(rows, balance=Balance("padded"))[0]
 
 
+def test_rows_whose_positions_do_not_restart_are_not_joined():
+    rows = [{"input_ids": [1, 2], "position_ids": [0, 1]}, {"input_ids": [3, 4], "position_ids": [2, 3]}]
+    with pytest.raises(ConfigError, match="do not start at 0"):
+        first_batch(rows, balance=Balance("flat"))
+    assert first_batch(rows, balance=Balance("padded"))[0]["position_ids"] == [[0, 1], [2, 3]]
+
+
 def test_a_collate_fn_pads_by_default_and_its_padding_is_taken_out_for_the_flat_layout():
     assert first_batch(THREE, balance=True, collate_fn=pads)[0]["input_ids"] == [[1, 2, 3], [0, 0, 4], [0, 5, 6]]
     batch, loader = first_batch(THREE, balance=Balance("flat"), collate_fn=pads)

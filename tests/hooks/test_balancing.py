@@ -228,10 +228,48 @@ def test_trainer_refuses_a_loss_that_is_a_mean_over_each_batch(tmp_path):
             return super().compute_loss(*args, **kwargs)
 
     classifier = transformers.LlamaForSequenceClassification(model_of("llama").config)
-    for options in ({"cls": Means}, {"model": classifier}):
+    sizes = {"vocab_size": 40, "d_model": 16, "decoder_layers": 1, "decoder_ffn_dim": 16}
+    bart = transformers.BartForCausalLM(transformers.BartConfig(**sizes))
+    for options in ({"cls": Means}, {"model": classifier}, {"model": bart}):
         with pytest.raises(ConfigError, match="compute_loss_func"):
             trainer_of(tmp_path, SECTIONS["padded"], **options).train()
     assert trainer_of(tmp_path, SECTIONS["padded"], cls=PassesOn).train().global_step == STEPS
+
+
+def moved(folder, rows, section, model=None, **init):
+    model = model or model_of("llama")
+    before, trainer = weights_of(model), trainer_of(folder, section, model, init=init)
+    trainer.train_dataset = rows
+    trainer.train()
+    return weights_of(model) - before
+
+
+def test_trainer_counts_only_the_labels_that_gpt2_predicts(tmp_path):
+    def gpt2():
+        model = model_of("gpt2")
+        for each in model.modules():
+            if isinstance(each, torch.nn.Dropout):
+                each.p = 0.0
+        return model
+
+    rows = chat_rows().remove_columns("completion_mask")
+    flat, padded = (moved(tmp_path, rows, SECTIONS[layout], gpt2()) for layout in ("flat", "padded"))
+    assert (flat - padded).norm() < 1e-3 * flat.norm()
+
+
+def test_rows_need_no_collator_under_a_trainer_that_has_a_tokenizer(tmp_path):
+    for rows in (labelled_rows(), chat_rows().remove_columns("completion_mask")):
+        found = moved(tmp_path, rows, SECTIONS["padded"], processing_class=words(pad_token="_"))
+        assert found.equal(moved(tmp_path, rows, SECTIONS["padded"]))
+
+
+def test_trainer_refuses_batches_that_would_grow_or_lose_a_column(tmp_path):
+    collator = transformers.DataCollatorForSeq2Seq(words(pad_token="_"), padding="max_length", max_length=64)
+    with pytest.raises(ConfigError, match="padding=True"):
+        moved(tmp_path, labelled_rows(), SECTIONS["padded"], data_collator=collator)
+    rows = chat_rows().map(lambda row: {"inputs_embeds": [[0.0] * 16] * len(row["input_ids"])})
+    with pytest.raises(ConfigError, match="'inputs_embeds' differ in shape"):
+        moved(tmp_path, rows, SECTIONS["padded"])
 
 
 def test_trainer_logs_the_gain_and_resumes_with_balance_switched(tmp_path, expected):
@@ -288,6 +326,19 @@ def test_the_flat_layout_is_refused_for_a_model_that_cannot_keep_rows_apart(tmp_
         next(iter(prepared(model_of("bloom", "eager"), Balance("flat"))))
     with pytest.raises(ConfigError, match='layout="padded"'):
         trainer_of(tmp_path, SECTIONS["flat"], model_of("bloom", "eager")).train()
+
+
+def test_a_script_that_hides_the_borders_of_a_flat_batch_is_refused():
+    model = model_of("llama")
+    batch = next(batches := iter(prepared(model, Balance("flat"))))
+    ids = batch["input_ids"]
+    for more in ({"position_ids": None}, {"attention_mask": torch.ones_like(ids)}, {"use_cache": True}):
+        with pytest.raises(ConfigError, match=r"model\(\*\*batch\)"):
+            model(**batch | more)
+    with pytest.raises(ConfigError, match="position_ids"):
+        model.forward(ids, labels=batch["labels"])  # As PEFT calls it, past the outer model's hooks.
+    assert model(**batch).loss.requires_grad and model(ids[:, :2]).logits.requires_grad
+    batches.close()
 
 
 @pytest.mark.parametrize("model", [lambda: model_of("llama"), lambda: torch.nn.Embedding(40, 16)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -9,6 +10,9 @@ from samestep.errors import ConfigError
 from samestep.hooks.borders import pretrained_models, uses_flash, watch_forward, why_no_borders
 from samestep.loader.base import BaseLoader
 from samestep.rows.joining import USE_PADDED
+
+_joining: WeakSet[BaseLoader] = WeakSet()
+_guarded: WeakSet[Any] = WeakSet()
 
 
 def fit_to_models(loader: BaseLoader, modules: Sequence[torch.nn.Module], may_join: bool, drops_mask: bool) -> None:
@@ -28,8 +32,12 @@ def fit_to_models(loader: BaseLoader, modules: Sequence[torch.nn.Module], may_jo
             raise ConfigError(
                 f'{cause}, so the rows that the layout "flat" joins would attend to each other. {USE_PADDED}'
             )
+        _joining.add(loader)
         for module in modules:
             watch_forward(module)
+            for model in set(pretrained_models(module)).difference(_guarded):
+                _guarded.add(model)
+                model.register_forward_pre_hook(_require_borders, with_kwargs=True)
 
 
 def require_loss_weight(loader: BaseLoader, backward: str) -> None:
@@ -39,6 +47,22 @@ def require_loss_weight(loader: BaseLoader, backward: str) -> None:
             "With balance, batches differ in their number of labels, but the script weighs them all alike, which "
             f"would favour some tokens. Write {backward}(loss * loader.loss_weight), where loss is the mean over the "
             "batch's labels, in place of any weighing of your own."
+        )
+
+
+def _require_borders(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Refuse to train on a flat batch whose borders the script does not let the model see."""
+    shape = getattr(args[0] if args else kwargs.get("input_ids"), "shape", None)
+    if len(args) > 1 or not (shape and torch.is_grad_enabled() and any(shape == it.joined_shape for it in _joining)):
+        return
+    mask = kwargs.get("attention_mask")
+    if kwargs.get("cu_seq_lens_q") is not None or (mask is not None and getattr(mask, "ndim", None) != 2):
+        return  # The script marks the borders itself.
+    hidden = not uses_flash(model) and (mask is not None or kwargs.get("use_cache"))
+    if hidden or kwargs.get("position_ids") is None:
+        raise ConfigError(
+            'The layout "flat" has joined several rows, which would attend to each other unless the model gets their '
+            f"position_ids, with no attention_mask and no cache. Call model(**batch), or else: {USE_PADDED}"
         )
 
 

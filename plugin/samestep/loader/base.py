@@ -118,6 +118,13 @@ class BaseLoader(ABC):
         return self._clock.latest.samples if self._clock.latest.real else None
 
     @property
+    def joined_shape(self) -> tuple[int, ...] | None:
+        """For hooks: the shape of the latest batch's tokens, if the layout "flat" has joined several rows in it."""
+        latest = self._clock.latest
+        is_joined = self._settings.layout == "flat" and (latest.own or 0) > 1
+        return getattr(latest.labels, "shape", None) if is_joined else None
+
+    @property
     def loss_weight(self) -> float:
         raise ConfigError("loss_weight needs a samestep.Loader, which sees the rows. Give it the data set itself.")
 

@@ -36,7 +36,7 @@ class Meter:
             raise ConfigError(
                 f"The batch has {min(made)} labels, but its rows have {own}, so loss_weight would be wrong. Give the "
                 'rows their final "labels" or a loss mask, and let the collate_fn pass those on. With balance, rows '
-                "of tokens need no collate_fn."
+                'of tokens need no collate_fn. A column "label" counts as a class, so remove it if it is none.'
             )
         return own / max(int(work.between(start, end).labels.sum()), 1) * clock.runs[-1][2] / sizes.micro_batch_size
 

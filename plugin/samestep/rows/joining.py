@@ -20,6 +20,11 @@ def flat_batch(batch: Mapping[str, Any]) -> dict[str, Any]:
     columns, lengths = _token_columns(batch)
     starts = offsets_of(lengths)[:-1]
     columns.setdefault("position_ids", np.arange(lengths.sum()) - starts.repeat(lengths))
+    if columns["position_ids"][starts].any():
+        raise ConfigError(
+            'The position_ids of a row do not start at 0, so under the layout "flat" it would attend to the row before '
+            f"it. Leave the position_ids out, or else: {USE_PADDED}"
+        )
     columns["labels"][starts] = IGNORED_LABEL
     return _with_columns(batch, columns, lambda name, values: values[None])
 

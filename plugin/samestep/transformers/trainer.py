@@ -27,12 +27,12 @@ from samestep.releases import require_releases
 from samestep.rows.borders import KeepsPositions
 from samestep.rows.collate import AfterCollate
 from samestep.rows.labels import MASKS, collate_checked
-from samestep.transformers.balanced import check_loss, model_inputs
+from samestep.transformers.balanced import check_collator, check_loss, is_causal, model_inputs, needs_no_collator
 from samestep.transformers.evaluation import Evaluation, for_evaluation
 from samestep.transformers.framework import FRAMEWORK
 from samestep.transformers.integers import integer_columns, only_columns
 from samestep.transformers.masks import WithMasks, shown_columns, with_masks
-from samestep.transformers.packed import PackedCollator, check_trainer, is_known_collator, only_stacks
+from samestep.transformers.packed import PackedCollator, check_trainer, is_known_collator
 from samestep.transformers.progress import Progress
 from samestep.transformers.saved import KEY
 from samestep.transformers.trl import is_ours, stand_in, trl_classes
@@ -154,7 +154,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if loader.collate_fn is None:
             if loader.pack:
                 loader.change_settings(collate_fn=self._packed_collator(loader))
-            elif loader.balance and only_stacks(self.data_collator):
+            elif loader.balance and needs_no_collator(self.data_collator, self.model):
                 loader.change_settings(collate_fn=AfterCollate(partial(model_inputs, self._used_columns())))
             elif not (config.data or config.tokenizer) and (names := self._integer_columns(dataset)):
                 loader.change_settings(collate_fn=AfterCollate(partial(only_columns, names)))
@@ -237,10 +237,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             keep_borders(self.model, loader)
         if loader.balance:
             check_loss(self)
+            if is_causal(self.model) and not self.compute_loss_func:
+                self._loss_shifts_labels = True  # Trainer goes by the model's name, and counts too many for GPT-2.
         known = isinstance(loader.collate_fn, AfterCollate) or (
             loader is not self.train_dataset and is_known_collator(self.data_collator)
         )
         fit_to_models(loader, [self.model], known, drops_mask(self.accelerator))
+        if loader.balance and not loader.pack and loader is not self.train_dataset:
+            check_collator(self.data_collator)
         loader.around = None  # Trainer counts the steps, also if the loader went through accelerator.prepare.
         if self._progress and self._progress.loader is loader:
             loader.seek(0)
