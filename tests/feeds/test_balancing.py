@@ -281,6 +281,16 @@ def test_a_collate_fn_pads_by_default_and_its_padding_is_taken_out_for_the_flat_
         _ = loader.loss_weight
 
 
+def test_padding_on_the_left_adds_no_label():
+    def collate_fn(rows):
+        batch = pads(rows)
+        return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+    batch, loader = first_batch(THREE, balance=True, collate_fn=collate_fn)
+    assert batch["labels"] == [[1, 2, 3], [-100, -100, -100], [-100, -100, 6]]
+    assert loader.loss_weight == 1
+
+
 def test_rows_with_one_class_each_weigh_by_their_number():
     rows = [{"input_ids": [1] * length, "label": 1} for length in (9, 1, 1, 1)]
     loader = Loader(rows, 2, grad_accum_steps=2, balance=True, collate_fn=len)

@@ -257,6 +257,18 @@ def test_trainer_counts_only_the_labels_that_gpt2_predicts(tmp_path):
     assert (flat - padded).norm() < 1e-3 * flat.norm()
 
 
+def test_documents_that_a_collator_or_the_data_has_joined_stay_apart_in_the_padded_layout(tmp_path):
+    ids = list(chat_rows()["input_ids"])
+    pairs = [
+        {"input_ids": a + b, "position_ids": [*range(len(a)), *range(len(b))]}
+        for a, b in zip(ids[::2], ids[1::2], strict=True)
+    ]
+    joining = {"data_collator": transformers.DataCollatorWithFlattening()}
+    for rows, init in ((datasets.Dataset.from_list(pairs), {}), (labelled_rows(), joining)):
+        flat, padded = (moved(tmp_path, rows, SECTIONS[layout], **init) for layout in ("flat", "padded"))
+        assert (flat - padded).norm() < 1e-3 * flat.norm()
+
+
 def test_rows_need_no_collator_under_a_trainer_that_has_a_tokenizer(tmp_path):
     for rows in (labelled_rows(), chat_rows().remove_columns("completion_mask")):
         found = moved(tmp_path, rows, SECTIONS["padded"], processing_class=words(pad_token="_"))

@@ -9,7 +9,7 @@ from samestep.order.arrays import Ints
 from samestep.order.keys import key
 from samestep.order.steps import MicroStep, StepPlan
 from samestep.rows.collate import AfterCollate
-from samestep.rows.joining import flat_batch, flattened, padded_batch
+from samestep.rows.joining import flat_batch, flattened, padded_batch, unlabel_first_tokens
 from samestep.rows.labels import collate_checked, with_labels
 from samestep.rows.nested import pin
 from samestep.runtime.seeding import seeded_call
@@ -65,4 +65,6 @@ def finish(settings: Settings, index: int, default_batch: Callable[[], Any], row
     collate = partial(collate_checked, collate_fn, pack=settings.pack) if settings.applies_masks else collate_fn
     samples = rows()
     batch = seeded_call(key(settings.seed, "collate", index), collate, samples)
-    return flattened(batch, len(samples)) if settings.layout == "flat" else batch
+    if settings.layout == "flat":
+        return flattened(batch, len(samples))
+    return unlabel_first_tokens(batch) if settings.balance else batch

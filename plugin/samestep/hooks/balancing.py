@@ -26,18 +26,19 @@ def fit_to_models(loader: BaseLoader, modules: Sequence[torch.nn.Module], may_jo
     models = [model for module in modules for model in pretrained_models(module)[:1]]
     joins = may_join and not drops_mask and len(models) == len(modules) and all(map(_gains_from_joining, models))
     loader.suit_model(_hidden_size(modules[0]), "flat" if joins else "padded")
-    if loader.balance and not loader.pack and (loader.balance.layout == "flat" or joins):
-        causes = ["Context parallelism drops the attention mask"] * drops_mask + list(map(why_no_borders, models))
-        if cause := next(filter(None, causes), None):
-            raise ConfigError(
-                f'{cause}, so the rows that the layout "flat" joins would attend to each other. {USE_PADDED}'
-            )
+    if not loader.balance or loader.pack:
+        return
+    causes = ["Context parallelism drops the attention mask"] * drops_mask + list(map(why_no_borders, models))
+    cause, is_flat = next(filter(None, causes), None), loader.balance.layout == "flat" or joins
+    if cause and is_flat:
+        raise ConfigError(f'{cause}, so the rows that the layout "flat" joins would attend to each other. {USE_PADDED}')
+    for module in () if cause else modules:
+        watch_forward(module)  # Under "padded" too, a row may hold several documents, or a collate_fn may join rows.
+    if is_flat:
         _joining.add(loader)
-        for module in modules:
-            watch_forward(module)
-            for model in set(pretrained_models(module)).difference(_guarded):
-                _guarded.add(model)
-                model.register_forward_pre_hook(_require_borders, with_kwargs=True)
+        for model in {each for module in modules for each in pretrained_models(module)}.difference(_guarded):
+            _guarded.add(model)
+            model.register_forward_pre_hook(_require_borders, with_kwargs=True)
 
 
 def require_loss_weight(loader: BaseLoader, backward: str) -> None:

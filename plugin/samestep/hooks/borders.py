@@ -92,7 +92,9 @@ def uses_flash(model: Any) -> bool:
 
 def flash_borders(position_ids: torch.Tensor) -> dict[str, Any]:
     """Flash attention finds the borders by itself only in a batch of one sample."""
-    starts = (position_ids.flatten() == 0).nonzero().flatten()
+    is_start = position_ids == 0
+    is_start[..., 0] = True
+    starts = is_start.flatten().nonzero().flatten()
     borders = torch.cat([starts, starts.new_tensor([position_ids.numel()])]).to(torch.int32)
     longest = int(borders.diff().max())
     return {"cu_seq_lens_q": borders, "cu_seq_lens_k": borders, "max_length_q": longest, "max_length_k": longest}

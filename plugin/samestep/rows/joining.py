@@ -1,6 +1,6 @@
 """The two layouts of a balanced batch of rows: joined into one row, or padded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,17 @@ def padded_batch(batch: Mapping[str, Any]) -> dict[str, Any]:
         return result
 
     return _with_columns(batch, columns, padded)
+
+
+def unlabel_first_tokens(batch: Any) -> Any:
+    """After padding on the left, a row's first token would be predicted in some groups of rows and not in others."""
+    if isinstance(batch, MutableMapping):
+        columns: list[Any] = [batch.get(name) for name in (TOKENS, "labels", "attention_mask")]
+        ids, labels, mask = columns
+        if all(isinstance(each, torch.Tensor) and each.ndim == 2 and each.shape == ids.shape for each in columns):
+            first = (mask[:, :1] == 0) & (mask != 0) & (mask.cumsum(1) == 1)
+            batch["labels"] = labels.masked_fill(first & (labels == ids), IGNORED_LABEL)
+    return batch
 
 
 def _with_columns(
