@@ -101,6 +101,30 @@ def test_on_stock_templates_all_of_the_assistants_text_is_trained_on_and_nobody_
                 assert (word.start() in places(found)) == (word[1] == "A"), (name, case, word[0])
 
 
+@pytest.mark.parametrize("name", ["smollm3", "laguna", "laguna_v4", "lfm3", "lfm2_2_5_v3", "muse_spark"])
+def test_tags_that_open_too_early_do_not_get_the_prompt_trained_on(name):
+    template, cases = cases_of(name)
+    patched = with_fixed_date(trl_templates()[name + "_training"])
+    for case, (messages, arguments) in cases.items():
+        text, expected = Template(patched, TOKENS | arguments).tagged(messages)
+        if text == rendered(template, messages, arguments):
+            assert places(answers(template, messages, arguments)[1]) == places(expected), case
+
+
+@pytest.mark.parametrize(
+    ("name", "messages"),
+    [
+        ("qwen3_6", [system("S1"), assistant("A1"), user("U1"), assistant("A2")]),
+        ("qwen2_5", [*CALLING, result(1, []), assistant("A1")]),
+        ("qwen2_5", [*CALLING, result(1, {"type": "city", "rain": 3}), assistant("A1")]),
+    ],
+)
+def test_a_greeting_and_a_result_without_text_are_not_refused(name, messages):
+    text, found = answers(trl_templates()[name], messages, {})
+    written = [text[start:stop] for start, stop in found]
+    assert len(written) == 2 and "A1<|im_end|>\n" in written and not re.search(r"[SU]1|im_start|rain", str(written))
+
+
 @pytest.mark.parametrize(
     ("template", "cause"),
     [

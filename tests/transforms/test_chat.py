@@ -97,7 +97,14 @@ def test_sharegpt_and_prompts_of_messages_become_the_same_conversation():
     shared = [{"from": speakers[each["role"]], "value": each["content"]} for each in TALK]
     assert rows_of([{"conversations": shared}]) == rows_of([TALK]) == [labelled(TALK)]
     assert rows_of([{"conversations": shared, "system": "S"}]) == [labelled([system("S"), *TALK])]
+    assert rows_of([{"conversations": TALK, "system": "S"}]) == [labelled([system("S"), *TALK])]
     assert rows_of([{"prompt": TALK[:3], "completion": TALK[3:]}]) == rows_of([{"messages": TALK}], train_on="last")
+
+
+@pytest.mark.parametrize("column", [None, "messages"])
+def test_messages_that_are_kept_as_json_text_are_a_conversation(column):
+    assert rows_of([{"messages": json.dumps(TALK, indent=1)}], column=column) == [labelled(TALK)]
+    assert set(rows_of([{"messages": "[Monday] Hi"}], column="messages")[0]) == {"input_ids"}
 
 
 @pytest.mark.parametrize(("prompt", "completion"), [("a b ", "c"), ("^ a b ", "c $")])
@@ -216,6 +223,7 @@ def test_looking_at_a_hand_written_stream_does_not_use_it_up(row):
         ([{"from": "narrator", "value": "Hi"}], "from 'narrator'"),
         ([user(None), assistant("Hi")], "no content"),
         ([user("Hi")], "no message of the role 'assistant'"),
+        ([user("Hi"), {"role": "gpt", "content": "Hi"}, *TALK], "role 'gpt', where an answer needs"),
         ([user("\ud83d"), assistant("Hi")], "not valid Unicode"),
     ],
 )
@@ -224,6 +232,11 @@ def test_a_row_that_is_no_conversation_is_damage_with_a_cause(messages, cause):
     assert len(next(pieces).rows) == 1
     with pytest.raises(Damaged, match=cause):
         next(pieces)
+
+
+def test_a_pack_that_is_too_short_for_every_answer_is_named_as_a_cause():
+    with pytest.raises(DataError, match="seq_length"):
+        list(samestep.Loader(tokenize([TALK], smol()), 1, pack=Pack(8)))
 
 
 def test_what_cannot_give_a_mask_is_refused_by_name(tmp_path):

@@ -20,6 +20,7 @@ from samestep.transforms.templates import Template, Unusable
 _SIGNS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode sets these aside for a program's own use.
 _TAG = r"(?:<[^<>]+>|\[[^\[\]]+\])"
 _FIRST_TAG, _LAST_TAG = re.compile(rf"\s*{_TAG}\n*"), re.compile(rf"({_TAG})\s*\Z")
+_as_json = json.JSONEncoder(default=str).encode
 _SPACE = re.compile(r"\s*")
 _OPEN_TAG = re.compile(r"(?:<[^<>]*|\[[^\[\]]*)\Z")
 _PREFILL = re.compile(r"(?:<[^<>]*(?:think|channel|RESPONSE)[^<>]*>\w*\s*)+\Z")
@@ -33,6 +34,8 @@ class _Layout(NamedTuple):
     """From the end of the user's text to where the model starts."""
     header: str
     """The part of the lead that belongs to the assistant's turn."""
+    prompt: str
+    """The header, and what the lead has after it."""
     closing: str
     closed_by_next: bool
     """True if a turn has no end token, so that the model stops by opening the next turn."""
@@ -45,9 +48,10 @@ def render_with_answers(template: Template, messages: list[Message], wanted: Col
     """The conversation's text, and where the assistant's messages with the `wanted` numbers are in it."""
     # Tools differ from row to row, and do not change how a turn is written. Some templates need a list, though.
     arguments: dict[str, Any] = template.arguments | ({"tools": []} if "tools" in template.arguments else {})
-    layout = _layout(template.text, json.dumps(arguments, default=str))
+    layout = _layout(template.text, _as_json(arguments))
     if layout.tags_hold:
         text, spans = template.tagged(messages)
+        spans = [(min(_after_prompt(text, start, layout), stop), stop) for start, stop in spans]
         answers = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
         if len(wanted) == len(answers):
             return text, spans
@@ -124,14 +128,14 @@ class _Search:
 
     def _start(self, before: int | None, after: int) -> int:
         layout, text = self._layout, self.text
-        prompt = layout.header + layout.lead.rpartition(layout.header)[2] if layout.header else ""
+        prompt = layout.prompt
         if before is None:
             self._require_only_from_template(layout.header)
             start = _after(text, max(text.find(layout.header), 0), prompt) if layout.header else None
         elif (role := self._messages[before]["role"]) == "assistant":
             start = _after(text, after, prompt) or after
         elif role not in self._leads or (start := _after(text, after, self._leads[role])) is None:
-            lead = self._template.render(self._messages[: before + 1], prompting=True)[0].rpartition(self._sign)[2]
+            lead = self._lead_after(before)
             start = _after(text, after, lead)
             if start is None and lead.endswith(prompt) and prompt:  # What closes the last turn may differ.
                 self._require_only_from_template(layout.header)
@@ -144,6 +148,14 @@ class _Search:
         if layout.header.strip() and text.startswith(layout.header, start):  # Only the finished turn has a header.
             return start + len(layout.header)
         return start
+
+    def _lead_after(self, number: int) -> str:
+        try:
+            return self._template.render(self._messages[: number + 1], prompting=True)[0].rpartition(self._sign)[2]
+        except Unusable:
+            if not self._layout.prompt:
+                raise
+            return self._layout.prompt  # Qwen 3.5 cannot prompt for a greeting that comes before any user's turn.
 
     def _end(self, number: int, following: int | None, written: int) -> int:
         """`written` is the last place that is known to be inside the answer."""
@@ -199,18 +211,25 @@ def _marked(message: Message, mark: str, inside: bool) -> Message:
 
     if "content" not in message:
         return message
-    return message | {"content": _each_text(message["content"], answer if message["role"] == "assistant" else other)}
+    if message["role"] == "assistant":
+        return message | {"content": _each_text(message["content"], answer)}
+    content = _each_text(message["content"], other)
+    if content == message["content"] and message["role"] == "tool":
+        content = other(str(content))  # A result without text, such as an empty list, as most templates print it.
+    return message | {"content": content}
 
 
 def _each_text(content: Any, change: Callable[[str], str], *, nested: bool = False) -> Any:
     """Content is a text, a list of parts, or any JSON that a tool gave."""
+    if isinstance(content, str):
+        return change(content)
     if isinstance(content, list | tuple):
         return [_each_text(each, change, nested=True) for each in content]
     if isinstance(content, dict) and "type" in content:
         return content | {name: change(content[name]) for name in ["text"] if isinstance(content.get(name), str)}
     if isinstance(content, dict):
         return {change(str(name)): _each_text(each, change, nested=True) for name, each in content.items()}
-    return content if nested and not isinstance(content, str) else change(str(content))
+    return content if nested else change(str(content))
 
 
 def _unmarked(marked: str, sign: str) -> tuple[str, dict[int, list[int]]]:
@@ -235,6 +254,13 @@ def _after(text: str, place: int, lead: str) -> int | None:
         # Tokenizers join the line break of empty reasoning to the prompt's.
         return place + (lead != bare and text.startswith("\n\n<", place - 1))
     return place + len(bare) if text.startswith(bare, place) else None
+
+
+def _after_prompt(text: str, start: int, layout: _Layout) -> int:
+    """The tags of some templates, such as SmolLM3's, open before the end of the prompt, which no model writes."""
+    header = layout.header
+    place = text.find(header, max(start - len(layout.prompt), 0), start + len(header)) if header.strip() else -1
+    return max(start, _after(text, place, layout.prompt) or 0) if place >= 0 else start
 
 
 def _closed(text: str, place: int, closing: str) -> int | None:
@@ -286,4 +312,5 @@ def _layout(text: str, arguments: str) -> _Layout:
     inside = "".join(tagged[start:stop] for start, stop in spans).split(sign)
     tags_hold = len(inside) == 3 and inside[1].strip().startswith(closing.strip())
     closed_by_next = not last.strip() and bool(closing.strip())
-    return _Layout(lead, header, closing, closed_by_next, always_prompts, tags_hold)
+    prompt = header + lead.rpartition(header)[2] if header else ""
+    return _Layout(lead, header, prompt, closing, closed_by_next, always_prompts, tags_hold)

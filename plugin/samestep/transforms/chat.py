@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from samestep.errors import ConfigError
 from samestep.order.packing import Pack
@@ -13,8 +14,16 @@ from samestep.rows.labels import IGNORED_LABEL
 from samestep.rows.spans import list_array
 from samestep.sources import Stream
 from samestep.transforms.answers import render_with_answers
-from samestep.transforms.conversations import BESIDE, Completion, Conversation, Malformed, as_written, read_row
-from samestep.transforms.encoders import Encoded, RustEncoder, Snapshot
+from samestep.transforms.conversations import (
+    BESIDE,
+    Completion,
+    Conversation,
+    Malformed,
+    as_written,
+    read_row,
+    require_usual_answers,
+)
+from samestep.transforms.encoders import Encoded, RustEncoder, Snapshot, Span, Spanned
 from samestep.transforms.metadata import with_metadata
 from samestep.transforms.templates import Templates, Unusable
 from samestep.transforms.text import IDS
@@ -23,6 +32,8 @@ from samestep.transforms.transform import BadRow, Transform
 TRAIN_ON = ("assistant", "last", "all")
 IS_CHAT = "samestep.is_chat"
 """A column that tells packing to keep these rows whole, even if all of their tokens are trained on."""
+_LEFT_OUT: Encoded = np.zeros(1, np.int32), []
+"""The packer counts a row only if it has a token."""
 
 
 def holds_chat(stream: Stream) -> bool:
@@ -58,7 +69,10 @@ class TokenizeChat(Transform):
         }
 
     def apply(self, rows: Rows) -> Rows:
-        found = [self._encode(number, row) for number, row in enumerate(as_written(rows, self._columns))]
+        written = [self._write(number, row) for number, row in enumerate(as_written(rows, self._columns))]
+        encoded = zip(written, self._encoder.encode_bare([text for text, _ in written]), strict=True)
+        found = [self._framed(*each) if is_plain else each for (_, is_plain), each in encoded]
+        found = [each if len(each[0]) else _LEFT_OUT for each in found]
         ids, lengths = np.concatenate([ids for ids, _ in found]), np.array([len(ids) for ids, _ in found])
         labels, first = np.full_like(ids, IGNORED_LABEL), 0
         for own, spans in found:
@@ -70,13 +84,18 @@ class TokenizeChat(Transform):
             return pa.table(made | {IS_CHAT: np.ones(len(found), bool)})
         return with_metadata(made, rows, without=(*self._columns, *BESIDE))
 
-    def _encode(self, number: int, row: Mapping[str, Any]) -> Encoded:
-        """A row's ids, and the stretches of them that are trained on."""
+    def _write(self, number: int, row: Mapping[str, Any]) -> tuple[Spanned, bool]:
+        """A row's text with the stretches of it that are trained on, and whether it is a plain document."""
         try:
             content = read_row(row, self._columns)
-            ids, spans = self._completion(content) if isinstance(content, Completion) else self._conversation(content)
-            if not (spans or self._pack):
-                raise Malformed("has no message of the role 'assistant' to train on")
+            if isinstance(content, Completion):
+                text = content.prompt + content.completion
+                spans = [(len(content.prompt), len(text))]
+            else:
+                text, spans = self._conversation(content)
+                if not (self._pack or any(start < stop for start, stop in spans)):
+                    raise Malformed("has no message of the role 'assistant' to train on")
+            text.encode()  # The tokenizers' own error does not say what is wrong.
         except Malformed as error:
             raise BadRow(number, f"{error}. Repair such rows, or filter them out.", damaged=True) from None
         except UnicodeError as error:
@@ -88,28 +107,22 @@ class TokenizeChat(Transform):
                 "fits as chat_template. In a template, {% generation %} tags can say where the answers are."
             )
             raise BadRow(number, problem, damaged=False) from None
-        return ids, spans
+        return (text, spans), isinstance(content, Completion)
 
-    def _conversation(self, conversation: Conversation) -> Encoded:
+    def _conversation(self, conversation: Conversation) -> Spanned:
         messages, arguments, prompt = conversation
         wanted = [n for n, each in enumerate(messages) if each["role"] == "assistant" and each.get("weight") != 0]
         wanted = [number for number in wanted if number >= prompt][-1 if self._train_on == "last" else 0 :]
         template = self._templates.choose(arguments)
         if self._train_on == "all" and messages:
             (text,) = template.render(messages)
-            spans = [(0, len(text))]
-        elif wanted:
-            text, spans = render_with_answers(template, messages, wanted)
-        else:
-            return np.zeros(1, np.int32), []  # The template may refuse such a row. The packer counts it as left out.
-        text.encode()  # The tokenizers' own error does not say what is wrong.
-        return self._encoder.encode_bare(text, spans)
+            return text, [(0, len(text))]
+        require_usual_answers(messages)
+        # The template may refuse a row without an answer.
+        return render_with_answers(template, messages, wanted) if wanted else ("", [])
 
-    def _completion(self, pair: Completion) -> Encoded:
+    def _framed(self, ids: NDArray[np.int32], spans: list[Span]) -> Encoded:
         """One document, with the start and end tokens that its text does not have already."""
-        text = pair.prompt + pair.completion
-        text.encode()
-        ids, spans = self._encoder.encode_bare(text, [(len(pair.prompt), len(text))])
         before, after = self._encoder.frame
         before = [] if ids[: len(before)].tolist() == before else before
         after = [] if spans and ids[-len(after) :].tolist() == after else after

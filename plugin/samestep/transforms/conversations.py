@@ -60,6 +60,8 @@ def read_row(row: Mapping[str, Any], columns: tuple[str, ...]) -> Conversation |
             return Completion(values[0], values[1])
         roles = zip(("user", "assistant"), values, strict=True)
         values = [[{"role": role, "content": value}] if isinstance(value, str) else value for role, value in roles]
+    elif isinstance(values[0], str):
+        values = [_parsed(values[0], columns[0], list)]
     for name, value in zip(columns, values, strict=True):
         if not isinstance(value, list | tuple):
             raise Malformed(f"has {value!r:.60} in the column {name!r}, where a list of messages belongs")
@@ -73,13 +75,21 @@ def read_row(row: Mapping[str, Any], columns: tuple[str, ...]) -> Conversation |
     # Nobody writes that a user makes no tool calls. Such a row has been through Arrow, and all its nulls are filling.
     if any(each.get("role") == "user" and each.get("tool_calls", ()) is None for each in given):
         messages, arguments = _without_nulls(messages), _without_nulls(arguments)
-    if given and "from" in given[0] and row.get("system") and messages[0]["role"] != "system":
+    is_sharegpt = given and (columns == ("conversations",) or "from" in given[0])
+    if is_sharegpt and row.get("system") and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": row["system"]})
     return Conversation(messages, arguments, len(messages) - len(values[-1]) if columns == PAIR else 0)
 
 
+def require_usual_answers(messages: list[Message]) -> None:
+    """An answer under another name would be taken for context, and never be trained on."""
+    for role in {message["role"] for message in messages} - {"assistant"}:
+        if _SHAREGPT_ROLES.get(role.lower()) == "assistant":
+            raise Malformed(f"has a message of the role {role!r}, where an answer needs the role 'assistant'")
+
+
 def _message(given: Any) -> Message:
-    if not isinstance(given, dict | Mapping):
+    if not isinstance(given, (dict, Mapping)):
         raise Malformed(f"has {given!r:.60} among its messages, where an object with 'role' and 'content' belongs")
     message = {name: value for name, value in given.items() if value is not None}
     if "role" not in message and "from" in message:

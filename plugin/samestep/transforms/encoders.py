@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -35,6 +36,7 @@ FAST_PATTERNS = {
 _PROBE = "Don't  STOP: 1234567.89 caf\xe9 cafe\u0301 \ufb01\uff21 \u0416\u4e2d\u6587\U0001f600\r\n\n\tif (xY_z)//  "
 
 Span = tuple[int, int]
+Spanned = tuple[str, list[Span]]
 Encoded = tuple[NDArray[np.int32], list[Span]]
 """A text's ids, and some stretches of them."""
 
@@ -188,8 +190,11 @@ class RustEncoder(Encoder):
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
 
-    def encode_bare(self, text: str, spans: list[Span]) -> Encoded:
+    def encode_bare(self, texts: list[Spanned]) -> list[Encoded]:
         """The ids with no token added, and for each span of characters the span of the tokens that overlap it."""
+        return [self._with_offsets(text, spans) for text, spans in texts]
+
+    def _with_offsets(self, text: str, spans: list[Span]) -> Encoded:
         encoding = self._tokenizer.encode(text, add_special_tokens=False)
         starts, ends = np.array(encoding.offsets).reshape(-1, 2).T
         return np.array(encoding.ids, np.int32), _overlapping(starts, ends, spans)
@@ -227,24 +232,39 @@ class FastEncoder(RustEncoder):
             return pa.concat_arrays([self.encode([text]) for text in texts]) if texts[1:] else super().encode(texts)
         return pa.ListArray.from_arrays(pa.array(np.frombuffer(ends, "<i8"), pa.int32()), np.frombuffer(ids, "<i4"))
 
-    def encode_bare(self, text: str, spans: list[Span]) -> Encoded:
+    def encode_bare(self, texts: list[Spanned]) -> list[Encoded]:
+        if (found := self._spelled_out(texts)) is not None:
+            return found
+        return [self.encode_bare([each])[0] for each in texts] if texts[1:] else super().encode_bare(texts)
+
+    def _spelled_out(self, texts: list[Spanned]) -> list[Encoded] | None:
         """`fastokens` gives no offsets. They follow from the tokens' sizes, if the tokens spell out all of the text."""
-        if self._composes and not unicodedata.is_normalized("NFC", text):
-            return super().encode_bare(text, spans)
+        if self._composes and not all(unicodedata.is_normalized("NFC", text) for text, _ in texts):
+            return None
         try:
-            ids = np.frombuffer(self._fastokens.encode_batch_flat([text], False, self._split_special)[0], np.int32)
+            flat, ends = self._fastokens.encode_batch_flat([text for text, _ in texts], False, self._split_special)
         except ValueError:
-            return super().encode_bare(text, spans)
-        offsets, size = offsets_of(self._bytes[ids]), len(text.encode())
-        if offsets[-1] != size:  # An added token has swallowed white space.
-            return super().encode_bare(text, spans)
-        if size != len(text):
-            spans = [(len(text[:start].encode()), len(text[:stop].encode())) for start, stop in spans]
-        return ids, _overlapping(offsets[:-1], offsets[1:], spans)
+            return None
+        ids, ends = np.frombuffer(flat, np.int32), np.frombuffer(ends, "<i8")
+        offsets, place, in_bytes = offsets_of(self._bytes[ids]), 0, []
+        for (text, spans), end in zip(texts, offsets[ends[1:]].tolist(), strict=True):
+            in_bytes.append([(place + _size(text[:a]), place + _size(text[:b])) for a, b in spans if a < b])
+            if (place := place + _size(text)) != end:  # An added token has swallowed white space.
+                return None
+        found = iter(_overlapping(offsets[:-1], offsets[1:], [span for spans in in_bytes for span in spans]))
+        return [
+            (ids[first:end], [(start - first, stop - first) for start, stop in islice(found, len(spans))])
+            for (first, end), spans in zip(pairwise(ends.tolist()), in_bytes, strict=True)
+        ]
+
+
+def _size(text: str) -> int:
+    return len(text if text.isascii() else text.encode())
 
 
 def _overlapping(starts: Ints, ends: Ints, spans: list[Span]) -> list[Span]:
-    return [(int(ends.searchsorted(a, "right")), int(starts.searchsorted(b))) for a, b in spans if a < b]
+    firsts, lasts = np.array([(a, b) for a, b in spans if a < b], np.int64).reshape(-1, 2).T
+    return list(zip(ends.searchsorted(firsts, "right").tolist(), starts.searchsorted(lasts).tolist(), strict=True))
 
 
 def _from_lists(documents: Iterable[list[int]]) -> pa.ListArray:

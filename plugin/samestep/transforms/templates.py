@@ -55,11 +55,11 @@ class Templates:
 
     def __init__(self, tokenizer: Snapshot, chosen: str | os.PathLike[str] | None) -> None:
         self.name, texts = _find(tokenizer, None if chosen is None else os.fspath(chosen))
-        self._tokens = tokenizer.special_tokens
         texts = {use: texts[use] for use in ("default", "tool_use") if use in texts}
         self._texts = {use: with_fixed_date(text) for use, text in texts.items()}
-        tokens = {name: token for name, token in self._tokens.items() if any(name in text for text in texts.values())}
-        self.digest = xxhash.xxh3_64_hexdigest(json.dumps([texts, tokens], sort_keys=True).encode())
+        special = tokenizer.special_tokens
+        self._tokens = {name: special[name] for name in special if any(name in text for text in texts.values())}
+        self.digest = xxhash.xxh3_64_hexdigest(json.dumps([texts, self._tokens], sort_keys=True).encode())
 
     def choose(self, arguments: dict[str, Any]) -> Template:
         text = ("tools" in arguments and self._texts.get("tool_use")) or self._texts.get("default")

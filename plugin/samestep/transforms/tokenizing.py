@@ -1,6 +1,7 @@
 """`tokenize`: finds out from a source's first rows whether it holds text, chat data or ids, and picks the transform."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ from samestep.transforms.transform import Transformed
 
 _USUAL_COLUMNS = ("text",), (IDS,), ("messages",), ("conversations",), PAIR
 _SEEN_UNITS = 8
+_JSON_MESSAGES = re.compile(r'\s*\[\s*(?:\{\s*"|\]\s*\Z)')
 
 
 def tokenize(
@@ -130,4 +132,5 @@ def _content_of(rows: Rows, choices: Any) -> Content | None:
     if isinstance(value, list | tuple) and value:
         return Content(columns, isinstance(value[0], Mapping))
     # A first row with no value is damaged or empty, so the column's name has to decide.
-    return Content(columns, not isinstance(value, str) and columns[0] in ("messages", "conversations"))
+    is_text = isinstance(value, str) and not _JSON_MESSAGES.match(value)
+    return Content(columns, not is_text and columns[0] in ("messages", "conversations"))

@@ -206,7 +206,8 @@ class Rounds:
         if end_cells == start.pass_start_cells:
             raise DataError(
                 f"Pass {start.pass_index} over {self.reading.name!r} is empty. Check its files and filters, and that "
-                "iterating it starts from the beginning each time."
+                "iterating it starts from the beginning each time. Packing also leaves out each example that has no "
+                "answer, or whose first answer starts after the pack's seq_length."
             )
         if self._settings.closes_passes:
             end_cells += -end_cells % self.sample_cells
