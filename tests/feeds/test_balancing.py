@@ -262,7 +262,9 @@ def test_rows_lose_the_padding_that_they_were_saved_with():
 def test_rows_that_were_packed_in_advance_keep_their_borders():
     rows = [{"input_ids": [1, 2, 3], "position_ids": [0, 0, 1]}, {"input_ids": [4], "position_ids": [0]}]
     assert first_batch(rows, balance=Balance("flat"))[0]["position_ids"] == [[0, 0, 1, 0]]
-    assert "attention_mask" not in first_batch(rows, balance=Balance("padded"))[0]
+    batch, loader = first_batch(rows, balance=Balance("padded"))
+    assert "attention_mask" not in batch
+    assert (batch["labels"], loader.loss_weight) == ([[-100, -100, 3], [-100, -100, -100]], 1)
 
 
 def test_rows_whose_positions_do_not_restart_are_not_joined():

@@ -85,8 +85,9 @@ def _token_columns(batch: Mapping[str, Any]) -> tuple[dict[str, Array], Ints]:
         join = required if name in (TOKENS, "attention_mask", "position_ids", *LABELLING) else joined
         if (found := join(name, values, lengths)) is not None:
             columns[name] = found.astype(batch_dtype(found.dtype), copy=False)
+    masks = columns.keys() & (["position_ids"] if columns.keys().isdisjoint(LABELLING) else MASKS)
     labels = columns["labels"] = columns.get("labels", columns[TOKENS]).astype(np.int64)
-    for name in columns.keys() & MASKS:
+    for name in masks:
         labels[columns[name] == 0] = IGNORED_LABEL
     if "attention_mask" in columns:
         kept = columns.pop("attention_mask") != 0

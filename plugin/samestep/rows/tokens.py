@@ -43,6 +43,8 @@ def measure(rows: Rows, picks: Ints) -> Ints:
         tokens, kept = sums(real, widths), real
     if any(_is_class(_values(rows, picks[:1], name)[0]) for name in {"labels"} & names or {"label"} & names):
         labels = np.ones_like(tokens)
+    elif "position_ids" in names and names.isdisjoint(LABELLING):
+        labels = label_counts({"position_ids": column("position_ids")[kept]}, tokens)  # None crosses a border.
     else:
         labels = label_counts({name: column(name)[kept] for name in LABELLING if name in names}, tokens)
     squares = tokens**2
@@ -52,7 +54,7 @@ def measure(rows: Rows, picks: Ints) -> Ints:
 
 
 def label_counts(columns: Mapping[str, Array], lengths: Ints) -> Ints:
-    """How many tokens of each document are predicted. `columns` are the documents' `LABELLING` columns, joined."""
+    """How many tokens of each document are predicted. `columns` are their labels and masks, joined."""
     if not columns:
         return np.maximum(lengths - 1, 0)
     flags = [values != (IGNORED_LABEL if name == "labels" else 0) for name, values in columns.items()]
