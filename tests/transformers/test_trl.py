@@ -95,6 +95,14 @@ def test_sft_evaluates_on_the_same_labels(tmp_path, tokenizer):
     assert loss(SFT, samestep={"tokenizer": tokenizer}) == pytest.approx(loss(trl.SFTTrainer), rel=1e-4)
 
 
+def test_assistant_only_loss_needs_no_template_that_trl_knows(tmp_path, tokenizer):
+    own, table = AutoTokenizer.from_pretrained(tokenizer), datasets.Dataset.from_list(ROWS)
+    own.chat_template += "{# Changed. #}"
+    own.save_pretrained(changed := str(tmp_path / "changed"))
+    found = first_step(SFT, tmp_path, changed, table, {"tokenizer": changed}, assistant_only_loss=True)
+    assert found == first_step(SFT, tmp_path, tokenizer, table, {"tokenizer": tokenizer})
+
+
 def sft_epochs(folder, config, accumulation, resume=None):
     """The samples and the learning rate of each step."""
 

@@ -35,7 +35,7 @@ from samestep.transformers.masks import WithMasks, shown_columns, with_masks
 from samestep.transformers.packed import PackedCollator, check_trainer, is_known_collator
 from samestep.transformers.progress import Progress
 from samestep.transformers.saved import KEY
-from samestep.transformers.trl import is_ours, stand_in, trl_classes
+from samestep.transformers.trl import any_template, is_ours, stand_in, trl_classes
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -74,7 +74,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self._stand_in is None:
             super().__init__(*args, **kwargs)
         else:
-            super().__init__(**given | {"train_dataset": self._stand_in})
+            with any_template(self.samestep_config, given.get("args")):
+                super().__init__(**given | {"train_dataset": self._stand_in})
             self.train_dataset = given.get("train_dataset")
 
     def _validate_args(self) -> None:

@@ -1,5 +1,7 @@
 """What TRL's trainers need beyond Trainer's hook. They insist on a `datasets` object, and tokenize it at once."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import dropwhile
 from typing import Any
 
@@ -31,6 +33,19 @@ def trl_classes(trainer: Any) -> set[str]:
 
 def is_ours(data: Any) -> bool:
     return isinstance(data, Stream | Mix | BaseLoader)
+
+
+@contextmanager
+def any_template(config: Config, args: Any) -> Iterator[None]:
+    """With `assistant_only_loss`, the constructor refuses templates that TRL has no patch for. samestep needs none."""
+    if not (config.tokenizer and getattr(args, "assistant_only_loss", False)):
+        yield
+        return
+    args.assistant_only_loss = False
+    try:
+        yield
+    finally:
+        args.assistant_only_loss = True
 
 
 def stand_in(trainer: Any, config: Config, given: dict[str, Any]) -> Any:
