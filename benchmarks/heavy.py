@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from benchmarks.corpora import raw_text, written
-from benchmarks.setting import SHRINK
+from benchmarks.setting import SHRINK, SMALL
 
 
 def files(name):
@@ -32,7 +32,7 @@ def _lines(texts):
 def _jpegs():
     """Noise of 500 x 375 pixels, at the quality that gives ImageNet's mean of 112 kB."""
     random = np.random.default_rng(0)
-    for _ in range(1000 // SHRINK):
+    for _ in range(128 if SMALL else 1000):
         file = io.BytesIO()
         Image.fromarray(random.integers(256, size=(375, 500, 3), dtype=np.uint8)).save(file, "JPEG", quality=75)
         yield file.getvalue()
