@@ -6,10 +6,14 @@ from itertools import islice
 
 import datasets
 import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from samestep import Loader, Pack, StateError, mix
 from samestep.state.envelope import parse, seal, unseal
 from samestep.state.loader import LoaderState
+from tests.state import test_golden as golden
 from tests.support.data import Files, Job, document, open_parquet, parquet_stream, samples_of
 
 
@@ -131,6 +135,28 @@ def test_a_state_survives_moving_the_files(tmp_path):
     loader = Loader(open_parquet(tmp_path / "there"), 4)
     loader.load_state_dict(state)
     assert Job(2, 2).run(open_parquet(tmp_path / "there"), 5, loader.state_dict())[0] == expected[12:]
+
+
+def test_torch_s_distributed_checkpoints_carry_a_state_into_a_new_loader(tmp_path):
+    def through_checkpoint(loader, new):
+        dcp.save({"loader": loader}, checkpoint_id=tmp_path / str(loader.position), no_dist=True)
+        dcp.load({"loader": new}, checkpoint_id=tmp_path / str(loader.position), no_dist=True)
+        return new
+
+    first = Loader(Files([20, 9]), 1)
+    trained = list(islice(first, 5))
+    second = through_checkpoint(first, Loader(Files([20, 9, 7]), 1, revise_at=5))
+    trained += islice(second, 5)
+    trained += through_checkpoint(second, Loader(Files([20, 9, 7]), 1))
+    assert sorted(int(batch["id"]) for batch in trained) == list(range(36))
+
+
+def test_a_format_1_state_in_a_distributed_checkpoint_opens_as_the_changelog_says(tmp_path):
+    record, loader = golden.recorded(golden.FORMAT_1)["parquet"], Loader(golden.parquet(), 60, **golden.SMALL)
+    dcp.save({"loader": record["state"]}, checkpoint_id=tmp_path, no_dist=True)
+    dcp_to_torch_save(tmp_path, tmp_path / "whole.pt")
+    loader.load_state_dict(torch.load(tmp_path / "whole.pt")["loader"])
+    assert " ".join(map(str, samples_of(next(iter(loader))))) == record["after"]
 
 
 def test_a_state_stays_under_64_kib_through_many_batch_size_changes():

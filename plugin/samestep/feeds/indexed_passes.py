@@ -49,7 +49,9 @@ def rows_at(indices: Ints, first: IndexedPass) -> Ints:
 
 def checked(saved: SourceState, count: int) -> IndexedPass | None:
     if found := saved.indexed:
-        places, rows, _ = zip(*found.legs, strict=True)
+        places, rows, seeds = zip(*found.legs, strict=True)
+        if set(seeds) == {None} and not found.pass_index and rows[-1] == found.later_rows:
+            return None  # That is the plain order, in which Megatron's data sets may grow without a revision.
         fits = all(place < before for place, before in zip(places[1:], rows, strict=False))
         fits = fits and found.start <= saved.samples
         if not (fits and places[0] == 0 and sorted(rows) == list(rows) and rows[-1] <= found.later_rows == count):

@@ -35,7 +35,9 @@ class Record(BaseModel):
 def seal(kind: str, content: Record) -> dict[str, Any]:
     """The state to hand to the user. `kind` names what made it: "Loader" or "prepare"."""
     state = {"format": FORMAT, "kind": kind, **content.model_dump(mode="json")}
-    return {**state, "checksum": _checksum(state)}
+    # torch.distributed.checkpoint takes lists of dicts apart, and loads only the keys that a new loader has too.
+    whole = {name: tuple(value) for name, value in state.items() if _holds_dicts(value)}
+    return {**state, **whole, "checksum": _checksum(state)}
 
 
 def verify(state: Any) -> dict[str, Any]:
@@ -121,9 +123,13 @@ def _shortened(value: Any) -> Any:
     """Long text, such as the list of files, stands for its digest. That is found once, and not at every save."""
     if isinstance(value, dict):
         return {name: _shortened(each) for name, each in value.items()}
-    if isinstance(value, list) and value and isinstance(value[0], dict):
+    if _holds_dicts(value):
         return list(map(_shortened, value))
     return _text_digest(value) if isinstance(value, str) and len(value) > _LONG_TEXT else value
+
+
+def _holds_dicts(value: Any) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], dict)
 
 
 @lru_cache(64)
