@@ -6,21 +6,22 @@ PIP_BESIDE := $(BIN)/python -m pip install --quiet --no-deps --target
 READY := $(VENV)/.ready
 # pytest would load the newest huggingface_hub's plugin from the oldest one, which has none.
 TEST_OLDEST := PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest -p no:huggingface_hub -m "not newest"
+DATA_TESTS := $(addprefix tests/,adapters feeds loader order rows sources state transforms)
 OLDEST_SAMPLE := tests/adapters/datasets/test_config.py tests/adapters/datasets/test_pipelines.py \
 	tests/accelerate/test_accelerate.py tests/deepspeed/test_checkpoints.py tests/transformers/test_training.py \
 	tests/transformers/test_packed.py
 
-.PHONY: test test-adapters test-core lint demo test-megatron test-oldest test-pythons campaign soak two-hosts many-ranks gpu-check bench
+.PHONY: test test-data test-frameworks lint demo test-megatron test-oldest test-pythons campaign soak two-hosts many-ranks gpu-check bench
 
 # The two parts run side by side, since most tests leave a second core idle. Each prints its output when it ends.
 test: lint $(VENV)/oldest $(VENV)/samplers $(VENV)/nvrx
-	$(MAKE) --jobs 2 --output-sync --no-print-directory test-core test-adapters
+	$(MAKE) --jobs 2 --output-sync --no-print-directory test-frameworks test-data
 
-test-core: $(READY) $(VENV)/samplers $(VENV)/nvrx
-	$(BIN)/python -m pytest --ignore tests/adapters
+test-frameworks: $(READY) $(VENV)/samplers $(VENV)/nvrx
+	$(BIN)/python -m pytest $(DATA_TESTS:%=--ignore %)
 
-test-adapters: $(READY) $(VENV)/oldest
-	$(BIN)/python -m pytest tests/adapters
+test-data: $(READY) $(VENV)/oldest
+	$(BIN)/python -m pytest $(DATA_TESTS)
 	PIPELINES=20 $(TEST_OLDEST) $(OLDEST_SAMPLE)
 
 lint: $(READY)
@@ -51,7 +52,7 @@ test-pythons: $(PYTHONS:%=test-python-%)
 
 # Under pyenv, .python-version would hide every other Python.
 test-python-%:
-	$(MAKE) test-core test-adapters VENV=.venv-$* PYTHON="PYENV_VERSION=$* python$*"
+	$(MAKE) test-frameworks test-data VENV=.venv-$* PYTHON="PYENV_VERSION=$* python$*"
 
 # The long runs of docs/scale.md. two-hosts needs root.
 
