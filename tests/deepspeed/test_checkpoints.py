@@ -15,6 +15,7 @@ from samestep import StateError
 from samestep.deepspeed.saved import KEY, DeepSpeedRecord, encode, read_state
 from tests.deepspeed import jobs
 from tests.deepspeed.jobs import config, initialize, order, samples, train
+from tests.support.data import through_json
 from tests.support.ranks import run_processes
 
 
@@ -29,7 +30,7 @@ def own_state(folder):
     own = {"best": 0.5, "samestep": "mine", "global_steps": 12}
     engine.save_checkpoint(folder, "tag", own)
     assert own == {"best": 0.5, "samestep": "mine", "global_steps": 12}
-    assert read_state(folder) == read_state(f"{folder}/tag") == loader.state_dict()
+    assert read_state(folder) == read_state(f"{folder}/tag") == through_json(loader.state_dict())
 
     train(engine, loader, 6)
     _, loaded = engine.load_checkpoint(folder)  # A rollback in the same process.

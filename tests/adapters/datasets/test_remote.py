@@ -290,10 +290,14 @@ def test_an_outage_is_bridged_or_raised_and_never_skipped(
     assert not answers
 
 
-@pytest.mark.parametrize("protocol", ["s3", "http"])
-def test_a_server_that_stalls_gives_an_error_without_workers(server, tmp_path, monkeypatch, protocol):
-    loader, released = Loader(publish(server, tmp_path, protocol, "jsonl"), 1, timeout=1), threading.Event()
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize(
+    ("protocol", "suffix", "place"),
+    [("s3", "jsonl.gz", r"row 0 of .*a\.jsonl"), ("http", "jsonl", "the start of the files of 'data'")],
+)
+def test_a_server_that_stalls_gives_an_error_without_workers(server, tmp_path, monkeypatch, protocol, suffix, place):
+    loader, released = Loader(publish(server, tmp_path, protocol, suffix), 1, timeout=1), threading.Event()
     monkeypatch.setattr(server, "answer", lambda start_response: released.wait(60) and None)
-    with pytest.raises(DataError, match=r"read nothing for 1 s, near row 0 of .*a\.jsonl"):
+    with pytest.raises(DataError, match=f"read nothing for 1 s, near {place}"):
         next(iter(loader))
     released.set()

@@ -1,7 +1,8 @@
 """Runs the rounds of all sources, together with the other ranks, until the wanted part of the order is planned."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
 from itertools import accumulate
 
 from samestep.errors import DataError, SamestepError
@@ -17,6 +18,7 @@ from samestep.rows import Rows
 from samestep.rows.tables import concat
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.faults import read_error, retrying
+from samestep.runtime.progress import Stalled, Watchdog, stall_error
 from samestep.runtime.settings import Settings
 from samestep.sources import Stream
 from samestep.state.loader import SourceState
@@ -100,14 +102,25 @@ class Planner:
         return notes
 
     def prepare(self, source: int) -> Prepared:
-        """A source's next round."""
-        try:
+        """A source's next round. A new pass plan may read a little of some files."""
+
+        def attempt() -> Prepared:
             self.open(source)
-            return retrying(lambda: self.rounds[source].prepare(self._share(source)), self._settings.read_retries)
+            return self.rounds[source].prepare(self._share(source))
+
+        name, timeout = repr(self._readings[source].name), self._settings.timeout
+        prepare = partial(retrying, attempt, self._settings.read_retries)
+        try:
+            if source in self._opened and self.rounds[source].next.plan and len(self._phases) == 1:
+                return prepare()
+            with closing(Watchdog(timeout)) as watchdog:
+                return watchdog.call(prepare)
+        except Stalled:
+            raise stall_error("The loader", timeout, f"the start of the files of {name}") from None
         except SamestepError:
             raise
         except Exception as error:
-            raise read_error(repr(self._readings[source].name), error, "Remove the cause, and resume.") from None
+            raise read_error(name, error, "Remove the cause, and resume.") from None
 
     def stop(self) -> None:
         readers, self._readers = self._readers, None
