@@ -16,6 +16,7 @@ from samestep.cli.state import NO_CHANGE
 from samestep.cli.terminal import counted, mib, table
 from samestep.errors import ConfigError
 from samestep.feeds.feed import SourcePlan
+from samestep.feeds.stream.pacing import USUAL_EXPANSION
 from samestep.hooks.schedule import batch_size_at
 from samestep.loader.loader import Loader
 from samestep.order.mixing import mix
@@ -23,8 +24,6 @@ from samestep.order.skips import Skips
 
 _MOST_SAMPLES = 16384
 _LISTED_RANKS, _LISTED_LANES, _LISTED_UNITS = 16, 8, 3
-_EXPANSION = 4
-"""About how many bytes of values a compressed byte gives."""
 _FORMAT_1 = 'It keeps the order of state format 1, which mixes less well. To leave that order, add "revise_at": {}.'
 
 
@@ -81,7 +80,9 @@ def _advice(job: Job, reader: _Reader) -> list[str]:
     if not job.setting("shuffle"):
         return ['"shuffle" is false, so its rows come in their stored order.']
     # The rows of a round are shuffled in any case, so the layout of a source that fills about one does not matter.
-    is_small = reader.plan.layout.files and reader.plan.unit_bytes.sum() * _EXPANSION < reader.footprint.round_bytes
+    is_small = (
+        reader.plan.layout.files and reader.plan.unit_bytes.sum() * USUAL_EXPANSION < reader.footprint.round_bytes
+    )
     return [] if is_small else list(reader.spread.advice())
 
 

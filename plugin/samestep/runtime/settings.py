@@ -117,6 +117,10 @@ class Settings(LoaderOptions):
         return not (self.collate_fn is None or isinstance(self.collate_fn, AfterCollate))
 
     @property
+    def sample_cells(self) -> int:
+        return self.pack.seq_length if self.pack else 1
+
+    @property
     def closes_passes(self) -> bool:
         """Whether a pass's last packed sample is padded, instead of being filled up from the next pass."""
         return self.pack is not None and self.pack.method != "best_fit" and not (self.drop_last or self.repeat)

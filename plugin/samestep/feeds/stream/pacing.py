@@ -10,7 +10,8 @@ _ROW_BYTES, _LEAST_ROUND_BYTES = 12 << 10, 96 << 20
 """A round may hold this much for each row of `shuffle_buffer`, or else the second figure."""
 _READ_PER_ROW = 32
 """Under a filter, a round reads at most so many times its rows."""
-_USUAL_EXPANSION = 4.0
+USUAL_EXPANSION = 4.0
+"""About how many bytes of values a compressed byte gives."""
 
 
 def round_bytes(rows: int, buffer_rows: int) -> float:
@@ -46,7 +47,7 @@ def bytes_into_extent(start: RoundStart, lane: int) -> int:
 
 def _expansion(start: RoundStart) -> float:
     given, stored = start.expansion
-    return given / stored if given and stored else _USUAL_EXPANSION
+    return given / stored if given and stored else USUAL_EXPANSION
 
 
 def _own_expansion(pace: Pace, usual: float) -> float:

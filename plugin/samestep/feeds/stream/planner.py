@@ -111,7 +111,8 @@ class Planner:
         name, timeout = repr(self._readings[source].name), self._settings.timeout
         prepare = partial(retrying, attempt, self._settings.read_retries)
         try:
-            if source in self._opened and self.rounds[source].next.plan and len(self._phases) == 1:
+            rounds = self.rounds[source]
+            if source in self._opened and (rounds.is_prepared or (rounds.next.plan and len(self._phases) == 1)):
                 return prepare()
             with closing(Watchdog(timeout)) as watchdog:
                 return watchdog.call(prepare)

@@ -29,7 +29,6 @@ def resumed(saved: SourceState, reading: Reading) -> SourceState:
         changes |= {"round": start, "bad_units": of_format_1(saved.bad_units, courses, until_pass)}
     if start.plan:
         Courses(start.plan).require_sound(reading.viewed(start.plan.view).stream.units, start.cursors)
-    pack = reading.settings.pack
-    if start.cells > saved.samples * (pack.seq_length if pack else 1):
+    if start.cells > saved.samples * reading.settings.sample_cells:
         raise StateError("The state is damaged: its sources do not fit its position. Use another checkpoint.")
     return saved.model_copy(update=changes)

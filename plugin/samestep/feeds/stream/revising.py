@@ -44,7 +44,7 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
     if saved.content:
         intake = Intake.of_saved(saved.content, courses)
         segments, _ = intake.segments(saved.round, courses, old.name, old.settings)
-        taken = taken_by_extent(intake, segments, saved.samples * _cells(old.settings))
+        taken = taken_by_extent(intake, segments, saved.samples * old.settings.sample_cells)
     files = _compared(saved.data, reading, _probes(courses, taken))
     reading = reading.viewed(plan.view)
     places = files.places if files else np.arange(min(plan.units, reading.stream.units))
@@ -62,7 +62,7 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
     if len(left.whole_units) or left.parts:
         start = starts.dealt(start, reading, left, share)
     else:
-        start = starts.after_plan(start) or starts.next_pass(start, start.cells, _cells(reading.settings))
+        start = starts.after_plan(start) or starts.next_pass(start, start.cells, reading.settings.sample_cells)
     if files:
         notes = [*files.findings(), *changed_file_notes(files, left, again), *notes]
         bad_units = [bad for bad in bad_units if bad.unit not in files.changed]
@@ -80,13 +80,9 @@ def _settings_of(before: Before, present: Settings) -> Settings:
         raise StateError(f"The state is damaged: {error} Use another checkpoint.") from None
 
 
-def _cells(settings: Settings) -> int:
-    return settings.pack.seq_length if settings.pack else 1
-
-
 def _with_content(saved: SourceState, old: Reading) -> SourceState:
     """A state of format 1 does not say what its open round holds, so that round is read here."""
-    cell, start = saved.samples * _cells(old.settings), saved.round
+    cell, start = saved.samples * old.settings.sample_cells, saved.round
     if not saved.is_format_1 and (saved.content or (start and start.cells >= cell)):
         return saved
     lanes = Lanes([old])
@@ -124,15 +120,15 @@ def _of_indexed(saved: SourceState, old: Reading) -> SourceState:
 
 def _restarted(start: RoundStart, samples: int, old: Settings, new: Settings) -> RoundStart:
     """A start without a plan, at a sample's border, counted in the new samples' cells."""
-    first, length = start.pass_start_cells // _cells(old), start.previous_pass_samples
+    first, length = start.pass_start_cells // old.sample_cells, start.previous_pass_samples
     # Until a pass ends, its progress is measured against the one before. What is left of that is counted anew.
-    length += (max(first + length - samples, 0) * (_cells(old) - _cells(new))) // _cells(new)
+    length += (max(first + length - samples, 0) * (old.sample_cells - new.sample_cells)) // new.sample_cells
     return RoundStart(
         pass_index=start.pass_index,
         number=start.number + 1 if start.plan else start.number,
-        cells=samples * _cells(new),
-        pass_start_cells=first * _cells(new),
-        previous_pass_samples=min(length, first * _cells(new)),
+        cells=samples * new.sample_cells,
+        pass_start_cells=first * new.sample_cells,
+        previous_pass_samples=min(length, first * new.sample_cells),
         expansion=start.expansion,
         row_set=start.row_set,
     )

@@ -52,7 +52,7 @@ class Rounds:
 
     def __init__(self, reading: Reading, saved: SourceState) -> None:
         self.reading, self.saved, self._settings = reading, saved, reading.settings
-        self.sample_cells = self._settings.pack.seq_length if self._settings.pack else 1
+        self.sample_cells = self._settings.sample_cells
         self.planned: deque[Round] = deque()
         self.next = saved.round or RoundStart()
         self.bad_units = saved.bad_units
@@ -60,7 +60,7 @@ class Rounds:
         self.finished_passes: dict[int, tuple[int, int]] = {}
         """For recent passes, how many samples each has and how many there are up to its end."""
         self._prepared: Prepared | None = None
-        self._is_prepared = self._has_read = False
+        self.is_prepared = self._has_read = False
         self._tokens = self._cells = 0
         self._tally = Counter[str]()
 
@@ -71,7 +71,7 @@ class Rounds:
 
     def prepare(self, share: float) -> Prepared:
         """The next round, for a source with this share of the mix. At the start of a pass this may open files."""
-        if self._prepared is None or not self._is_prepared:
+        if self._prepared is None or not self.is_prepared:
             start, last = starts.prepared(self.next, self.reading, share), self._prepared
             assert start.plan is not None
             if last and last.start.plan is start.plan:
@@ -80,7 +80,7 @@ class Rounds:
                 self._prepared = Prepared(
                     start, Courses(start.plan), Trip.of(start, self.reading.name, self._settings.seed)
                 )
-            self._is_prepared = True
+            self.is_prepared = True
         return self._prepared
 
     def requests(self, source: int, share: float, is_mine: Callable[[int], bool]) -> list[Request]:
@@ -98,7 +98,7 @@ class Rounds:
     def add(self, reports: dict[int, Report], held_lanes: list[int], rows: Rows, wanted: list[tuple[int, int]]) -> None:
         """Plan the next round from each open lane's report. Its rows are kept if it has `wanted` samples."""
         prepared, lanes = self._prepared, sorted(reports)
-        assert prepared is not None and self._is_prepared
+        assert prepared is not None and self.is_prepared
         (start, courses, _), in_order = prepared, [reports[lane] for lane in lanes]
         self._check_digests(reports, prepared)
         if bad_units := [bad for report in in_order for bad in report.bad_units]:
@@ -108,7 +108,7 @@ class Rounds:
         intake = Intake.of_reports(in_order, self.reading.pack)
         segments, end_cells = intake.segments(start, courses, self.reading.name, self._settings)
         self.next = starts.following(start, reports, end_cells) or self._next_pass(start, end_cells)
-        self._is_prepared, self._has_read, content, size = False, True, None, self.sample_cells
+        self.is_prepared, self._has_read, content, size = False, True, None, self.sample_cells
         if any(start.cells < stop * size and end_cells > first * size for first, stop in wanted):
             counts, mine = np.array([len(report.numbers) for report in in_order]), np.isin(lanes, held_lanes)
             held = np.full(counts.sum(), -1)
