@@ -15,6 +15,7 @@ from samestep.foreign import prepare
 from samestep.foreign.adapters import loader_adapter
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
+from samestep.loader.validation import by_source
 from samestep.order.mixing import mix
 from samestep.runtime.settings import Settings
 from samestep.runtime.topology import Topology
@@ -56,6 +57,7 @@ def build_loader(
         raise ConfigError("A data set needs a micro-batch size, and the framework has none. Set it there.")
     options = {name: value for name, value in options.items() if name not in _FOR_DATA}
     arguments = _arguments(Loader, options, defaults, "a data set")
+    arguments |= _validation(config)
     return Loader(_data(config, data), micro_batch_size, collate_fn=collate_fn, **arguments, **shared)  # type: ignore[arg-type]
 
 
@@ -77,6 +79,22 @@ def _data(config: Config, own: Any) -> Any:
     if len(config.data) == 1:
         return _source(config, *config.data.values())
     return mix({name: (Deferred(partial(_source, config, entry)), entry.weight) for name, entry in config.data.items()})
+
+
+def _validation(config: Config) -> dict[str, Any]:
+    """The loader's `holdout` and `validation`, from the entries of the config's data."""
+    entries = config.data or {}
+    if not any(entry.holdout is not None or entry.validation for entry in entries.values()):
+        return {}
+    holdout, validation = by_source("holdout", config.holdout, list(entries)), {}
+    for name, entry in entries.items():
+        if entry.validation:
+            validation[name] = Deferred(partial(_source, config, entry.for_validation()))
+        if entry.validation or entry.holdout is not None:
+            holdout[name] = entry.holdout or 0
+    if len(entries) == 1:
+        return {"holdout": sum(holdout.values()), "validation": next(iter(validation.values()), None)}
+    return {"holdout": holdout, "validation": validation}
 
 
 def _source(config: Config, entry: SourceConfig) -> Any:

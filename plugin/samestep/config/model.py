@@ -41,6 +41,8 @@ class Config(LoaderOptions, PrepareOptions):
                 f"{'.'.join(path[:3])!r} must be a number that is not negative, such as 0.3 without quotes, or a "
                 'schedule of positions and such numbers, such as {"0": 0.3, "1000000": 0.7}.'
             )
+        if path[0] == "data" and path[2:3] == ["validation"]:
+            return f'{".".join(path[:3])!r} must be a pattern, a list of files, or keys such as {{"split": "test"}}.'
         return super().describe(problem)
 
 

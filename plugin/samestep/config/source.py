@@ -4,11 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from samestep.runtime.validation import Model
+from samestep.runtime.validation import Model, Natural
 
 Position = Annotated[int, Field(ge=0, lt=2**62, strict=False)]  # JSON keys are strings.
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 TrainOn = Literal["assistant", "last", "all"]
+_OF_TRAINING = ("weight", "max_passes", "holdout", "validation")
 
 
 class SourceConfig(Model):
@@ -18,9 +19,17 @@ class SourceConfig(Model):
 
     path: str
     weight: Weight | dict[Position, Weight] = 1.0
+    holdout: Natural | None = None
+    validation: str | list[str] | dict[str, Any] | None = None
+    """The source's own validation files, or the keys in which its validation data differs from it."""
     text_column: str | None = None
     train_on: TrainOn | None = None
     chat_template: str | None = None
+
+    def for_validation(self) -> "SourceConfig":
+        changes = self.validation if isinstance(self.validation, dict) else {"data_files": self.validation}
+        own = {name: value for name, value in self.model_dump(exclude_unset=True).items() if name not in _OF_TRAINING}
+        return self.of(own | changes, 'The "validation" of a source is not valid.')
 
     def __repr_args__(self) -> Any:
         # The other arguments may hold credentials.

@@ -17,6 +17,7 @@ from torch.utils.data import get_worker_info
 
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, SamestepError, TopologyError
+from samestep.feeds.feed import ONLY_SOURCE
 from samestep.loader.clock import Clock
 from samestep.order.balancing import Balance
 from samestep.order.packing import Pack
@@ -127,6 +128,19 @@ class BaseLoader(ABC):
     @property
     def loss_weight(self) -> float:
         raise ConfigError("loss_weight needs a samestep.Loader, which sees the rows. Give it the data set itself.")
+
+    @property
+    def source_names(self) -> list[str]:
+        """The names of a mix's sources. Other data is one source, named "data"."""
+        return [ONLY_SOURCE]
+
+    @property
+    def sources(self) -> list[str | None]:
+        raise ConfigError("`sources` needs a samestep.Loader, which sees the rows. Give it the data set itself.")
+
+    def validation(self, micro_batch_size: int | None = None) -> dict[str, Any]:
+        """A `Loader` for each source that has validation data."""
+        return {}
 
     def stats(self) -> dict[str, float]:
         """Flat figures for a monitor. `wait_seconds` is the time that this process has spent waiting for batches."""

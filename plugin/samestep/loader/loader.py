@@ -11,10 +11,12 @@ from samestep.errors import ConfigError, DataError, StateError
 from samestep.feeds.feed import ONLY_SOURCE, Feed, NextStep, Rest, Sample, SourcePlan
 from samestep.feeds.indexed import IndexedFeed
 from samestep.feeds.stream.feed import StreamFeed
+from samestep.feeds.stream.reading import Deferred
 from samestep.loader.base import BaseLoader, Batches
 from samestep.loader.clock import Clock
 from samestep.loader.meter import Meter
 from samestep.loader.resuming import resume
+from samestep.loader.validation import by_source, own_validation, validation_settings
 from samestep.order.mixing import Mix, mix
 from samestep.order.steps import LastStep, Sizes, deal_in_order
 from samestep.protocols import BatchLayout
@@ -33,6 +35,7 @@ class Loader(BaseLoader):
 
     `data` is a map-style data set, a `datasets.Dataset` or `IterableDataset`, any iterable, or a `mix`. The options are
     those of the config. The order settings are `seed`, `shuffle`, `lanes`, `shuffle_buffer`, `pack` and `skip`.
+    `validation` is data to validate on, for a mix a dict by source.
     """
 
     joins_passes = collates_rows = True
@@ -46,6 +49,7 @@ class Loader(BaseLoader):
         grad_accum_steps: int = 1,
         collate_fn: Callable[[list[Any]], Any] | None = None,
         topology: Topology | None = None,
+        validation: Any = None,
         **options: Any,
     ) -> None:
         given = LoaderOptions.from_code(options | {"pin_memory": bool(options.get("pin_memory"))})
@@ -56,6 +60,9 @@ class Loader(BaseLoader):
             "pin_memory": given.pin_memory and torch.accelerator.is_available(),
         }
         super().__init__(Settings.of(dict(given) | derived | {"collate_fn": collate_fn}), topology, grad_accum_steps)
+        self._holdout = by_source("holdout", given.holdout, self.source_names)
+        self._validation = own_validation(validation, self._holdout, self.source_names)
+        self._validators: tuple[object, dict[str, Loader]] = None, {}
         self._feed, self._finishing_workers = self._new_feed(self._settings), given.num_workers
         self.samples_per_pass = self._feed.samples_per_pass
         self._meter = Meter()
@@ -77,8 +84,42 @@ class Loader(BaseLoader):
         ranks must read it together.
         """
         self.loss_weight_was_asked = True
-        clock = self._clock_before if self.is_read_ahead else self._clock
-        return self._meter.loss_weight(self._feed, clock, self._sizes, self.topology.rank)
+        return self._meter.loss_weight(self._feed, self._trained, self._sizes, self.topology.rank)
+
+    @property
+    def source_names(self) -> list[str]:
+        return list(self._data.sources) if isinstance(self._data, Mix) else [ONLY_SOURCE]
+
+    @property
+    def sources(self) -> list[str | None]:
+        """The source of each sample of this rank's latest batch, or None where the sample is padding."""
+        latest, names, rank = self._trained.latest, self.source_names, self.topology.rank
+        if latest.plan is None:
+            raise ConfigError("`sources` belongs to the latest batch, and there is none yet. Read it in the loop.")
+        positions = latest.plan.real_positions(latest.number, slice(rank, rank + 1))
+        start, sources = latest.plan.sources or (0, None)
+        found = [0] * len(positions) if sources is None else sources[positions - start].tolist()
+        return [*(names[source] for source in found), *[None] * ((latest.own or 0) - len(found))]
+
+    def validation(self, micro_batch_size: int | None = None) -> dict[str, "Loader"]:
+        """For each source with `holdout` rows or `validation` data, a loader that gives each of those rows once.
+
+        Call it on all ranks, after any state is loaded. Each call puts the loaders back to their start.
+        """
+        size, settings = micro_batch_size or self.micro_batch_size, validation_settings(self._settings)
+        if self._validators[0] != (made_for := (dict(settings), size, self.topology)):
+            self._validators = made_for, {}
+        loaders = self._validators[1]
+        for name, data in sorted(self._validation.items()):
+            if name not in loaders:
+                options = {option: getattr(settings, option) for option in LoaderOptions.model_fields}
+                data = data.make() if isinstance(data, Deferred) else data
+                loaders[name] = Loader(data, size, collate_fn=self.collate_fn, topology=self.topology, **options)
+                loaders[name].change_settings(applies_masks=settings.applies_masks, repeat=False)
+                loaders[name].suit_model(settings.hidden_size, settings.default_layout)
+            loaders[name].device = self.device
+            loaders[name].seek(0)
+        return dict(loaders)
 
     @property
     def revisions(self) -> list[tuple[int, list[str]]]:
@@ -210,6 +251,16 @@ class Loader(BaseLoader):
                 "earlier samples, use the settings that were in force then."
             )
         return self._feed.samples(start, whole_number("stop", stop, start + 1), self._clock.step_start)
+
+    def close(self) -> None:
+        for loader in self._validators[1].values():
+            loader.close()
+        super().close()
+
+    @property
+    def _trained(self) -> Clock:
+        """The clock after the batch that training has."""
+        return self._clock_before if self.is_read_ahead else self._clock
 
     @property
     def _sizes(self) -> Sizes:

@@ -75,12 +75,14 @@ class StepPlan(NamedTuple):
     """That of all samples of these steps, if they were measured."""
     taken: list[int] | None = None
     """Where samples are regrouped: a bit for each sample of the step that is handed out after each micro-step."""
+    sources: tuple[int, Ints] | None = None
+    """In a mix: a position, and the source of each sample from there on."""
 
     def after(self, micro_steps: int) -> "StepPlan":
         """The plan without its first micro-steps."""
         skipped = int(self.counts[:micro_steps].sum())
         rest = self.positions[skipped:], self.counts[micro_steps:], self.real[micro_steps:]
-        return StepPlan(*rest, self.work, self.taken and self.taken[micro_steps:])
+        return StepPlan(*rest, self.work, self.taken and self.taken[micro_steps:], self.sources)
 
     def real_positions(self, micro_step: int, ranks: slice = slice(None)) -> Ints:
         """The positions of one micro-step without padding, rank by rank."""

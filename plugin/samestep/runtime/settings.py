@@ -65,6 +65,7 @@ class LoaderOptions(SharedOptions):
     pack: Annotated[Pack | None, BeforeValidator(_as_pack)] = None
     balance: Annotated[Balance | None, BeforeValidator(_as_balance)] = None
     skip: list[Annotated[list[Natural], Field(min_length=2, max_length=2)]] = []
+    holdout: Natural | dict[str, Natural] = 0
     skip_bad_units: bool = False
     read_retries: Natural = 5
 

@@ -63,6 +63,8 @@ class Model(BaseModel):
             return str(limits["error"])
         if path[0] == "skip" and kind in ("list_type", "too_short", "too_long"):
             return "'skip' must be a list of [start, stop] pairs, such as [[100, 200]]."
+        if path[0] == "holdout":
+            return "'holdout' must be a number of rows, or such numbers by source, as in {\"web\": 2000}."
         subject = f"The key in {place!r}" if path[-1] == "[key]" else repr(place)
         if kind in _BOUNDS:
             return f"{subject} must be {_BOUNDS[kind].format(**limits)}."

@@ -31,6 +31,9 @@ def batches_of(
 ) -> Batches:
     """This rank's batches from a step to the position `end`. All that needs the other ranks is done at once."""
     plan = plan_steps(step, end, settings, _work(planner, exchange, step.start, end, settings))
+    if len(planner.rounds) > 1:
+        sources, _ = planner.turns.at(settings.skips.indices(np.arange(step.start, end)))
+        plan = plan._replace(sources=(step.start, sources))
     ranks = slice(None) if exchange.size > 1 else slice(step.rank, step.rank + 1)  # A simulated rank sends nothing.
     indices, totals = settings.skips.indices(plan.of_ranks(ranks)), plan.counts[:, ranks].sum(axis=0)
     if settings.pack or settings.collate_fn is None:
