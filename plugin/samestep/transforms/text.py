@@ -38,9 +38,11 @@ class TokenizeText(Transform):
         return {"tokenizer": self.encoder.digest, "text_column": self._column}
 
     def apply(self, rows: Rows) -> Rows:
-        if isinstance(rows, list):
-            rows = [row if isinstance(row, Mapping) else {self._column: row} for row in rows]
-        texts = self._texts_of(rows)
+        rows = self._named(rows)
+        return with_metadata({IDS: self.encoder.encode(self.checked_texts(rows))}, rows, without=[self._column])
+
+    def checked_texts(self, rows: Rows) -> list[str]:
+        texts = self._texts_of(self._named(rows))
         for number, flaw in enumerate(map(_flaw, texts)):
             if flaw:
                 problem = (
@@ -49,7 +51,12 @@ class TokenizeText(Transform):
                 )
                 # With no text at all, the column is more likely the wrong one than damaged.
                 raise BadRow(number, problem, damaged=any(text is None or isinstance(text, str) for text in texts))
-        return with_metadata({IDS: self.encoder.encode(texts)}, rows, without=[self._column])
+        return texts
+
+    def _named(self, rows: Rows) -> Rows:
+        if isinstance(rows, list):
+            return [row if isinstance(row, Mapping) else {self._column: row} for row in rows]
+        return rows
 
     def _texts_of(self, rows: Rows) -> list[Any]:
         """The text column, once the columns have been checked."""

@@ -46,6 +46,10 @@ class Transformed(Stream):
         self._use(open_stream(data))
 
     @property
+    def source(self) -> Stream:
+        return self._source
+
+    @property
     def values_changed_since_format_1(self) -> bool:  # type: ignore[override]
         return self._source.values_changed_since_format_1
 

@@ -15,6 +15,7 @@ from datasets.utils.file_utils import FilesIterable, xopen
 from samestep.errors import Damaged, DataError
 from samestep.rows.strings import common_start
 from samestep.runtime.faults import Cause, cause_of, is_refused_by_arrow, public
+from samestep.runtime.heads import within_head
 from samestep.sources import StoredFile
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.storage.compressed import DECOMPRESSORS, Decompressed
@@ -125,10 +126,11 @@ class Storage:
         if self.is_archive(index):
             file = xopen(member or self.paths[index], "rb", download_config=self._config)
         elif compression := self._compression(index):
-            content = Decompressed(partial(self._open_stored, index, buffer_bytes or None), compression)
+            content = Decompressed(lambda: within_head(self._open_stored(index, buffer_bytes or None)), compression)
             file = io.BufferedReader(content, _DECOMPRESSED_BUFFER_BYTES)
         else:
             file = self._open_stored(index, buffer_bytes)
+            file = file if buffer_bytes == 0 else within_head(file)
         with file:
             yield file if hasattr(file, "peek") or buffer_bytes == 0 else io.BufferedReader(file)
 
