@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from samestep.foreign import prepare as prepare
     from samestep.loader.loader import Loader as Loader
     from samestep.order.balancing import Balance as Balance
-    from samestep.order.mixing import mix as mix
     from samestep.order.packing import Pack as Pack
+    from samestep.order.weights import mix as mix
     from samestep.protocols import BatchLayout as BatchLayout
     from samestep.protocols import BatchSizeProvider as BatchSizeProvider
     from samestep.runtime.topology import Topology as Topology
@@ -42,7 +42,7 @@ _HOMES = {
     "Topology": "runtime.topology",
     "TopologyError": "errors",
     "batch_layout": "foreign",
-    "mix": "order.mixing",
+    "mix": "order.weights",
     "prepare": "foreign",
     "tokenize": "transforms.tokenizing",
 }

@@ -19,8 +19,8 @@ from samestep.feeds.feed import SourcePlan
 from samestep.feeds.stream.pacing import USUAL_EXPANSION
 from samestep.hooks.schedule import batch_size_at
 from samestep.loader.loader import Loader
-from samestep.order.mixing import mix
 from samestep.order.skips import Skips
+from samestep.order.weights import mix
 
 _MOST_SAMPLES = 16384
 _LISTED_RANKS, _LISTED_LANES, _LISTED_UNITS = 16, 8, 3

@@ -16,13 +16,12 @@ from samestep.foreign.adapters import loader_adapter
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
 from samestep.loader.validation import by_source
-from samestep.order.mixing import mix
 from samestep.runtime.settings import Settings
 from samestep.runtime.topology import Topology
 from samestep.transforms.tokenizing import Tokenized, tokenize
 
 _FOR_HOOKS = {"start_position", "afresh_at_step", "batch_size_schedule"}
-_FOR_DATA = {"data", "tokenizer", "chat_template", "train_on"}
+_FOR_DATA = {"data", "tokenizer", "chat_template", "train_on", "temperature"}
 
 
 def build_loader(
@@ -78,7 +77,7 @@ def _data(config: Config, own: Any) -> Any:
         return tokenized(config, own) if config.tokenizer else own
     if len(config.data) == 1:
         return _source(config, *config.data.values())
-    return mix({name: (Deferred(partial(_source, config, entry)), entry.weight) for name, entry in config.data.items()})
+    return config.mix(lambda entry: Deferred(partial(_source, config, entry)))
 
 
 def _validation(config: Config) -> dict[str, Any]:

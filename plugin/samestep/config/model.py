@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +11,7 @@ from pydantic import Field
 from samestep.checks import check_size
 from samestep.config.source import Position, SourceConfig, TrainOn
 from samestep.errors import ConfigError
+from samestep.order.weights import SIZE, Mix, mix
 from samestep.runtime.settings import LoaderOptions, PrepareOptions
 from samestep.runtime.validation import Natural, Positive
 
@@ -26,6 +27,7 @@ class Config(LoaderOptions, PrepareOptions):
     chat_template: str | None = None
     train_on: TrainOn = "assistant"
     """For the script's own data, and for the sources that do not set it."""
+    temperature: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0
     start_position: Natural | None = None
     """Where the data starts when a checkpoint holds no data state."""
     afresh_at_step: Natural | None = None
@@ -33,13 +35,24 @@ class Config(LoaderOptions, PrepareOptions):
     batch_size_schedule: dict[Position, Positive] | None = None
     """DeepSpeed: from each position on, the global batch size."""
 
+    def mix(self, open_source: Callable[[SourceConfig], Any]) -> Mix:
+        """The mix of `data`. Beside the weight "size", a source that has no weight gets that one too."""
+        entries = self.data or {}
+        usual = SIZE if any(map(_goes_by_size, entries.values())) else 1.0
+        sources = {
+            name: (open_source(entry), entry.weight if "weight" in entry.model_fields_set else usual)
+            for name, entry in entries.items()
+        }
+        caps = {name: entry.max_passes for name, entry in entries.items() if entry.max_passes}
+        return mix(sources, temperature=self.temperature, max_passes=caps)
+
     @classmethod
     def describe(cls, problem: Any) -> str:
         path = [str(part) for part in problem["loc"]]
         if path[0] == "data" and path[2:3] == ["weight"]:
             return (
-                f"{'.'.join(path[:3])!r} must be a number that is not negative, such as 0.3 without quotes, or a "
-                'schedule of positions and such numbers, such as {"0": 0.3, "1000000": 0.7}.'
+                f"{'.'.join(path[:3])!r} must be a number that is not negative, such as 0.3 without quotes, or "
+                '"size", or a schedule of those, such as {"0": 0.3, "1000000": 0.7, "5B tokens": 0.5}.'
             )
         if path[0] == "data" and path[2:3] == ["validation"]:
             return f'{".".join(path[:3])!r} must be a pattern, a list of files, or keys such as {{"split": "test"}}.'
@@ -64,6 +77,10 @@ def parse_config(section: Any) -> Config:
         raise ConfigError(f'The "{SECTION}" section must be an object such as {{}}, not a {type(section).__name__}.')
     config = Config.of(section, f'The "{SECTION}" section is not valid.')
     _check_weights(config.data or {})
+    if config.data:
+        config.mix(lambda entry: None)
+    elif "temperature" in config.model_fields_set:
+        raise ConfigError('The config sets "temperature", which is for its "data". In code, pass it to samestep.mix().')
     return config
 
 
@@ -98,10 +115,16 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
+def _goes_by_size(source: SourceConfig) -> bool:
+    return SIZE in (source.weight.values() if isinstance(source.weight, dict) else [source.weight])
+
+
 def _check_weights(sources: dict[str, SourceConfig]) -> None:
     """The default weight of 1 suits weights such as 2 or 5. Beside shares or percentages it is a slip."""
+    if any(map(_goes_by_size, sources.values())):
+        return
     missing = [name for name, source in sources.items() if "weight" not in source.model_fields_set]
-    given = [source.weight for name, source in sources.items() if name not in missing]
+    given: list[Any] = [source.weight for name, source in sources.items() if name not in missing]
     highest = [max(weight.values(), default=0.0) if isinstance(weight, dict) else weight for weight in given]
     percentages = 50 <= sum(highest) <= 100 and sum(highest) + len(missing) != 100
     if missing and given and (0 < max(highest) < 1 or percentages):

@@ -17,8 +17,8 @@ from samestep.loader.clock import Clock
 from samestep.loader.meter import Meter
 from samestep.loader.resuming import resume
 from samestep.loader.validation import by_source, own_validation, validation_settings
-from samestep.order.mixing import Mix, mix
 from samestep.order.steps import LastStep, Sizes, deal_in_order
+from samestep.order.weights import Mix, mix
 from samestep.protocols import BatchLayout
 from samestep.rows.nested import reorder, require_entries
 from samestep.runtime.settings import LoaderOptions, Settings
@@ -229,6 +229,10 @@ class Loader(BaseLoader):
     def plan(self) -> list[SourcePlan]:
         """Which rank reads which lane of each source. Empty for indexed data, where each rank fetches its own rows."""
         return self._feed.plan(self.topology.size)
+
+    def shares(self) -> dict[str, float]:
+        """Each source's share of the coming samples. For the weight "size", this may read a sample of the data."""
+        return self._feed.shares(self._clock.step_start) if isinstance(self._feed, StreamFeed) else {ONLY_SOURCE: 1.0}
 
     def step_range(self, step: int) -> list[tuple[int, int]]:
         """The ranges of the order that a step, counted from 0, held or will hold at the current batch size."""

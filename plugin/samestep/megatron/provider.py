@@ -21,7 +21,7 @@ from samestep.megatron.checkpoints import LoadedCheckpoint, save_with_checkpoint
 from samestep.megatron.framework import FRAMEWORK
 from samestep.megatron.iterators import BatchIterator, TrainIterator
 from samestep.megatron.run import Run, topology
-from samestep.order.mixing import Mix
+from samestep.order.weights import Mix
 from samestep.runtime.waiting import all_ranks_waiting
 from samestep.sources import Indexed
 from samestep.sources.opening import open_data

@@ -2,20 +2,13 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping
-from dataclasses import dataclass
-from fractions import Fraction
+from collections.abc import Mapping, Sequence
 from heapq import heapify, heappop, heappush
-from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from samestep.checks import whole_number
-from samestep.errors import ConfigError
 from samestep.order.arrays import Ints
-
-Weight = float | Mapping[int, float]
 
 
 class Phase(NamedTuple):
@@ -26,38 +19,11 @@ class Phase(NamedTuple):
     owed: tuple[float, ...]
 
 
-@dataclass(frozen=True)
-class Mix:
-    """What `mix` returns. The sources are sorted by name."""
+class Cap(NamedTuple):
+    """At this index a source had no sample left within its `max_passes`. `counts` are all sources' samples by then."""
 
-    sources: dict[str, Any]
-    phases: list[Phase]
-
-
-def mix(sources: Mapping[str, tuple[Any, Weight]]) -> Mix:
-    """Data for a `Loader` that draws from each named source by its weight.
-
-    A weight is a number, or a schedule `{position: weight}` that starts at 0. Weights need not add up to 1.
-    """
-    if not isinstance(sources, Mapping) or not sources:
-        raise ConfigError('mix() needs a dict such as {"web": (web, 0.7), "code": (code, 0.3)}.')
-    for name, entry in sources.items():
-        if not (isinstance(name, str) and isinstance(entry, tuple) and len(entry) == 2):
-            raise ConfigError(f"The entry {name!r} of the mix must be a name with a pair (data, weight).")
-    names = sorted(sources)
-    schedules = [_schedule(name, sources[name][1]) for name in names]
-    phases: list[Phase] = []
-    weights = [Fraction()] * len(names)
-    for start in sorted({start for schedule in schedules for start in schedule}):
-        weights = [schedule.get(start, weight) for schedule, weight in zip(schedules, weights, strict=True)]
-        if not (total := sum(weights)):
-            raise ConfigError(f"All weights of the mix are 0 from position {start} on. One must be positive.")
-        shares = tuple(float(weight / total) for weight in weights)
-        if not phases:
-            phases.append(Phase(0, shares, (0.0,) * len(names)))
-        elif shares != phases[-1].shares:
-            phases.append(_after(phases[-1], start, shares))
-    return Mix({name: sources[name][0] for name in names}, phases)
+    index: int  # type: ignore[assignment]
+    counts: Sequence[float]
 
 
 def phase_at(phases: list[Phase], index: int) -> Phase:
@@ -69,7 +35,7 @@ def rebased(phases: list[Phase], index: int, counts: list[int]) -> list[Phase]:
     found = [Phase(index, phase_at(phases, index).shares, tuple(map(float, counts)))]
     for start, shares, _ in phases:
         if start > index:
-            found.append(_after(found[-1], start, shares))
+            found.append(phase_after(found[-1], start, shares))
     return found
 
 
@@ -80,21 +46,42 @@ def share_at(phases: list[Phase], source: int, sample: int) -> float:
     return begun[-1].shares[source] if begun else 1.0
 
 
-def _after(last: Phase, start: int, shares: tuple[float, ...]) -> Phase:
+def phase_after(last: Phase, start: int, shares: tuple[float, ...]) -> Phase:
     owed = tuple(o + share * (start - last.start) for o, share in zip(last.owed, last.shares, strict=True))
     return Phase(start, shares, owed)
 
 
-def _schedule(name: str, weight: Weight) -> dict[int, Fraction]:
-    schedule: dict[int, Fraction] = {}
-    for start, value in (weight if isinstance(weight, Mapping) else {0: weight}).items():
-        if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value < math.inf:
-            raise ConfigError(f"The weight of {name!r} must be a number that is not negative, but is {value!r}.")
-        # Through text, so that 0.7 and 0.3 give exactly the shares that 7 and 3 give.
-        schedule[whole_number(f"A position in the weights of {name!r}", start, 0)] = Fraction(str(value))
-    if 0 not in schedule:
-        raise ConfigError(f"The weights of {name!r} must start at position 0, but are {weight!r}.")
-    return schedule
+def with_caps(phases: list[Phase], caps: Mapping[int, Cap]) -> list[Phase]:
+    """The phases when the other sources take over from each capped one. If none is left, all shares are 0."""
+    first, counts = min((cap.index for cap in caps.values()), default=math.inf), dict(caps.values())
+    found = [phase for phase in phases if phase.start < first]
+    for start in sorted({phase.start for phase in phases[len(found) :]} | counts.keys()):
+        weights = [
+            0.0 if source in caps and caps[source].index <= start else share
+            for source, share in enumerate(phase_at(phases, start).shares)
+        ]
+        shares = tuple(weight / (math.fsum(weights) or 1) for weight in weights)
+        if start in counts:
+            found.append(Phase(start, shares, tuple(map(float, counts[start]))))
+        else:
+            found.append(phase_after(found[-1], start, shares))
+    return found
+
+
+def expected_caps(phases: list[Phase], limits: Mapping[int, float], known: Mapping[int, Cap]) -> dict[int, Cap]:
+    """The `known` caps and those to come, if each of some sources ends after so many samples."""
+    caps = dict(known)
+    while True:
+        current, ends = with_caps(phases, caps), []
+        for phase, stop in zip(current, [*(later.start for later in current[1:]), math.inf], strict=True):
+            for source, limit in limits.items():
+                if share := phase.shares[source]:
+                    index = phase.start + math.ceil(max(limit - phase.owed[source], 0) / share)
+                    ends += [(index, source, phase)] * (index < stop)
+        if not ends:
+            return caps
+        index, source, phase = min(ends)
+        caps[source] = Cap(index, phase_after(phase, index, phase.shares).owed)
 
 
 class _Known(NamedTuple):
@@ -122,6 +109,8 @@ class Turns:
         self._phases, self._is_mix = phases, len(counts) > 1
         self.removed = index - sum(counts)
         """The samples of sources that a revision has removed."""
+        self.end = next((phase.start for phase in phases if not any(phase.shares)), 2**62)
+        """The index at which no source is left."""
         # Replaced in one assignment, so that an interrupt or a signal handler never finds it half changed.
         self._known = _Known(index, np.array(counts, np.int64), np.empty(0, np.int64), np.empty(0, np.int64))
 
@@ -136,14 +125,22 @@ class Turns:
         known = self._reach(int(indices.max()) + 1)
         return known.sources[indices - known.first], known.samples[indices - known.first]
 
-    def covered(self, available: list[int], horizon: int) -> int:
-        """The first index whose sample is not among those `available` from its source. A mix stops at `horizon`."""
+    def covered(self, available: list[int], first: int, horizon: int) -> int:
+        """The next index from `first` on whose source has no sample `available`. A mix stops at `horizon`."""
         if not self._is_mix:
             return available[0] + self.removed
-        first = self._known.first
+        if first >= (horizon := min(horizon, self.end)):
+            return horizon
         sources, samples = self.at(np.arange(first, horizon))
         missing = np.flatnonzero(samples >= np.array(available)[sources])
         return first + int(missing[0]) if len(missing) else horizon
+
+    def changed(self, phases: list[Phase], index: int) -> "Turns":
+        """The turns under phases that differ from the present ones from an index on."""
+        first, counts, sources, samples = self._reach(index)
+        turns = Turns(phases, first, counts.tolist())
+        turns._known = _Known(first, counts, sources[: index - first], samples[: index - first])
+        return turns
 
     def forget(self, index: int) -> None:
         """No index below this one will be asked for again."""

@@ -11,7 +11,7 @@ import pyarrow as pa
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, TensorDataset
 
 from samestep.errors import ConfigError, DataError
-from samestep.order.mixing import Mix
+from samestep.order.weights import Mix
 from samestep.protocols import BatchSizeProvider
 from samestep.registry import find_adapter
 from samestep.rows.digest import digest

@@ -75,6 +75,16 @@ class Revision(Record):
     samples: dict[str, Count]
     """How many each source had given by then."""
     changes: list[str]
+    tokens: Count = 0
+    """The places for tokens in all packed samples before it."""
+
+
+class Capped(Record):
+    """At this index of the order a source had made its `max_passes`, and each source had given so many samples."""
+
+    index: Count
+    passes: Count
+    samples: dict[str, Count]
 
 
 class PassCount(Record):
@@ -98,6 +108,9 @@ class SourceState(Record):
     """How many of this source's samples lie before the step's start, skipped ones included."""
     passes: float
     weights: Weights | None = None
+    size: Annotated[float, Field(gt=0, lt=2**62)] | None = None
+    """The estimate of its samples in a pass, where a weight is "size"."""
+    capped: Capped | None = None
     round: RoundStart | None = None
     """For a stream: the oldest round that is not used up, and a digest of each of its blocks if it was read."""
     digests: list[str] = []
@@ -151,6 +164,9 @@ class LoaderState(Record):
         skipped = sum(stop - start for start, stop in self.skipped)
         if not self.step <= self.step_start <= sum(each.samples for each in self.sources) <= self.step_start + skipped:
             return "its steps and its sources do not fit its position"
+        reached = sum(each.samples for each in self.sources)
+        if any(s.capped and not sum(s.capped.samples.values()) <= s.capped.index < reached for s in self.sources):
+            return "a source's last pass does not fit its position"
         return next(filter(None, (source.contradiction() for source in self.sources)), None)
 
     def from_format_1(self) -> Self:

@@ -9,7 +9,7 @@ from samestep.errors import ConfigError
 from samestep.hooks.accelerator.gathering import announce, mend_gathering
 from samestep.loader.base import BaseLoader
 from samestep.order.keys import key
-from samestep.order.mixing import Mix
+from samestep.order.weights import Mix
 from samestep.rows.collate import AfterCollate, collate
 from samestep.rows.joining import padded_batch
 from samestep.rows.labels import collate_checked, with_labels

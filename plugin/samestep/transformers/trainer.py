@@ -22,7 +22,7 @@ from samestep.hooks.balancing import fit_to_models
 from samestep.hooks.borders import drops_mask, keep_borders, pretrained_models, requires_borders
 from samestep.hooks.framework import Launch
 from samestep.loader.base import BaseLoader
-from samestep.order.mixing import Mix
+from samestep.order.weights import Mix
 from samestep.releases import require_releases
 from samestep.rows.borders import KeepsPositions
 from samestep.rows.collate import AfterCollate

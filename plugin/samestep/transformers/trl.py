@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from samestep.config.model import Config
 from samestep.errors import ConfigError
 from samestep.loader.base import BaseLoader
-from samestep.order.mixing import Mix
+from samestep.order.weights import Mix
 from samestep.sources import Stream
 
 _PREPARATION = {

@@ -1,6 +1,7 @@
 """The feed of streams, packed data and mixes."""
 
 from collections.abc import Callable, Generator, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,24 @@ from samestep.feeds.stream.agreement import describe, require_same_data
 from samestep.feeds.stream.batches import batches_of, rows_at
 from samestep.feeds.stream.counting import count_pass, expected_end
 from samestep.feeds.stream.finishers import Finisher
-from samestep.feeds.stream.lineup import changed_weights, lined_up, unread, weights_until
+from samestep.feeds.stream.lineup import (
+    capped_before,
+    caps_of,
+    changed_caps,
+    changed_weights,
+    lined_up,
+    tokens_until,
+    unread,
+    weights_until,
+)
 from samestep.feeds.stream.planner import Planner
 from samestep.feeds.stream.reading import Reading
 from samestep.feeds.stream.rounds import Rounds
+from samestep.feeds.stream.weighting import Weighting
 from samestep.order.keys import key
-from samestep.order.mixing import Mix, Phase, phase_at, rebased
+from samestep.order.mixing import Phase, phase_at, with_caps
 from samestep.order.steps import MicroStep
+from samestep.order.weights import Mix
 from samestep.runtime.exchange import Exchange, LocalExchange, require_agreement
 from samestep.runtime.settings import Settings
 from samestep.sources import Stream
@@ -30,14 +42,15 @@ _REPLAY_STRIDE = 8192
 
 class StreamFeed(Feed):
     def __init__(self, mix: Mix, settings: Settings, connect: Callable[[], Exchange]) -> None:
-        self._written, self._settings, self._connect = mix.phases, settings, connect
+        self._mix, self._settings, self._connect = mix, settings, connect
+        self._weighting, self._removed = Weighting(mix, settings, {}), list[SourceState]()
+        """The weights since the latest revision, and the sources that revisions have removed."""
         self._readings = [Reading(name, data, settings, len(mix.sources)) for name, data in mix.sources.items()]
         for source, reading in enumerate(self._readings):
-            if all(phase.shares[source] for phase in mix.phases) and settings.revise_at is None:
+            is_needed = all(phase.shares[source] for phase in self._weighting.phases) and not mix.max_passes[source]
+            if is_needed and settings.revise_at is None:
                 reading.open()  # Other sources may be out of use, and their files gone.
         self.only_pack = self._readings[0].pack if len(self._readings) == 1 else None
-        self._phases, self._removed = mix.phases, list[SourceState]()
-        """The weights since the latest revision, and the sources that revisions have removed."""
         self._planner = self._new_planner(None, 0, connect)
         self._planned_to = self._delivered_to = self._restored_at = 0
         self._batches: Generator[Any, None, None] | None = None
@@ -56,8 +69,9 @@ class StreamFeed(Feed):
         return not self._settings.num_workers and (own_collate_fn or not pure)
 
     def plan(self, size: int) -> list[SourcePlan]:
+        self._measure(LocalExchange())
         planner, plans = self._planner_at(self._settings.skips.position(self._planner.anchor)), []
-        for source in self._active(planner.anchor):
+        for source in _active(planner.phases, planner.anchor):
             reading, (start, courses, _) = self._readings[source], planner.prepare(source)
             readers = [planner.reader(source, lane, size) for lane in range(courses.plan.lanes)]
             rows = max(start.rows, len(readers))
@@ -65,20 +79,28 @@ class StreamFeed(Feed):
             plans.append(SourcePlan(reading.name, reading.stream, len(readers), rows, readers, *stored))
         return plans
 
+    def shares(self, position: int) -> dict[str, float]:
+        """Each source's share of the samples at the loader's position."""
+        self._measure(LocalExchange())
+        shares = phase_at(self._planner.phases, self._settings.skips.reached(position)).shares
+        return dict(zip(self._mix.sources, shares, strict=True))
+
     def open_streams(self) -> list[Stream]:
         return [reading.stream for reading in self._readings if reading.is_open]
 
     def start(self, agreement: dict[str, Any], position: int) -> None:
         self.stop()
-        exchange, active = self._connect(), self._active(self._settings.skips.reached(position))
+        exchange, active = self._connect(), _active(self._planner.phases, self._settings.skips.reached(position))
         planned = self._planned_to, self._planner.standing
         mine: Any = describe([self._readings[source] for source in active], exchange.size > 1)
         if not isinstance(mine, SamestepError):
-            sources = {"sources": [reading.name for reading in self._readings], "weights": key(str(self._phases))}
-            mine = agreement | sources, mine, planned
-        loaders, data, plans = map(list, zip(*exchange.all_gather(mine), strict=True))
+            weights = key(str((self._mix.schedules, self._mix.temperature, self._mix.max_passes)))
+            sources = {"sources": [reading.name for reading in self._readings], "weights": weights}
+            mine = agreement | sources, mine, planned, self._weighting.sizes
+        loaders, data, plans, sizes = map(list, zip(*exchange.all_gather(mine), strict=True))
         require_agreement(loaders, SAME_LOADER)
         require_same_data(data)
+        self._measure(exchange, max(sizes, key=len))  # A rank may have estimated them alone already.
         # Ranks that were interrupted at different instants have planned different rounds.
         if any(theirs != planned for theirs in plans) or self._before_planning:
             self.abandon(position)
@@ -131,6 +153,8 @@ class StreamFeed(Feed):
         needed = step.end_of(self._finisher.steps_needed)
         if self._batches is None or needed > self._delivered_to or step.ending != self._ending:
             self._plan(step.start, needed)
+            if step.end_of(1) > self._planned_to:
+                raise self._planner.run_dry()
             self._finisher.add_sources(self._planner.streams, settings)
             # All whole steps that the rounds now cover are sent at once.
             end = step.end_of(max((self._planned_to - step.start) // step.sizes.step, 1))
@@ -153,28 +177,37 @@ class StreamFeed(Feed):
         index, names = self._settings.skips.reached(position), [reading.name for reading in self._readings]
         saved = {source.name: source for source in sources if not source.is_removed}
         if list(saved) == names:
-            found = changed_weights(list(saved.values()), self._phases_after(latest), index)
+            present = list(saved.values())
+            weighting = self._weighting_of(present, latest)
+            found = changed_weights(present, weighting.phases, index)
+            found += changed_caps(present, self._mix.max_passes, self._settings.sample_cells)
+            phases = with_caps(weighting.phases, caps_of(present))
         else:
+            phases = Weighting(self._mix, self._settings, {}, latest).phases
             found = [f"sources: the list of sources was {list(saved)!r:.300} and is now {names!r:.300}"]
-        for source in self._in_use(index):
+        for source in self._in_use(phases, index):
             if (state := saved.get(names[source])) and state.data and not state.before:
                 found += self._readings[source].recogniser.differences(state.data)
         return found
 
     def restore(self, position: int, sources: list[SourceState], latest: Revision | None) -> None:
         present = [source for source in sources if not source.is_removed]
-        self._go_on(position, present, [source for source in sources if source.is_removed], latest)
+        removed = [source for source in sources if source.is_removed]
+        self._go_on(position, present, removed, self._weighting_of(present, latest))
 
     def revise(self, saved: LoaderState) -> Revision:
         position, index = saved.position, self._settings.skips.reached(saved.position)
-        in_use = [self._readings[source] for source in self._in_use(index)]
-        present, removed, notes = lined_up(saved, self._readings, in_use, phase_at(self._written, index).shares)
-        revision = Revision(position=position, samples={each.name: each.samples for each in present}, changes=[])
-        return revision.model_copy(update={"changes": notes + self._go_on(position, present, removed, revision)})
+        revision = Revision(position=position, samples={}, changes=[], tokens=tokens_until(saved, index))
+        weighting = Weighting(self._mix, self._settings, {}, revision).measured(self._readings, LocalExchange())
+        in_use = [self._readings[source] for source in self._in_use(weighting.phases, index)]
+        present, removed, notes = lined_up(saved, self._readings, in_use, weighting.phases[0].shares)
+        revision = revision.model_copy(update={"samples": {each.name: each.samples for each in present}})
+        notes += self._go_on(position, present, removed, replace(weighting, revision=revision))
+        return revision.model_copy(update={"changes": notes})
 
     def seek(self, position: int, current: int) -> None:
-        if not position and self._phases is not self._written:
-            self._phases, self._removed = self._written, []
+        if not position and self._weighting.revision:
+            self._weighting, self._removed = Weighting(self._mix, self._settings, {}), []
             self._use(self._new_planner(None, 0, self._connect))
             return
         index = self._settings.skips.reached(position)
@@ -187,10 +220,13 @@ class StreamFeed(Feed):
 
     def samples(self, start: int, stop: int, position: int) -> list[Sample]:
         self._planner.stop()  # A plain iterable may not bear two trips at once. The lanes open again by themselves.
+        self._measure(LocalExchange())
         planner = self._planner_before(start, position, LocalExchange)
         try:
             _replay(planner, start, show_progress=True)
             planner.plan(start, [(start, stop)])
+            if stop > planner.turns.end:
+                raise planner.run_dry()
             indices = np.arange(start, stop)
             rows = rows_at(planner, indices, self._settings)
         finally:
@@ -216,13 +252,21 @@ class StreamFeed(Feed):
         if batches is not None:
             batches.close()
 
-    def _active(self, index: int) -> list[int]:
-        """The sources that have a weight at an index."""
-        return [source for source, share in enumerate(phase_at(self._written, index).shares) if share]
+    def _measure(self, exchange: Exchange, known: dict[str, float] | None = None) -> None:
+        """Estimate the sizes that the weights need. That is put off until here, since a state would bring them."""
+        if self._weighting.missing:
+            self._weighting = replace(self._weighting, sizes=known or {}).measured(self._readings, exchange)
+            self.abandon(0)
 
-    def _in_use(self, index: int) -> list[int]:
+    def _weighting_of(self, present: list[SourceState], latest: Revision | None) -> Weighting:
+        sizes = {source.name: source.size for source in present if source.size}
+        weighting = Weighting(self._mix, self._settings, sizes, latest)
+        has_begun = latest or any(source.samples for source in present)
+        return weighting.measured(self._readings, LocalExchange()) if has_begun else weighting
+
+    def _in_use(self, phases: list[Phase], index: int) -> list[int]:
         """Also those that get a weight later, if their files are there. It is better to refuse them now than then."""
-        active, later = self._active(index), [phase.shares for phase in self._written if phase.start > index]
+        active, later = _active(phases, index), [phase.shares for phase in phases if phase.start > index]
         return [
             source
             for source, reading in enumerate(self._readings)
@@ -230,42 +274,41 @@ class StreamFeed(Feed):
         ]
 
     def _snapshot(self, position: int) -> Callable[[], list[SourceState]]:
-        index, phases = self._settings.skips.reached(position), self._phases
-        states = list(map(Rounds.snapshot, self._planner.rounds, self._planner.turns.counts(index)))
+        index, weighting, planner = self._settings.skips.reached(position), self._weighting, self._planner
+        states = list(map(Rounds.snapshot, planner.rounds, planner.turns.counts(index)))
+        active, caps = _active(planner.phases, index), planner.caps
 
         def finished(source: int) -> SourceState:
             state = states[source]()
             reading = self._readings[source]  # A hook takes a state before it loads the one that rests a source.
-            is_known = source in self._active(index) and (index or reading.is_open or reading.can_open())
-            data = state.data or (reading.recogniser.fingerprint if is_known else None)
-            return state.model_copy(update={"data": data, "weights": weights_until(phases, source, index)})
+            is_known = source in active and (index or reading.is_open or reading.can_open())
+            changes = {
+                "data": state.data or (reading.recogniser.fingerprint if is_known else None),
+                "weights": weights_until(weighting.phases, source, index),
+                "size": weighting.sizes.get(reading.name),
+                "capped": capped_before(caps, self._mix, source, index),
+            }
+            return state.model_copy(update=changes)
 
         return lambda: list(map(finished, range(len(states))))
 
-    def _phases_after(self, revision: Revision | None) -> list[Phase]:
-        if revision is None:
-            return self._written
-        counts = [revision.samples.get(reading.name, 0) for reading in self._readings]
-        return rebased(self._written, self._settings.skips.reached(revision.position), counts)
-
     def _go_on(
-        self, position: int, present: list[SourceState], removed: list[SourceState], latest: Revision | None
+        self, position: int, present: list[SourceState], removed: list[SourceState], weighting: Weighting
     ) -> list[str]:
         """Gives the notes of the sources that are carried over a revision."""
-        index, phases = self._settings.skips.reached(position), self._phases_after(latest)
+        index = self._settings.skips.reached(position)
         if sum(source.samples for source in present + removed) != index:
             raise StateError("The state is damaged: its sources do not fit its position. Use another checkpoint.")
-        planner = Planner(self._readings, phases, self._settings, self._connect, present, index)
-        notes = [
-            f"in {present[source].name!r}, {note}" for source in self._in_use(index) for note in planner.open(source)
-        ]
+        planner = Planner(self._readings, weighting, self._connect, present, index)
+        in_use = self._in_use(planner.phases, index)
+        notes = [f"in {present[source].name!r}, {note}" for source in in_use for note in planner.open(source)]
         self._use(planner)
-        self._phases, self._removed, self._restored_at = phases, removed, position
+        self._weighting, self._removed, self._restored_at = weighting, removed, position
         return notes
 
     def _new_planner(self, saved: list[SourceState] | None, index: int, connect: Callable[[], Exchange]) -> Planner:
         saved = saved[: len(self._readings)] if saved else [unread(reading.name) for reading in self._readings]
-        return Planner(self._readings, self._phases, self._settings, connect, saved, index)
+        return Planner(self._readings, self._weighting, connect, saved, index)
 
     def _planner_at(self, position: int) -> Planner:
         saved = self.save(position)
@@ -276,7 +319,7 @@ class StreamFeed(Feed):
         reached, saved = self._settings.skips.reached(position), self.save(position)
         if 0 < reached <= index:
             return self._new_planner(saved, reached, connect)
-        if self._phases is not self._written:
+        if self._weighting.revision:
             raise ConfigError(
                 f"The data was revised, so it cannot be replayed from its beginning to get to sample {index} of the "
                 "order. Use a checkpoint from before that sample, with the config that was in force at the sample."
@@ -294,6 +337,11 @@ class StreamFeed(Feed):
     def _use(self, planner: Planner) -> None:
         self.stop()
         self._planner, self._planned_to, self._before_planning = planner, 0, None
+
+
+def _active(phases: list[Phase], index: int) -> list[int]:
+    """The sources that have a share at an index."""
+    return [source for source, share in enumerate(phase_at(phases, index).shares) if share]
 
 
 def _replay(planner: Planner, index: int, show_progress: bool) -> None:

@@ -7,8 +7,10 @@ from samestep.errors import StateError
 from samestep.feeds.feed import ONLY_SOURCE
 from samestep.feeds.stream.reading import Reading
 from samestep.order.keys import key
-from samestep.order.mixing import Phase
-from samestep.state.loader import Before, LoaderState, SourceState, Weights
+from samestep.order.mixing import Cap, Phase
+from samestep.order.skips import Skips
+from samestep.order.weights import Mix
+from samestep.state.loader import Before, Capped, LoaderState, SourceState, Weights
 from samestep.state.rounds import RoundStart
 
 _LISTED_WEIGHTS = 8
@@ -29,14 +31,53 @@ def changed_weights(sources: list[SourceState], phases: list[Phase], index: int)
     return [f"weights for the part already trained on: {'; '.join(changed)}"] if changed else []
 
 
+def caps_of(sources: list[SourceState]) -> dict[int, Cap]:
+    return {
+        number: Cap(capped.index, [capped.samples.get(each.name, 0) for each in sources])
+        for number, source in enumerate(sources)
+        if (capped := source.capped)
+    }
+
+
+def capped_before(caps: dict[int, Cap], mix: Mix, source: int, index: int) -> Capped | None:
+    """A source's cap as a state holds it. One that lies ahead is left out, and is found again."""
+    if (cap := caps.get(source)) is None or cap.index >= index:
+        return None
+    samples = dict(zip(mix.sources, map(int, cap.counts), strict=True))
+    return Capped(index=cap.index, passes=mix.max_passes[source] or 0, samples=samples)
+
+
+def changed_caps(sources: list[SourceState], max_passes: list[int | None], sample_cells: int) -> list[str]:
+    """A finding for each source that would have stopped elsewhere in the part that is trained on."""
+    found = []
+    for source, most in zip(sources, max_passes, strict=True):
+        start, name = source.round, f"max_passes of {source.name!r}"
+        if source.capped and source.capped.passes != most:
+            found.append(
+                f"{name}: it has stopped after {source.capped.passes} passes, and now has {most or 'no limit'}"
+            )
+        elif most and start and start.pass_index >= most and start.cells < source.samples * sample_cells:
+            found.append(f"{name}: it is in pass {start.pass_index + 1} already, and now has {most}")
+    return found
+
+
+def tokens_until(saved: LoaderState, index: int) -> int:
+    """For `Revision.tokens`, at the state's own index."""
+    pack, latest = saved.order.get("pack"), saved.revisions[-1] if saved.revisions else None
+    length = pack.get("seq_length") if isinstance(pack, dict) else None
+    since = index - Skips(saved.skipped).reached(latest.position if latest else 0)
+    return (latest.tokens if latest else 0) + since * (length if isinstance(length, int) else 0)
+
+
 def lined_up(
     saved: LoaderState, readings: list[Reading], in_use: list[Reading], shares: tuple[float, ...]
 ) -> tuple[list[SourceState], list[SourceState], list[str]]:
     """For a revision: each present source's state, the states of the removed ones, and what a user should know."""
     sources = sum(not source.is_removed for source in saved.sources)
     before: dict[str, Any] = {"order": saved.order, "sources": sources, "epoch": saved.epoch if sources == 1 else 0}
+    outdated = dict.fromkeys(("count", "size", "capped"))
     left = {
-        s.name: s.model_copy(update={"before": s.before or Before(name=s.name, **before), "count": None})
+        s.name: s.model_copy(update={"before": s.before or Before(name=s.name, **before)} | outdated)
         for s in saved.sources
     }
     if [reading.name for reading in readings] == [ONLY_SOURCE]:

@@ -1,25 +1,29 @@
 """Runs the rounds of all sources, together with the other ranks, until the wanted part of the order is planned."""
 
+import math
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
+
+import numpy as np
 
 from samestep.errors import DataError, SamestepError
 from samestep.feeds.stream.agreement import describe, require_same_data
+from samestep.feeds.stream.lineup import caps_of
 from samestep.feeds.stream.readers import Readers
 from samestep.feeds.stream.reading import Reading
 from samestep.feeds.stream.requests import Report, Request
 from samestep.feeds.stream.resuming import resumed
 from samestep.feeds.stream.revising import revised
 from samestep.feeds.stream.rounds import Prepared, Rounds
-from samestep.order.mixing import Phase, Turns, phase_at, share_at
+from samestep.feeds.stream.weighting import Weighting
+from samestep.order.mixing import Cap, Turns, phase_at, share_at, with_caps
 from samestep.rows import Rows
 from samestep.rows.tables import concat
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.faults import read_error, retrying
 from samestep.runtime.progress import Stalled, Watchdog, stall_error
-from samestep.runtime.settings import Settings
 from samestep.sources import Stream
 from samestep.state.loader import SourceState
 
@@ -32,13 +36,14 @@ class Planner:
     def __init__(
         self,
         readings: list[Reading],
-        phases: list[Phase],
-        settings: Settings,
+        weighting: Weighting,
         connect: Callable[[], Exchange],
         saved: list[SourceState],
         index: int,
     ) -> None:
-        self._readings, self._phases, self._settings, self._connect = readings, phases, settings, connect
+        self._readings, self._settings, self._connect = readings, weighting.settings, connect
+        self._written, self._max_passes, self.caps = weighting.phases, weighting.mix.max_passes, caps_of(saved)
+        self.phases = phases = with_caps(self._written, self.caps)
         self.rounds = list(map(Rounds, readings, saved))
         self.anchor = index
         """The earliest index that can still be asked for."""
@@ -53,7 +58,7 @@ class Planner:
     @property
     def standing(self) -> object:
         """Equal on all ranks as long as they plan together."""
-        return [(each.next.cells, each.next.number) for each in self.rounds], sorted(self._agreed)
+        return [(each.next.cells, each.next.number) for each in self.rounds], sorted(self._agreed), self.phases
 
     @property
     def streams(self) -> dict[int, Stream]:
@@ -62,6 +67,11 @@ class Planner:
 
     def plan(self, anchor: int, wanted: list[tuple[int, int]], last_pass: int | None = None) -> None:
         """Plan the `wanted` ranges, but nothing after `last_pass`. What lies before `anchor` is dropped."""
+        if any(most and source not in self.caps for source, most in enumerate(self._max_passes)):
+            self._plan_in_turn(anchor, wanted)
+        if wanted[0][0] >= self.turns.end:
+            raise self.run_dry()
+        wanted = [(start, min(stop, self.turns.end)) for start, stop in wanted if start < self.turns.end]
         self.turns.forget(anchor)
         self.anchor, used = anchor, self.turns.counts(anchor)
         counts = [(self.turns.counts(start), self.turns.counts(stop)) for start, stop in wanted]
@@ -73,7 +83,7 @@ class Planner:
             for source, rounds in enumerate(self.rounds):
                 rounds.release(used[source])
                 within = last_pass is None or rounds.next.pass_index <= last_pass
-                if within and rounds.complete < ends[source]:
+                if within and rounds.complete < ends[source] and not self._is_spent(source):
                     rounds.shrink(used[source])
                     needy[source] = [(first[source], stop[source]) for first, stop in counts]
             if not needy:
@@ -82,7 +92,14 @@ class Planner:
 
     def covered(self, stop: int) -> int:
         """The first index that is not planned, given that those before `stop` are."""
-        return self.turns.covered([max(each.complete - self._spare, 0) for each in self.rounds], stop + _MIX_HORIZON)
+        return self.turns.covered(self._available(), stop, stop + _MIX_HORIZON)
+
+    def run_dry(self) -> DataError:
+        position = self._settings.skips.position(self.turns.end)
+        return DataError(
+            f"The data ends at position {position}: by then every source with a weight has made its max_passes. Train "
+            "for fewer steps. Or raise a max_passes and resume, which prints the `revise_at` line if one is needed."
+        )
 
     def reader(self, source: int, lane: int, size: int) -> int:
         """The rank that reads a lane. The lanes of all sources are dealt out in turn."""
@@ -112,7 +129,7 @@ class Planner:
         prepare = partial(retrying, attempt, self._settings.read_retries)
         try:
             rounds = self.rounds[source]
-            if source in self._opened and (rounds.is_prepared or (rounds.next.plan and len(self._phases) == 1)):
+            if source in self._opened and (rounds.is_prepared or (rounds.next.plan and len(self.phases) == 1)):
                 return prepare()
             with closing(Watchdog(timeout)) as watchdog:
                 return watchdog.call(prepare)
@@ -137,11 +154,55 @@ class Planner:
         return int(self._settings.repeat)
 
     def _share(self, source: int) -> float:
-        return share_at(self._phases, source, self.rounds[source].complete)
+        return share_at(self.phases, source, self.rounds[source].complete)
+
+    def _is_spent(self, source: int) -> bool:
+        return self.rounds[source].next.pass_index >= (self._max_passes[source] or math.inf)
+
+    def _available(self) -> list[int]:
+        """How many samples of each source can be taken before it must be read again."""
+        return [each.complete - self._spare * (not self._is_spent(source)) for source, each in enumerate(self.rounds)]
+
+    def _plan_in_turn(self, anchor: int, wanted: list[tuple[int, int]]) -> None:
+        """Read one source at a time, as the order needs them.
+
+        Only reading shows where a source's last pass ends, and all later turns and rounds depend on that. Going by the
+        order, each is found at the same point, however far ahead this rank's batches are planned.
+        """
+        index, stop = self.anchor, wanted[-1][1]
+        while index < min(stop, self.turns.end):
+            horizon = min(stop, index + _MIX_HORIZON)
+            index = self.turns.covered(self._available(), index, horizon)
+            if index >= min(horizon, self.turns.end):
+                continue
+            source = int(self.turns.at(np.array([index]))[0][0])
+            if self.rounds[source].saved.before:
+                self.open(source)
+            elif self._is_spent(source):
+                self._cap(source, index)
+            else:
+                self._make_room(source, min(index, anchor), [(a, min(b, index)) for (_, a), (b, _) in pairwise(wanted)])
+                self._run_round({source: [(0, 2**62)]})
+
+    def _make_room(self, source: int, anchor: int, skipped: list[tuple[int, int]]) -> None:
+        rounds, used = self.rounds[source], self.turns.counts(anchor)[source]
+        rounds.release(used)
+        rounds.shrink(used)
+        for start, stop in skipped:
+            if start < stop:
+                rounds.drop_rows(self.turns.counts(start)[source], self.turns.counts(stop)[source])
+
+    def _cap(self, source: int, index: int) -> None:
+        self.caps = self.caps | {source: Cap(index, self.turns.counts(index))}
+        self.phases = with_caps(self._written, self.caps)
+        self.turns = self.turns.changed(self.phases, index)
+        self.stop()  # What was read ahead had the old shares of the lanes and the buffer.
+        for rounds in self.rounds:
+            rounds.is_prepared = False
 
     def _rest_sources(self, used: list[int], ends: list[int]) -> None:
         """A source whose weight has become 0 gives up its rows and its open files."""
-        for source, share in enumerate(phase_at(self._phases, self.anchor).shares):
+        for source, share in enumerate(phase_at(self.phases, self.anchor).shares):
             if not (share or ends[source]) and (rounds := self.rounds[source]).planned:
                 self.stop()
                 self.rounds[source] = Rounds(rounds.reading, rounds.snapshot(used[source])())
@@ -160,7 +221,8 @@ class Planner:
             rounds = self.rounds[source]
             by_lane = {lane: report for each in everyone for lane, report in each[source].items()}
             rounds.add(by_lane, list(held[source][0]), held[source][1], wanted)
-            if self._settings.num_workers and (self._settings.repeat or rounds.next.number):
+            goes_on = (self._settings.repeat or rounds.next.number) and not self._is_spent(source)
+            if self._settings.num_workers and goes_on:
                 with suppress(SamestepError):  # The round itself meets the error again, and tells the other ranks.
                     self._read_ahead(source, exchange)
 

@@ -133,6 +133,12 @@ class Rounds:
         for each in takewhile(lambda each: each.prepared.start.cells < cell, self.planned):
             each.content = each.content and each.content.from_cell(cell)
 
+    def drop_rows(self, start: int, stop: int) -> None:
+        """These samples are skipped, so the rounds that hold no others need no rows."""
+        for each in self.planned:
+            if start * self.sample_cells <= each.prepared.start.cells and each.end_cells <= stop * self.sample_cells:
+                each.content = None
+
     def snapshot(self, samples: int) -> Callable[[], SourceState]:
         """Gives the state from which this sample is reached again. Making that costs more than taking the snapshot."""
         if not self._has_read:
