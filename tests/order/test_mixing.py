@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from samestep import ConfigError, DataError, Loader, StateError, mix
 from samestep.order.mixing import Turns
+from samestep.order.weights import TokenScale
 from tests.support.data import Files, Job
 
 weights = st.sampled_from([0, 0.001, 0.02, 0.3, 1, 7, 500])
@@ -19,7 +20,9 @@ def rows(first, count):
 
 def largest_lag(schedules_, count=2000):
     names = [f"{i:02}" for i in range(len(schedules_))]
-    phases = mix({name: (None, each) for name, each in zip(names, schedules_, strict=True)}).phases
+    phases = mix({name: (None, each) for name, each in zip(names, schedules_, strict=True)}).phases(
+        TokenScale(None), {}
+    )
     sources, _ = Turns(phases, 0, [0] * len(names)).at(np.arange(count))
     table = np.zeros((count, len(names)))
     for source, schedule in enumerate(schedules_):

@@ -1,7 +1,6 @@
 """`samestep check`: does what a job does up to its first step, in one process."""
 
 from argparse import Namespace
-from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import chain, pairwise, repeat
 from typing import Any, NamedTuple
@@ -20,7 +19,6 @@ from samestep.feeds.stream.pacing import USUAL_EXPANSION
 from samestep.hooks.schedule import batch_size_at
 from samestep.loader.loader import Loader
 from samestep.order.skips import Skips
-from samestep.order.weights import mix
 
 _MOST_SAMPLES = 16384
 _LISTED_RANKS, _LISTED_LANES, _LISTED_UNITS = 16, 8, 3
@@ -147,10 +145,7 @@ def _shares(job: Job, loader: Loader, plans: list[SourcePlan]) -> dict[str, floa
     entries = job.config.data or {}
     if len(entries) == 1:
         return {plan.name: 1.0 for plan in plans}
-    weights = mix({name: (None, entry.weight) for name, entry in entries.items()})
-    index = Skips(job.config.skip).index(loader.position)
-    phase = weights.phases[bisect_right(weights.phases, index, key=lambda phase: phase.start) - 1]
-    return dict(zip(weights.sources, phase.shares, strict=True))
+    return loader.shares()
 
 
 def _read_from_each(loader: Loader, names: list[str]) -> set[str]:

@@ -77,10 +77,11 @@ def parse_config(section: Any) -> Config:
         raise ConfigError(f'The "{SECTION}" section must be an object such as {{}}, not a {type(section).__name__}.')
     config = Config.of(section, f'The "{SECTION}" section is not valid.')
     _check_weights(config.data or {})
-    if config.data:
+    entries = list((config.data or {}).values())
+    if len(entries) > 1 or any(entry.max_passes for entry in entries):
         config.mix(lambda entry: None)
     elif "temperature" in config.model_fields_set:
-        raise ConfigError('The config sets "temperature", which is for its "data". In code, pass it to samestep.mix().')
+        raise ConfigError('"temperature" needs several sources in "data". Remove it, or pass it to samestep.mix().')
     return config
 
 

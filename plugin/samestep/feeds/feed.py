@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from samestep.order.arrays import Ints
 from samestep.order.steps import LastStep, MicroStep, Sizes, Work
 from samestep.runtime.settings import Settings
-from samestep.sources import Layout, Stream
+from samestep.sources import Layout, Source, Stream
 from samestep.state.loader import LoaderState, Revision, SourceState
 from samestep.state.rounds import PassPlan
 
@@ -94,6 +94,10 @@ class Feed(ABC):
     def plan(self, size: int) -> list[SourcePlan]:
         """Who reads what among `size` ranks. Empty where each rank fetches its own rows."""
         return []
+
+    @abstractmethod
+    def held_out(self) -> dict[str, Source]:
+        """The rows that each source keeps out of training, as far as its files are there."""
 
     def open_streams(self) -> list[Stream]:
         """The streams that have been opened so far. It opens nothing."""

@@ -29,8 +29,9 @@ from samestep.runtime.progress import Stalled, Watchdog, stall_error, tick
 from samestep.runtime.seeding import borrowing_call, seed_generators
 from samestep.runtime.settings import Settings
 from samestep.runtime.workers import in_one_worker, in_workers
-from samestep.sources import Indexed
+from samestep.sources import Indexed, Source
 from samestep.sources.fingerprint import Recogniser
+from samestep.sources.held_rows import holding_out
 from samestep.state.loader import IndexedPass, LoaderState, Revision, SourceState
 
 _PLANNED_SAMPLES = 8192
@@ -41,6 +42,7 @@ class IndexedFeed(Feed):
     samples_per_pass: int
 
     def __init__(self, source: Indexed, settings: Settings, connect: Callable[[], Exchange]) -> None:
+        source = holding_out(source, settings.holdout_of(ONLY_SOURCE))
         self._source, self._settings, self._connect = source, settings, connect
         self.samples_per_pass = len(source)
         self._recogniser = Recogniser(source, ONLY_SOURCE, settings)
@@ -59,6 +61,9 @@ class IndexedFeed(Feed):
         if self._settings.num_workers:
             return own_collate_fn and (self._measures or bool(self._settings.balance))
         return own_collate_fn or not self._source.pure
+
+    def held_out(self) -> dict[str, Source]:
+        return {} if (rows := self._source.held_out()) is None else {ONLY_SOURCE: rows}
 
     def start(self, agreement: dict[str, Any], position: int) -> None:
         self._agreement = agreement | {"rows": self.samples_per_pass}
@@ -131,7 +136,7 @@ class IndexedFeed(Feed):
         values = _as_list(self._source, _Fetcher(self._source, self._settings).fetch(indices, rows))
         return [
             Sample(index, value, [Origin(ONLY_SOURCE, "", row)])
-            for index, row, value in zip(indices.tolist(), rows.tolist(), values, strict=True)
+            for index, row, value in zip(indices.tolist(), self._source.stored_rows(rows).tolist(), values, strict=True)
         ]
 
     def _rows_at(self, indices: Ints) -> Ints:

@@ -73,7 +73,7 @@ def revised_pass(
         raise StateError(
             f"The revision cannot tell which rows are left, because the state was saved with other "
             f"{'; '.join(recogniser.differences(saved.data))}. Indexed data can only grow at its end. Put the earlier "
-            "rows back in their places, or start the data afresh."
+            "rows back in their places and keep the holdout as it was, or start the data afresh."
         )
     old_seed = order.get("seed") if order.get("shuffle") else None
     current = current_pass(saved, old_seed if isinstance(old_seed, int) else None)

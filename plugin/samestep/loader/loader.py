@@ -60,8 +60,8 @@ class Loader(BaseLoader):
             "pin_memory": given.pin_memory and torch.accelerator.is_available(),
         }
         super().__init__(Settings.of(dict(given) | derived | {"collate_fn": collate_fn}), topology, grad_accum_steps)
-        self._holdout = by_source("holdout", given.holdout, self.source_names)
-        self._validation = own_validation(validation, self._holdout, self.source_names)
+        holdout = by_source("holdout", given.holdout, self.source_names)
+        self._validation = own_validation(validation, holdout, self.source_names)
         self._validators: tuple[object, dict[str, Loader]] = None, {}
         self._feed, self._finishing_workers = self._new_feed(self._settings), given.num_workers
         self.samples_per_pass = self._feed.samples_per_pass
@@ -110,7 +110,7 @@ class Loader(BaseLoader):
         if self._validators[0] != (made_for := (dict(settings), size, self.topology)):
             self._validators = made_for, {}
         loaders = self._validators[1]
-        for name, data in sorted(self._validation.items()):
+        for name, data in sorted((self._validation | self._feed.held_out()).items()):
             if name not in loaders:
                 options = {option: getattr(settings, option) for option in LoaderOptions.model_fields}
                 data = data.make() if isinstance(data, Deferred) else data
@@ -182,7 +182,7 @@ class Loader(BaseLoader):
         require_same("skip ranges for the part already trained on", {"skip": saved.skipped}, {"skip": behind})
         self._revisions = resume(self._feed, saved, self._order(), self._settings.revise_at)
         self._interrupt()
-        self._clock = clock
+        self._clock, self._validators = clock, (None, {})
 
     def seek(self, position: int) -> None:
         """Go on from a bare sample count. A stream is replayed up to it, by all ranks together."""
@@ -338,6 +338,7 @@ class Loader(BaseLoader):
             "repeat": self.repeat,
             "drop_last": self.drop_last,
             "skip": self._settings.skips.behind(2**62),
+            "holdout": self._settings.holdout,
             "position": self._clock.position,
         }
 

@@ -28,10 +28,10 @@ class Point(NamedTuple):
 
 
 class TokenScale(NamedTuple):
-    """The order has `tokens` before an `index`, and from there on `per_sample` in each sample."""
+    """The order has `tokens` before the index `start`, and from there on `per_sample` in each sample."""
 
     per_sample: int | None
-    index: int = 0
+    start: int = 0
     tokens: int = 0
 
     def index_of(self, point: Point) -> int:
@@ -42,7 +42,7 @@ class TokenScale(NamedTuple):
                 'A schedule point in tokens needs "pack", which gives all samples the same length. Add it, or give '
                 "the point as a position in samples."
             )
-        return max(self.index - (self.tokens - point.amount) // self.per_sample, 0)
+        return max(self.start - (self.tokens - point.amount) // self.per_sample, 0)
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,9 @@ class Mix:
         return phases
 
     def measured(self, scale: TokenScale) -> list[str]:
-        """The sources whose sizes decide a share from the scale's index on."""
+        """The sources whose sizes decide a share from the scale's start on."""
         weights = self._weights(scale)
-        first = sum(start <= scale.index for start, _ in weights) - 1
+        first = sum(start <= scale.start for start, _ in weights) - 1
         by_size = [values for _, values in weights[first:] if SIZE in values]
         return [name for source, name in enumerate(self.sources) if any(values[source] for values in by_size)]
 

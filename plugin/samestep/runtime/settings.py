@@ -126,6 +126,9 @@ class Settings(LoaderOptions):
         """Whether a pass's last packed sample is padded, instead of being filled up from the next pass."""
         return self.pack is not None and self.pack.method != "best_fit" and not (self.drop_last or self.repeat)
 
+    def holdout_of(self, source: str) -> int:
+        return self.holdout.get(source, 0) if isinstance(self.holdout, dict) else self.holdout
+
     def order(self, streamed: bool) -> dict[str, Any]:
         """The settings that decide the order."""
         order: dict[str, Any] = {"seed": self.seed, "shuffle": self.shuffle}

@@ -15,6 +15,8 @@ from samestep.runtime.settings import Settings
 
 ROW_OPTIONS = "options that decide the rows"
 """An entry of an identity. If it differs at a revision, all files count as changed."""
+PIECE_BYTES = 512 << 10
+"""The usual `Visit.piece_bytes`."""
 
 
 class Source(ABC):
@@ -47,6 +49,13 @@ class Source(ABC):
         """Whether a revision can go on from data of a saved identity, because its rows or units keep their numbers."""
         return self.matches(identity)
 
+    def go_on_from(self, identity: dict[str, Any]) -> None:  # noqa: B027
+        """Called in the training process once a saved identity is accepted."""
+
+    def held_out(self) -> "Source | None":
+        """The rows that this source keeps out of training by itself. For a stream of files the loader does that."""
+        return None
+
     def to_rows(self, table: pa.Table) -> list[Any]:
         """The rows of one of this source's tables, as a `collate_fn` expects them."""
         return as_list(table)
@@ -68,6 +77,10 @@ class Indexed(Source):
     def batch(self, indices: Ints) -> Any:
         """The batch of these rows when there is no `collate_fn`. Override it where there is a faster way."""
         return collate(self.fetch(indices))
+
+    def stored_rows(self, indices: Ints) -> Ints:
+        """The numbers that these rows have in the user's data set."""
+        return indices
 
     def head(self, length: int) -> "Indexed | None":
         """The first rows alone, to compare their identity with a saved one. Without it the data may not grow."""
@@ -221,6 +234,9 @@ class Stream(Source):
 
     def continued(self, view: dict[str, Any]) -> "Stream":
         """The stream with the units of an earlier view, and after them units for any rows that were added since."""
+        return self
+
+    def untransformed(self) -> "Stream":
         return self
 
     def format_1_rows(self, dropped: bool) -> "Stream | None":

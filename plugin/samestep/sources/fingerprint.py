@@ -62,6 +62,7 @@ class Recogniser:
         ):
             found.append(f"data in {name}: {differences(saved.identity, now.identity)}")
         if not found and saved.identity != now.identity:
+            self._source.go_on_from(saved.identity)
             self._keep(saved.identity if saved.file_ids is not None else self._run(self._source.identity))
         return found
 
@@ -69,6 +70,7 @@ class Recogniser:
         """Whether a revision can go on unit by unit, where the units are not files."""
         if self.changed_files(saved) or not self._run(partial(self._source.continues, saved.identity)):
             return False
+        self._source.go_on_from(saved.identity)
         self._keep(self._run(self._source.identity))
         return True
 

@@ -14,7 +14,8 @@ from samestep.order.legs import Leg, rows_in_pass
 from samestep.rows.sizes import value_bytes
 from samestep.rows.tables import concat
 from samestep.runtime.settings import Settings
-from samestep.sources import Indexed, Piece, Stream, Trace, Visit
+from samestep.sources import Indexed, Piece, Source, Stream, Trace, Visit
+from samestep.sources.held_rows import holding_out
 from samestep.state.envelope import validated
 from samestep.state.loader import StretchView
 
@@ -46,7 +47,8 @@ class IndexedAsStream(Stream):
 
     def for_loader(self, settings: Settings, name: str, round_rows: int) -> Stream:
         seed = key(settings.seed, name) if settings.shuffle else None
-        return IndexedAsStream(self._source, StretchView(legs=[(0, len(self._source), seed)]))
+        source = holding_out(self._source, settings.holdout_of(name))
+        return IndexedAsStream(source, StretchView(legs=[(0, len(source), seed)]))
 
     def view(self) -> dict[str, Any]:
         # Some JSON tools round numbers as large as a seed.
@@ -81,7 +83,7 @@ class IndexedAsStream(Stream):
         return f"part {unit} of the data set"
 
     def locate(self, unit: int, row: int, pass_index: int) -> tuple[str, int]:
-        return "", int(self._rows(unit, np.array([row]), pass_index)[0])
+        return "", int(self._source.stored_rows(self._rows(unit, np.array([row]), pass_index))[0])
 
     def identity(self) -> dict[str, Any]:
         return self._source.identity()
@@ -91,6 +93,12 @@ class IndexedAsStream(Stream):
 
     def continues(self, identity: dict[str, Any]) -> bool:
         return self._source.continues(identity)
+
+    def go_on_from(self, identity: dict[str, Any]) -> None:
+        self._source.go_on_from(identity)
+
+    def held_out(self) -> Source | None:
+        return self._source.held_out()
 
     def to_rows(self, table: pa.Table) -> list[Any]:
         return self._source.to_rows(table)

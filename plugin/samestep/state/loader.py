@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple, Self
 from pydantic import Field
 
 from samestep.state.envelope import Count, Record
-from samestep.state.rounds import BadUnit, RoundContent, RoundStart
+from samestep.state.rounds import BadUnit, HeldRun, RoundContent, RoundStart
 
 Legs = Annotated[list[tuple[Count, Annotated[int, Field(ge=1, lt=2**62)], int | None]], Field(min_length=1)]
 
@@ -100,6 +100,13 @@ class PassCount(Record):
         return self.known_cells if pass_index == self.known_pass else self.cells
 
 
+class Holdout(Record):
+    """Where a stream's held-out rows lie. Indexed data has its holdout in its identity."""
+
+    rows: Count
+    runs: list[HeldRun]
+
+
 class SourceState(Record):
     name: str
     data: Fingerprint | None
@@ -111,6 +118,7 @@ class SourceState(Record):
     size: Annotated[float, Field(gt=0, lt=2**62)] | None = None
     """The estimate of its samples in a pass, where a weight is "size"."""
     capped: Capped | None = None
+    holdout: Holdout | None = None
     round: RoundStart | None = None
     """For a stream: the oldest round that is not used up, and a digest of each of its blocks if it was read."""
     digests: list[str] = []

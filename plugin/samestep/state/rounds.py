@@ -83,6 +83,26 @@ class Remnant(NamedTuple):
     """True if a row of another length still begins with the same tokens."""
 
 
+class Held(NamedTuple):
+    """The first rows of an extent, which are kept out of training."""
+
+    rows: Count
+    stored: Count | None
+    """The stored rows that they come from, if the stream numbers those. That holds under any filter."""
+
+
+class HeldRun(NamedTuple):
+    """Held-out rows, and a range of bytes that begins with them and is never cut."""
+
+    unit: Count | None
+    """None while the file is gone."""
+    start: Count
+    stop: Count | None
+    held: Held
+    file: str
+    digest: str
+
+
 class Extent(NamedTuple):
     """A unit, or the rows of it that begin in a range of its stored bytes."""
 
@@ -90,6 +110,7 @@ class Extent(NamedTuple):
     start: Count = 0
     stop: Count | None = None
     remnant: Remnant | None = None
+    held: Held | None = None
 
 
 class PassPlan(Record):

@@ -62,6 +62,16 @@ class Transformed(Stream):
     def continues(self, identity: dict[str, Any]) -> bool:
         return self._source.continues(identity)
 
+    def go_on_from(self, identity: dict[str, Any]) -> None:
+        self._source.go_on_from(identity)
+
+    def held_out(self) -> Stream | None:
+        held = self._source.held_out()
+        return None if held is None else copy.copy(self)._use(open_stream(held))
+
+    def untransformed(self) -> Stream:
+        return self._source.untransformed()
+
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
         return self.visit(Visit(unit), mark, size=size, pass_index=pass_index)
 

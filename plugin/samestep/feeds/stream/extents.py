@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from samestep.errors import Changed, SamestepError
+from samestep.feeds.stream.held_runs import without_held
 from samestep.feeds.stream.reading import Reading
 from samestep.order.keys import key
 from samestep.rows import Rows
@@ -12,7 +13,7 @@ from samestep.runtime.faults import is_damage, retrying
 from samestep.runtime.progress import catching_up, tick
 from samestep.runtime.seeding import seed_generators
 from samestep.sources import Piece, Stream, Trace, Visit
-from samestep.state.rounds import Cursor
+from samestep.state.rounds import Cursor, Held
 
 
 class Failure(Exception):
@@ -30,6 +31,7 @@ class Task(NamedTuple):
     pass_index: int
     piece_rows: int
     seed_parts: list[int | str]
+    held: Held | None = None
 
 
 class OpenExtent:
@@ -107,7 +109,7 @@ class OpenExtent:
         return piece is not None
 
     def _next(self) -> Piece | None:
-        stream, visit, pass_index, piece_rows, seed_parts = self.task
+        stream, visit, pass_index, piece_rows, seed_parts, held = self.task
         if self._pieces is None:
             self._next_piece, self._piece_end = self.cursor.piece, self.cursor.mark_row
         if not stream.pure:
@@ -115,6 +117,8 @@ class OpenExtent:
         if self._pieces is None:
             size = 1 if self._row_by_row else piece_rows
             self._pieces = iter(stream.visit(visit, self.cursor.mark, size=size, pass_index=pass_index))
+            if held:
+                self._pieces = without_held(stream, visit, held, self._pieces, self.cursor.mark)
         if piece := next(self._pieces, None):
             if stream.decodes and self._settings.skip_bad_units and len(piece.rows):
                 stream.to_rows(piece.rows)  # Once a row has its place in a step, it is too late to skip it.

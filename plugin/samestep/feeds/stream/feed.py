@@ -13,6 +13,8 @@ from samestep.feeds.stream.agreement import describe, require_same_data
 from samestep.feeds.stream.batches import batches_of, rows_at
 from samestep.feeds.stream.counting import count_pass, expected_end
 from samestep.feeds.stream.finishers import Finisher
+from samestep.feeds.stream.held_runs import HeldRows
+from samestep.feeds.stream.holdout import changed_holdout
 from samestep.feeds.stream.lineup import (
     capped_before,
     caps_of,
@@ -33,11 +35,12 @@ from samestep.order.steps import MicroStep
 from samestep.order.weights import Mix
 from samestep.runtime.exchange import Exchange, LocalExchange, require_agreement
 from samestep.runtime.settings import Settings
-from samestep.sources import Stream
+from samestep.sources import Source, Stream
 from samestep.state.loader import LoaderState, Revision, SourceState
 from samestep.state.rounds import RoundStart
 
 _REPLAY_STRIDE = 8192
+_FOR_ANY_PASS = "bad_units", "count", "holdout"
 
 
 class StreamFeed(Feed):
@@ -84,6 +87,19 @@ class StreamFeed(Feed):
         self._measure(LocalExchange())
         shares = phase_at(self._planner.phases, self._settings.skips.reached(position)).shares
         return dict(zip(self._mix.sources, shares, strict=True))
+
+    def held_out(self) -> dict[str, Source]:
+        found: dict[str, Source] = {}
+        for source, reading in enumerate(self._readings):
+            if reading.holdout and (
+                source in _active(self._planner.phases, self._planner.anchor) or reading.can_open()
+            ):
+                self._planner.open(source)
+                holdout = self._planner.rounds[source].saved.holdout
+                runs = [run for run in holdout.runs if run.unit is not None] if holdout else []
+                if rows := HeldRows(reading.stream, runs) if runs else reading.stream.held_out():
+                    found[reading.name] = rows
+        return found
 
     def open_streams(self) -> list[Stream]:
         return [reading.stream for reading in self._readings if reading.is_open]
@@ -187,7 +203,8 @@ class StreamFeed(Feed):
             found = [f"sources: the list of sources was {list(saved)!r:.300} and is now {names!r:.300}"]
         for source in self._in_use(phases, index):
             if (state := saved.get(names[source])) and state.data and not state.before:
-                found += self._readings[source].recogniser.differences(state.data)
+                reading = self._readings[source]
+                found += changed_holdout(state, reading) or reading.recogniser.differences(state.data)
         return found
 
     def restore(self, position: int, sources: list[SourceState], latest: Revision | None) -> None:
@@ -328,7 +345,7 @@ class StreamFeed(Feed):
         orders = [source.round.order if source.round else 2 for source in saved]
         fresh = [
             unread(source.name).model_copy(
-                update={"round": RoundStart(order=order), "bad_units": source.bad_units, "count": source.count}
+                update={"round": RoundStart(order=order)} | {name: getattr(source, name) for name in _FOR_ANY_PASS}
             )
             for source, order in zip(saved, orders, strict=True)
         ]

@@ -98,7 +98,8 @@ class _Lane:
                 piece = None
             if piece is None or (end and cursor.row >= end.row and extent.taken < len(piece.rows)):
                 place = cursor.extents_done
-                meter.end_extent(int(self._sizes[place]), is_whole=place not in self._course.parts and not end)
+                is_part = any(self._course[place][1:4])
+                meter.end_extent(int(self._sizes[place]), is_whole=not (is_part or end))
                 self.close()
                 self._extent = self._open(Cursor(place + 1))
             elif not self._take(extent, piece, meter, draft, end.row - cursor.row if end else math.inf):

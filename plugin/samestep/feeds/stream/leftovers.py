@@ -130,7 +130,11 @@ def _split(extent: Extent, remnant: Remnant, reach: int | None, sizes: Ints) -> 
     trained = [each for each in (remnant.stored, remnant.given) if each and (each.before or later_rows(each))]
     if not (trained or remnant.cursor.row):
         yield extent._replace(remnant=None)
-    elif reach and not extent.remnant and (unread := (extent.stop or int(sizes[extent.unit])) - reach) > 0:
+    elif (
+        reach
+        and not (extent.remnant or extent.held)
+        and (unread := (extent.stop or int(sizes[extent.unit])) - reach) > 0
+    ):
         yield extent._replace(stop=reach, remnant=remnant._replace(size=max(remnant.size - unread, 1)))
         yield extent._replace(start=reach)
     else:

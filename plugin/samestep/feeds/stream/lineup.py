@@ -53,9 +53,7 @@ def changed_caps(sources: list[SourceState], max_passes: list[int | None], sampl
     for source, most in zip(sources, max_passes, strict=True):
         start, name = source.round, f"max_passes of {source.name!r}"
         if source.capped and source.capped.passes != most:
-            found.append(
-                f"{name}: it has stopped after {source.capped.passes} passes, and now has {most or 'no limit'}"
-            )
+            found.append(f"{name}: it was reached at {source.capped.passes}, and is now {most or 'no limit'}")
         elif most and start and start.pass_index >= most and start.cells < source.samples * sample_cells:
             found.append(f"{name}: it is in pass {start.pass_index + 1} already, and now has {most}")
     return found

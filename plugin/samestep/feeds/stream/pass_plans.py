@@ -1,7 +1,8 @@
 """Makes pass plans: strata for shuffled files of known sizes, and otherwise lanes that take the units in turn."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +10,11 @@ import numpy as np
 from samestep.feeds.stream.courses import Courses
 from samestep.feeds.stream.reading import Reading
 from samestep.order import strata
-from samestep.order.arrays import Ints
+from samestep.order.arrays import Ints, offsets_of
 from samestep.order.keys import key, permutation
 from samestep.sources import Layout
 from samestep.state.packed import packed_ints
-from samestep.state.rounds import Extent, PassPlan
+from samestep.state.rounds import Extent, HeldRun, PassPlan
 
 MOST_PIECE_ROWS = 1024
 _OPEN_BYTES_PER_LANE = 3584 << 10
@@ -67,21 +68,28 @@ def lanes_that_fit(wanted_lanes: int, layout: Layout) -> int:
 
 
 def make_plan(
-    reading: Reading, whole_units: Ints, parts: list[Extent], wanted_lanes: int, rows: int, seed: list[int | str]
+    reading: Reading,
+    whole_units: Ints,
+    parts: list[Extent],
+    wanted_lanes: int,
+    rows: int,
+    seed: list[int | str],
+    held: list[HeldRun],
 ) -> PassPlan:
     """The plan for these extents, for rounds of so many rows."""
     layout, shuffle = reading.layout, reading.settings.shuffle
     lanes = lanes_that_fit(wanted_lanes, layout)
     borders, entries = [], []
     if shuffle and layout.files:
-        ranks = _ranks_by_name(reading)
-        line = _cut(Line.of(whole_units, parts, ranks), reading, lanes, ranks)
+        ranks = ranks_by_name(reading)
+        line = _cut(_around(held, Line.of(whole_units, parts, ranks)), reading, lanes, ranks)
         borders = strata.lane_borders(extent_sizes(line, reading.sizes), lanes)
     else:
         # What was open at a revision goes on first. Shuffled, the lanes take the rest in any order.
         whole_units = whole_units[permutation(len(whole_units), key(*seed))] if shuffle and parts else whole_units
         line = Line(np.array([*(part.unit for part in parts), *whole_units.tolist()], np.int64), dict(enumerate(parts)))
-    lanes = len(borders) - 1 if borders else min(lanes, len(line.units))
+        lanes, line = min(lanes, len(line.units)), _around(held, line)
+    lanes = len(borders) - 1 if borders else lanes
     plan = PassPlan(
         units=reading.stream.units,
         line=packed_ints(line.units, ascending=True),
@@ -102,10 +110,37 @@ def make_plan(
     return plan.model_copy(update={"entries": entries if any(entries) else []})
 
 
-def _ranks_by_name(reading: Reading) -> Ints:
+def ranks_by_name(reading: Reading) -> Ints:
     """Names usually sort by dump, language or date. They are those below the data's folder, which may move."""
     files, units = reading.recogniser.files or [("", "")], range(reading.stream.units)
     return np.argsort(sorted(units, key=lambda unit: files[unit % len(files)][0]))  # A repeat has more units.
+
+
+def _around(held: list[HeldRun], line: Line) -> Line:
+    """The line with each whole unit cut so that its runs of held-out rows are extents. Its parts are cut so already."""
+    runs = defaultdict(list)
+    for run in held:
+        runs[run.unit].append(run)
+    cut = {
+        place: list(_extents_around(runs[unit], unit))
+        for place in np.flatnonzero(np.isin(line.units, [unit for unit in runs if unit is not None])).tolist()
+        if line.extent(place) == Extent(unit := int(line.units[place]))
+    }
+    counts = np.ones(len(line.units), np.int64)
+    counts[list(cut)] = [len(extents) for extents in cut.values()]
+    firsts, extents = offsets_of(counts), {place: [part] for place, part in line.parts.items()} | cut
+    parts = {int(firsts[place]) + at: each for place, own in extents.items() for at, each in enumerate(own)}
+    return Line(line.units.repeat(counts), parts)
+
+
+def _extents_around(runs: list[HeldRun], unit: int) -> Iterator[Extent]:
+    start: int | None = 0
+    for run in runs:
+        if start is not None and start < run.start:
+            yield Extent(unit, start, run.start)
+        yield Extent(unit, run.start, start := run.stop, held=run.held)
+    if start is not None:
+        yield Extent(unit, start)
 
 
 def _cut(line: Line, reading: Reading, lanes: int, ranks: Ints) -> Line:
@@ -114,7 +149,7 @@ def _cut(line: Line, reading: Reading, lanes: int, ranks: Ints) -> Line:
     added = []
     for place, count in strata.parts_for_lanes(extent_sizes(line, reading.sizes), lanes).items():
         extent = line.extent(place)
-        if extent.remnant is None and layout.is_divisible(extent.unit):
+        if not (extent.remnant or extent.held) and layout.is_divisible(extent.unit):
             stop = extent.stop or int(reading.sizes[extent.unit])
             cuts = strata.even_cuts(extent.start, stop, count, layout.borders(extent.unit))
             added += [
@@ -128,7 +163,7 @@ def _cut(line: Line, reading: Reading, lanes: int, ranks: Ints) -> Line:
 
 def _entry(reading: Reading, course: Iterable[Extent], phase: float) -> int:
     first = next((extent for extent in course if not extent.remnant), None)
-    if first is None or not reading.layout.is_divisible(first.unit):
+    if first is None or first.held or not reading.layout.is_divisible(first.unit):
         return 0
     size = (first.stop or int(reading.sizes[first.unit])) - first.start
     return first.start + offset if size >= strata.LEAST_BYTES and (offset := math.floor(phase * size)) else 0

@@ -87,7 +87,7 @@ class Readers:
             worker.join(deadline)
 
     def _place(self, request: Request) -> str:
-        unit, start, _, _ = request.course[request.cursor.extents_done]
+        unit, start, *_ = request.course[request.cursor.extents_done]
         name = self._readings[request.source].stream.unit_name(unit)
         return f"row {request.cursor.row} of {name}" + f", counted from byte {start}" * bool(start)
 

@@ -31,6 +31,7 @@ class Reading:
     def __init__(self, name: str, data: Any, settings: Settings, source_count: int) -> None:
         self.name, self._data, self.source_count = name, data, source_count
         self.settings = settings.model_copy(update={"collate_fn": None})  # Workers get a copy, and do not need that.
+        self.holdout = settings.holdout_of(name)
 
     @property
     def is_open(self) -> bool:
@@ -51,7 +52,7 @@ class Reading:
     def under(self, name: str, settings: Settings, source_count: int) -> "Reading":
         """The same data as another loader read it."""
         self.open()
-        return Reading(name, self._data, settings, source_count)
+        return Reading(name, self._data, settings.model_copy(update={"holdout": self.holdout}), source_count)
 
     def viewed(self, view: dict[str, Any] | None) -> "Reading":
         """With the units that a plan was made for."""

@@ -12,10 +12,8 @@ from samestep.order.keys import key
 from samestep.order.strata import Amount
 from samestep.rows import Rows
 from samestep.rows.columns import Kinds
-from samestep.sources import Visit
+from samestep.sources import PIECE_BYTES, Visit
 from samestep.state.rounds import BadUnit, Cursor, Pace, RoundStart, RowSet
-
-PIECE_BYTES = 512 << 10
 
 
 class Trip(NamedTuple):
@@ -38,7 +36,7 @@ class Trip(NamedTuple):
 
     def pieces_of(self, course: Course, place: int) -> tuple[int, int | None, list[int | str]]:
         """The rows and the bytes at which an extent's pieces end, and the key of their random draws."""
-        unit, start, _, remnant = course[place]
+        unit, start, _, remnant, _ = course[place]
         if remnant:
             return remnant.piece_rows, remnant.piece_bytes, remnant.seed_parts
         if self.order == 1:
@@ -46,9 +44,9 @@ class Trip(NamedTuple):
         return self.piece_rows, PIECE_BYTES, [*self.seed_parts, unit, *([start] if start else [])]
 
     def task(self, reading: Reading, course: Course, place: int) -> Task:
-        (unit, start, stop, remnant), (rows, size, seed_parts) = course[place], self.pieces_of(course, place)
+        (unit, start, stop, remnant, held), (rows, size, seed_parts) = course[place], self.pieces_of(course, place)
         visit = Visit(unit, start, stop, size, remnant and remnant.origin)
-        return Task(reading.stream_of(self.row_set), visit, self.pass_index, rows, seed_parts)
+        return Task(reading.stream_of(self.row_set), visit, self.pass_index, rows, seed_parts, held)
 
 
 class Request(NamedTuple):

@@ -8,6 +8,7 @@ from samestep.errors import Changed, ConfigError, SamestepError, StateError
 from samestep.feeds.indexed_passes import current_pass
 from samestep.feeds.stream import starts
 from samestep.feeds.stream.courses import Courses
+from samestep.feeds.stream.holdout import carried_over, chosen, require_same_holdout
 from samestep.feeds.stream.intake import Intake
 from samestep.feeds.stream.lanes import Lanes
 from samestep.feeds.stream.leftovers import Left, Taken, taken_by_extent, what_is_untrained
@@ -30,15 +31,17 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
     assert saved.before is not None
     fresh = SourceState(name=reading.name, data=reading.recogniser.fingerprint, samples=saved.samples, passes=0)
     if saved.data is None or not saved.samples:
-        return fresh, []
+        return fresh.model_copy(update={"holdout": chosen(reading)}), []
+    require_same_holdout(saved, reading)
     epoch = saved.before.epoch
     old = reading.under(saved.before.name, _settings_of(saved.before, reading.settings), saved.before.sources)
     saved = _of_indexed(saved, old) if saved.round is None else _with_content(saved, old)
     assert saved.round is not None and saved.data is not None
     start = _restarted(saved.round, saved.samples, old.settings, reading.settings)
     if not (plan := saved.round.plan):
-        changes = {"round": start, "passes": saved.passes}
-        return fresh.model_copy(update=changes), file_findings(saved.data, reading)
+        holdout, held_notes = carried_over(saved, reading, saved.holdout and _compared(saved.data, reading, {}))
+        changes = {"round": start, "passes": saved.passes, "holdout": holdout}
+        return fresh.model_copy(update=changes), file_findings(saved.data, reading) + held_notes
 
     courses, taken = Courses(plan), {}
     if saved.content:
@@ -46,6 +49,7 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
         segments, _ = intake.segments(saved.round, courses, old.name, old.settings)
         taken = taken_by_extent(intake, segments, saved.samples * old.settings.sample_cells)
     files = _compared(saved.data, reading, _probes(courses, taken))
+    holdout, held_notes = carried_over(saved, reading, files)
     reading = reading.viewed(plan.view)
     places = files.places if files else np.arange(min(plan.units, reading.stream.units))
     courses.require_sound(len(places), saved.round.cursors)
@@ -58,17 +62,16 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
     left, again = _among_present(left, places, units, changed, bad_units)
     packed = old.settings.pack and saved.content and replace(old.settings.pack, method=saved.content.method)
     left, notes = under_present_steps(left, saved.data, packed or None, reading)
-    notes = other_findings(saved.data, reading) + notes
+    notes = other_findings(saved.data, reading) + notes + held_notes
     if len(left.whole_units) or left.parts:
-        start = starts.dealt(start, reading, left, share)
+        start = starts.dealt(start, reading, left, share, holdout)
     else:
         start = starts.after_plan(start) or starts.next_pass(start, start.cells, reading.settings.sample_cells)
     if files:
         notes = [*files.findings(), *changed_file_notes(files, left, again), *notes]
         bad_units = [bad for bad in bad_units if bad.unit not in files.changed]
-    passes = max(saved.passes, start.pass_index)
-    data = reading.recogniser.fingerprint
-    return fresh.model_copy(update={"data": data, "round": start, "bad_units": bad_units, "passes": passes}), notes
+    changes = {"data": reading.recogniser.fingerprint, "round": start, "bad_units": bad_units, "holdout": holdout}
+    return fresh.model_copy(update=changes | {"passes": max(saved.passes, start.pass_index)}), notes
 
 
 def _settings_of(before: Before, present: Settings) -> Settings:
@@ -114,7 +117,7 @@ def _of_indexed(saved: SourceState, old: Reading) -> SourceState:
     current = current_pass(saved, seed)
     start = RoundStart(pass_index=current.pass_index, cells=saved.samples, pass_start_cells=current.start)
     viewed = old.viewed({"legs": current.legs, "first": saved.samples - current.start})
-    start = starts.dealt(start, viewed, Left(np.arange(viewed.stream.units), []), 1.0)
+    start = starts.dealt(start, viewed, Left(np.arange(viewed.stream.units), []), 1.0, None)
     return saved.model_copy(update={"round": start, "data": old.recogniser.fingerprint})
 
 

@@ -72,7 +72,7 @@ class Rounds:
     def prepare(self, share: float) -> Prepared:
         """The next round, for a source with this share of the mix. At the start of a pass this may open files."""
         if self._prepared is None or not self.is_prepared:
-            start, last = starts.prepared(self.next, self.reading, share), self._prepared
+            start, last = starts.prepared(self.next, self.reading, share, self.saved.holdout), self._prepared
             assert start.plan is not None
             if last and last.start.plan is start.plan:
                 self._prepared = last._replace(start=start)

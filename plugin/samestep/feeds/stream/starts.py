@@ -9,10 +9,11 @@ from samestep.feeds.stream.leftovers import Left, what_is_left
 from samestep.feeds.stream.pass_plans import format_1_plan, make_plan
 from samestep.feeds.stream.reading import Reading
 from samestep.feeds.stream.requests import Report, Trip
+from samestep.state.loader import Holdout
 from samestep.state.rounds import Cursor, Pace, RoundStart
 
 
-def prepared(start: RoundStart, reading: Reading, share: float) -> RoundStart:
+def prepared(start: RoundStart, reading: Reading, share: float, holdout: Holdout | None) -> RoundStart:
     """A start from which a round can be read, for a source that has this share of the mix. It may open files."""
     if start.order == 1:
         plan = start.plan or format_1_plan(reading, start.pass_index)
@@ -22,17 +23,18 @@ def prepared(start: RoundStart, reading: Reading, share: float) -> RoundStart:
         return start
     lanes, rows = reading.allowance(share)
     if start.plan is None:
-        start = dealt(start, reading, Left(np.arange(reading.stream.units), []), share)
+        start = dealt(start, reading, Left(np.arange(reading.stream.units), []), share, holdout)
     elif not 1 / 2 < lanes / start.plan.wanted_lanes < 2:
         viewed, trip = reading.viewed(start.plan.view), Trip.of(start, reading.name, reading.settings.seed)
-        start = dealt(start, viewed, what_is_left(start, Courses(start.plan), trip, viewed.sizes), share)
+        start = dealt(start, viewed, what_is_left(start, Courses(start.plan), trip, viewed.sizes), share, holdout)
     return start.model_copy(update={"rows": rows})
 
 
-def dealt(start: RoundStart, reading: Reading, left: Left, share: float) -> RoundStart:
+def dealt(start: RoundStart, reading: Reading, left: Left, share: float, holdout: Holdout | None) -> RoundStart:
     """The start with a new plan for what is left of its pass."""
     seed: list[int | str] = [reading.settings.seed, reading.name, "units", start.pass_index]
-    plan = make_plan(reading, *left, *reading.allowance(share), [*seed, start.number] if start.number else seed)
+    seed += [start.number] if start.number else []
+    plan = make_plan(reading, *left, *reading.allowance(share), seed, holdout.runs if holdout else [])
     return start.model_copy(update={"plan": plan, "rows": 0, "cursors": [Cursor()] * plan.lanes, "paces": []})
 
 

@@ -26,7 +26,7 @@ class Weighting:
         phases = self.mix.phases(self._scale, self.sizes)
         if self.revision is None:
             return phases
-        return rebased(phases, self._scale.index, [self.revision.samples.get(name, 0) for name in self.mix.sources])
+        return rebased(phases, self._scale.start, [self.revision.samples.get(name, 0) for name in self.mix.sources])
 
     @cached_property
     def missing(self) -> list[str]:

@@ -1,0 +1,207 @@
+"""Chooses a stream's held-out rows from all over its files, and finds them again after a revision."""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+
+import numpy as np
+
+from samestep.errors import ConfigError, SamestepError, StateError
+from samestep.feeds.stream.held_runs import first_pieces, only_held
+from samestep.feeds.stream.pass_plans import ranks_by_name
+from samestep.feeds.stream.reading import Reading
+from samestep.order.arrays import offsets_of
+from samestep.order.keys import key
+from samestep.rows.digest import digest
+from samestep.runtime.faults import is_damage, read_error, retrying
+from samestep.runtime.progress import tick
+from samestep.runtime.seeding import seeded_call
+from samestep.runtime.workers import in_one_worker
+from samestep.sources import PIECE_BYTES, Stream, Visit
+from samestep.sources.file_lists import FileChanges
+from samestep.sources.held_rows import HOLDOUT, too_few_rows
+from samestep.state.loader import Fingerprint, Holdout, SourceState
+from samestep.state.rounds import Held, HeldRun
+
+_PLACES = 64
+
+
+def chosen(reading: Reading) -> Holdout | None:
+    """None if the source has no holdout, or keeps it by itself. The choice depends on the data alone."""
+    if not reading.holdout or reading.stream.held_out():
+        return None
+    return Holdout(rows=reading.holdout, runs=_isolated(reading, partial(_choose, reading)))
+
+
+def changed_holdout(saved: SourceState, reading: Reading) -> list[str]:
+    """A finding if a source that has been read had another holdout."""
+    if not (saved.data and (saved.round or saved.samples)):
+        return []
+    before = saved.holdout.rows if saved.holdout else saved.data.identity.get(HOLDOUT, 0)
+    return [f"holdout of {reading.name!r}: it was {before} rows and is now {reading.holdout}"] * (
+        before != reading.holdout
+    )
+
+
+def require_same_holdout(saved: SourceState, reading: Reading) -> None:
+    if found := changed_holdout(saved, reading):
+        raise StateError(
+            f"A source that has been trained on must keep its holdout, but there is a change in the {found[0]}. Put "
+            'it back. A source without a holdout can get "validation" data of its own.'
+        )
+
+
+def carried_over(saved: SourceState, reading: Reading, files: FileChanges | None) -> tuple[Holdout | None, list[str]]:
+    """The same rows among the present files, and what a user should know."""
+    assert saved.data is not None
+    if saved.holdout is None:
+        return None, []
+    runs = [_moved(run, reading, files) for run in saved.holdout.runs]
+    changed = set(files.changed if files else ())
+    doubtful = [run for run in runs if run.unit is not None and (run.unit in changed or run.held.stored is None)]
+    _isolated(reading, partial(_require_same_rows, reading, doubtful, saved.data))
+    gone = sum(run.held.rows for run in runs if run.unit is None)
+    note = f"{gone:,} held-out rows are in files that are gone, and stay held out if those files return"
+    return saved.holdout.model_copy(update={"runs": runs}), [note] if gone else []
+
+
+def _choose(reading: Reading) -> list[HeldRun]:
+    """Equal numbers of rows at places that are spread evenly over the bytes. What one lacks, the others make up."""
+    places = _spread(reading, min(reading.holdout, _PLACES))
+    wanted, found, spent = Counter[tuple[int, int]](), dict[tuple[int, int], HeldRun | None](), set[tuple[int, int]]()
+    while missing := reading.holdout - sum(run.held.rows for run in found.values() if run):
+        places = [place for place in places if place not in spent] or _untried(reading, set(found), missing)
+        if not places:
+            raise too_few_rows(reading.holdout, repr(reading.name), reading.holdout - missing)
+        added = Counter(places[number * len(places) // missing] for number in range(missing))
+        wanted.update(added)
+        starts = sorted({*wanted, *places})
+        stops = {place: after[1] for place, after in zip(starts, starts[1:], strict=False) if place[0] == after[0]}
+        visits = [(Visit(*place, stops.get(place), PIECE_BYTES), wanted[place]) for place in added]
+        found |= zip(added, _each(reading, lambda each: _run_at(reading, *each), visits), strict=True)
+        spent |= {place for place in added if not (run := found[place]) or run.held.rows < wanted[place]}
+    return [run for _, run in sorted(found.items(), key=lambda pair: pair[0]) if run]
+
+
+def _spread(reading: Reading, count: int) -> list[tuple[int, int]]:
+    """Units, each with a byte at which it can be entered. A large file comes several times."""
+    units = np.argsort(ranks_by_name(reading))
+    offsets = offsets_of(reading.sizes[units])
+    targets = [int(offsets[-1]) * (2 * number + 1) // (2 * count) for number in range(count)]
+
+    def place_at(target: int) -> tuple[int, int]:
+        at = int(offsets.searchsorted(target, side="right")) - 1
+        unit = int(units[at])
+        borders = reading.layout.borders(unit) if reading.layout.is_divisible(unit) else ()
+        before = bisect_right(borders, target - int(offsets[at]))
+        return unit, borders[before - 1] if before else 0
+
+    return _each(reading, place_at, targets)
+
+
+def _untried(reading: Reading, tried: set[tuple[int, int]], count: int) -> list[tuple[int, int]]:
+    left = [(unit, 0) for unit in np.argsort(ranks_by_name(reading)).tolist() if (unit, 0) not in tried]
+    return left[:: max(len(left) // max(min(count, len(tried)), 1), 1)]
+
+
+def _run_at(reading: Reading, visit: Visit, count: int) -> HeldRun | None:
+    """The first rows of a visit. There are fewer than `count` if it ends before."""
+    stream, rows, stored, stop, is_numbered = reading.stream, 0, 0, visit.stop, True
+    with closing(first_pieces(stream, visit)) as pieces, _until_damage(reading):
+        for found, _, trace in pieces:
+            tick()
+            numbers = trace.numbers if trace else None
+            is_numbered &= numbers is not None or not len(found)
+            if taken := min(len(found), count - rows):
+                rows, stored = rows + taken, 0 if numbers is None else int(numbers[taken - 1]) + 1
+                stop = (trace and trace.reach) or visit.stop
+            if rows == count:
+                break
+    if not rows:
+        return None
+    stop = stop and min(stop, visit.stop or stop)
+    size, held = int(reading.sizes[visit.unit]), Held(rows, stored if is_numbered else None)
+    run = HeldRun(visit.unit, visit.start, stop if stop and stop < size else None, held, _file(reading, visit.unit), "")
+    run = run._replace(digest=_digest(stream, run, 0))
+    if not is_numbered and run.digest != _digest(stream, run, 1):
+        raise ConfigError(
+            f"{reading.name!r} cannot have a holdout: {stream.unit_name(visit.unit)} begins with other rows each time "
+            "it is read, so held-out rows might come back in training. Leave shuffling and random changes to samestep "
+            'and the collate_fn, or give the source "validation" data of its own.'
+        )
+    return run
+
+
+@contextmanager
+def _until_damage(reading: Reading) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not (reading.settings.skip_bad_units and is_damage(error)):
+            raise
+
+
+def _digest(stream: Stream, run: HeldRun, pass_index: int) -> str:
+    """Rows without numbers are checked at each revision, and must pass under another tokenizer."""
+    stream = stream if run.held.stored else stream.untransformed()
+
+    def read() -> list[str]:
+        pieces = only_held(stream, run, pass_index)
+        return [digest(rows[at : at + 1]) for rows, _, _ in pieces for at in range(len(rows))]
+
+    return f"{key(*(read() if stream.pure else seeded_call(pass_index, read))):x}"
+
+
+def _file(reading: Reading, unit: int) -> str:
+    """Tells a file again that was gone for a while, or has got another name."""
+    if not (files := reading.layout.files):
+        return ""
+    path, signature, _ = files[unit]
+    return f"{signature} {key(reading.layout.probe(unit) or path.rpartition('/')[2]):x}"
+
+
+def _moved(run: HeldRun, reading: Reading, files: FileChanges | None) -> HeldRun:
+    if files is None:
+        return run
+    if run.unit is not None and run.unit >= len(files.places):
+        raise StateError("The state is damaged: its holdout does not fit the data. Use another checkpoint.")
+    if run.unit is not None and (unit := int(files.places[run.unit])) >= 0:
+        return run._replace(unit=unit, file=_file(reading, unit) if unit in files.changed else run.file)
+    alike = (unit for unit in files.new.tolist() if files.files[unit].signature == run.file.rpartition(" ")[0])
+    return run._replace(unit=next((unit for unit in alike if _file(reading, unit) == run.file), None))
+
+
+def _require_same_rows(reading: Reading, runs: list[HeldRun], saved: Fingerprint) -> None:
+    filters = (
+        [each for each in data.transforms if "filters" in each] for data in (saved, reading.recogniser.fingerprint)
+    )
+    has_same_filters = next(filters) == next(filters)
+    for run, found in zip(runs, _each(reading, lambda run: _digest(reading.stream, run, 0), runs), strict=True):
+        if found != run.digest or not (run.held.stored or has_same_filters):
+            raise StateError(
+                f"{reading.stream.unit_name(run.unit or 0)} holds {run.held.rows:,} held-out rows, which are no longer "
+                "found in their place, so they might be trained on. Put that file and its filters and maps back as they "
+                "were, or remove the file. New rows can go into a new file."
+            )
+
+
+def _isolated[T](reading: Reading, function: Callable[[], T]) -> T:
+    """User code that opens a file at first use must not run here and then share that file with forked workers."""
+    if reading.stream.pure:
+        return function()
+    call = partial(seeded_call, 0, function)
+    return in_one_worker(call, reading.settings.timeout) if reading.settings.num_workers else call()
+
+
+def _each[T, R](reading: Reading, function: Callable[[T], R], items: list[T]) -> list[R]:
+    def attempt(item: T) -> R:
+        try:
+            return retrying(partial(function, item), reading.settings.read_retries)
+        except SamestepError:
+            raise
+        except Exception as error:
+            raise read_error(f"the held-out rows of {reading.name!r}", error, "Remove the cause.") from None
+
+    return list(map(attempt, items))
