@@ -20,9 +20,8 @@ def rows(first, count):
 
 def largest_lag(schedules_, count=2000):
     names = [f"{i:02}" for i in range(len(schedules_))]
-    phases = mix({name: (None, each) for name, each in zip(names, schedules_, strict=True)}).phases(
-        TokenScale(None), {}
-    )
+    written = mix({name: (None, each) for name, each in zip(names, schedules_, strict=True)})
+    phases = written.phases(TokenScale(None), {})
     sources, _ = Turns(phases, 0, [0] * len(names)).at(np.arange(count))
     table = np.zeros((count, len(names)))
     for source, schedule in enumerate(schedules_):

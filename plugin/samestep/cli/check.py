@@ -53,7 +53,7 @@ def report(options: Namespace) -> dict[str, Any]:
     with job.loader(config, ranks, micro, batches["global_batch_size"] // (micro * ranks)) as loader:
         # Before any step is taken, so that these are the plans that the job starts with.
         plans, revisions = loader.plan(), loader.revisions
-        shares, saved = _shares(job, loader, plans), loader.state_dict()["sources"]
+        shares, saved = loader.shares(), loader.state_dict()["sources"]
         unread = _read_from_each(loader, [plan.name for plan in plans])
         stats = loader.stats()
     if job.saved and len(revisions) > len(job.saved.revisions):
@@ -138,14 +138,6 @@ def _checkpoint(job: Job) -> dict[str, Any] | None:
         "step": job.steps_done if job.saved else job.checkpoint.step,
         "position": _position(job),
     }
-
-
-def _shares(job: Job, loader: Loader, plans: list[SourcePlan]) -> dict[str, float]:
-    """Each source's share at the loader's position."""
-    entries = job.config.data or {}
-    if len(entries) == 1:
-        return {plan.name: 1.0 for plan in plans}
-    return loader.shares()
 
 
 def _read_from_each(loader: Loader, names: list[str]) -> set[str]:

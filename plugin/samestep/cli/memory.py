@@ -10,10 +10,9 @@ import pyarrow as pa
 
 from samestep.feeds.feed import SourcePlan
 from samestep.feeds.stream.pacing import round_bytes
-from samestep.feeds.stream.requests import PIECE_BYTES
 from samestep.rows.sizes import value_bytes
 from samestep.runtime.faults import read_error
-from samestep.sources import Stream, Visit
+from samestep.sources import PIECE_BYTES, Stream, Visit
 
 _MEASURED_UNITS = 4
 

@@ -90,10 +90,9 @@ class StreamFeed(Feed):
 
     def held_out(self) -> dict[str, Source]:
         found: dict[str, Source] = {}
+        active = _active(self._planner.phases, self._planner.anchor)
         for source, reading in enumerate(self._readings):
-            if reading.holdout and (
-                source in _active(self._planner.phases, self._planner.anchor) or reading.can_open()
-            ):
+            if reading.holdout and (source in active or reading.can_open()):
                 self._planner.open(source)
                 holdout = self._planner.rounds[source].saved.holdout
                 runs = [run for run in holdout.runs if run.unit is not None] if holdout else []

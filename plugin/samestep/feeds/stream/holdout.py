@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -40,9 +41,8 @@ def changed_holdout(saved: SourceState, reading: Reading) -> list[str]:
     if not (saved.data and (saved.round or saved.samples)):
         return []
     before = saved.holdout.rows if saved.holdout else saved.data.identity.get(HOLDOUT, 0)
-    return [f"holdout of {reading.name!r}: it was {before} rows and is now {reading.holdout}"] * (
-        before != reading.holdout
-    )
+    finding = f"holdout of {reading.name!r}: it was {before} rows and is now {reading.holdout}"
+    return [] if before == reading.holdout else [finding]
 
 
 def require_same_holdout(saved: SourceState, reading: Reading) -> None:
@@ -78,7 +78,7 @@ def _choose(reading: Reading) -> list[HeldRun]:
         added = Counter(places[number * len(places) // missing] for number in range(missing))
         wanted.update(added)
         starts = sorted({*wanted, *places})
-        stops = {place: after[1] for place, after in zip(starts, starts[1:], strict=False) if place[0] == after[0]}
+        stops = {place: after[1] for place, after in pairwise(starts) if place[0] == after[0]}
         visits = [(Visit(*place, stops.get(place), PIECE_BYTES), wanted[place]) for place in added]
         found |= zip(added, _each(reading, lambda each: _run_at(reading, *each), visits), strict=True)
         spent |= {place for place in added if not (run := found[place]) or run.held.rows < wanted[place]}
@@ -174,16 +174,13 @@ def _moved(run: HeldRun, reading: Reading, files: FileChanges | None) -> HeldRun
 
 
 def _require_same_rows(reading: Reading, runs: list[HeldRun], saved: Fingerprint) -> None:
-    filters = (
-        [each for each in data.transforms if "filters" in each] for data in (saved, reading.recogniser.fingerprint)
-    )
-    has_same_filters = next(filters) == next(filters)
+    before, now = ([each for each in own if "filters" in each] for own in (saved.transforms, reading.stream.transforms))
     for run, found in zip(runs, _each(reading, lambda run: _digest(reading.stream, run, 0), runs), strict=True):
-        if found != run.digest or not (run.held.stored or has_same_filters):
+        if found != run.digest or not (run.held.stored or before == now):
             raise StateError(
                 f"{reading.stream.unit_name(run.unit or 0)} holds {run.held.rows:,} held-out rows, which are no longer "
-                "found in their place, so they might be trained on. Put that file and its filters and maps back as they "
-                "were, or remove the file. New rows can go into a new file."
+                "found in their place, so they might be trained on. Put that file and its filters and maps back as "
+                "they were, or remove the file. New rows can go into a new file."
             )
 
 

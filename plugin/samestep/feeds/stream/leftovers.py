@@ -128,13 +128,10 @@ def _trained(earlier: Trained | None, before: int, rests: dict[int, Rest]) -> Tr
 def _split(extent: Extent, remnant: Remnant, reach: int | None, sizes: Ints) -> Iterator[Extent]:
     """What has not been read at all becomes a plain extent, which any number of lanes can share."""
     trained = [each for each in (remnant.stored, remnant.given) if each and (each.before or later_rows(each))]
+    may_be_cut = not (extent.remnant or extent.held)
     if not (trained or remnant.cursor.row):
         yield extent._replace(remnant=None)
-    elif (
-        reach
-        and not (extent.remnant or extent.held)
-        and (unread := (extent.stop or int(sizes[extent.unit])) - reach) > 0
-    ):
+    elif reach and may_be_cut and (unread := (extent.stop or int(sizes[extent.unit])) - reach) > 0:
         yield extent._replace(stop=reach, remnant=remnant._replace(size=max(remnant.size - unread, 1)))
         yield extent._replace(start=reach)
     else:

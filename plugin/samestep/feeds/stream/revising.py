@@ -39,7 +39,8 @@ def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceS
     assert saved.round is not None and saved.data is not None
     start = _restarted(saved.round, saved.samples, old.settings, reading.settings)
     if not (plan := saved.round.plan):
-        holdout, held_notes = carried_over(saved, reading, saved.holdout and _compared(saved.data, reading, {}))
+        files = _compared(saved.data, reading, {}) if saved.holdout else None
+        holdout, held_notes = carried_over(saved, reading, files)
         changes = {"round": start, "passes": saved.passes, "holdout": holdout}
         return fresh.model_copy(update=changes), file_findings(saved.data, reading) + held_notes
 
