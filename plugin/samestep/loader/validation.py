@@ -30,7 +30,7 @@ def own_validation(given: Any, holdout: dict[str, int], names: list[str]) -> dic
 
 
 def validation_settings(training: Settings) -> Settings:
-    """Every row once and in order, in batches of the training's form."""
+    """Every row once, in batches of the training's form, and in an order that no option of the training changes."""
     once = {"shuffle": False, "repeat": False, "drop_last": False, "seed": 0, "skip": [], "deal": deal_in_order}
-    changes = once | {"revise_at": None, "holdout": 0}
+    changes = once | {"revise_at": None, "holdout": 0, "lanes": 8, "shuffle_buffer": 8192}
     return Settings.of({name: getattr(training, name) for name in Settings.model_fields} | changes)
