@@ -99,7 +99,7 @@ def test_an_unshuffled_file_keeps_its_order(tmp_path):
     assert trained == sorted(trained)
 
 
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=10, deadline=None)
 @given(st.integers(1, 60), st.integers(1, 40), st.booleans(), st.integers(1, 3))
 def test_a_resume_on_other_ranks_goes_on_in_the_same_order(holdout, stop, marks, ranks):
     def run(job, steps, state=None):

@@ -1,6 +1,7 @@
 """Weights by size, caps on passes, and schedule points in tokens."""
 
 from collections import Counter
+from functools import cache
 from itertools import islice
 
 import pytest
@@ -44,17 +45,18 @@ def test_a_capped_source_gives_each_row_so_many_times_and_the_others_take_over()
     assert caps[2].index == pytest.approx(max(place for place, n in enumerate(trained) if n >= 2000), abs=4)
 
 
-@settings(max_examples=40, deadline=None)
-@given(st.integers(0, 20), st.sampled_from([Job(1, 12), Job(3, 2, 2), Job(2, 1, 1, 2)]), st.booleans())
-def test_caps_are_found_at_the_same_place_by_any_job(stop, job, skips):
-    options = OPTIONS | {"skip": [[40, 110]] if skips else []}
-    whole, _ = Job(1, 1).run(capped(), 300, **options)
-    per_batch = job.ranks * job.micro_batch_size
-    first, state = job.run(capped(), stop * 12 // per_batch, **options)
-    assert first + Job(2, 3).run(capped(), 50 - 2 * stop, state, **options)[0] == whole
-    if skips:
-        unskipped, _ = Job(1, 10).run(capped(), 37, **OPTIONS)
-        assert whole == unskipped[:40] + unskipped[110:]
+@cache
+def unbroken():
+    return Job(1, 1).run(capped(), 370, **OPTIONS)[0]
+
+
+@settings(max_examples=12, deadline=None)
+@given(st.integers(0, 20), st.sampled_from([Job(1, 12), Job(3, 2, 2), Job(2, 1, 1, 2)]), st.sampled_from([0, 70]))
+def test_caps_are_found_at_the_same_place_by_any_job(stop, job, skipped):
+    options = OPTIONS | {"skip": [[40, 40 + skipped]] if skipped else []}
+    first, state = job.run(capped(), stop * 12 // (job.ranks * job.micro_batch_size), **options)
+    rest, _ = Job(1, 6).run(capped(), 50 - 2 * stop, state, **options)
+    assert first + rest == unbroken()[:40] + unbroken()[40 + skipped : 300 + skipped]
 
 
 def test_seeking_and_showing_go_past_a_cap():

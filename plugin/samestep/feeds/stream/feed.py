@@ -195,7 +195,7 @@ class StreamFeed(Feed):
             present = list(saved.values())
             weighting = self._weighting_of(present, latest)
             found = changed_weights(present, weighting.phases, index)
-            found += changed_caps(present, self._mix.max_passes, self._settings.sample_cells)
+            found += changed_caps(present, self._mix.max_passes, self._settings.sample_cells, latest)
             phases = with_caps(weighting.phases, caps_of(present))
         else:
             phases = Weighting(self._mix, self._settings, {}, latest).phases

@@ -10,7 +10,7 @@ from samestep.order.keys import key
 from samestep.order.mixing import Cap, Phase
 from samestep.order.skips import Skips
 from samestep.order.weights import Mix
-from samestep.state.loader import Before, Capped, LoaderState, SourceState, Weights
+from samestep.state.loader import Before, Capped, LoaderState, Revision, SourceState, Weights
 from samestep.state.rounds import RoundStart
 
 _LISTED_WEIGHTS = 8
@@ -47,15 +47,18 @@ def capped_before(caps: dict[int, Cap], mix: Mix, source: int, index: int) -> Ca
     return Capped(index=cap.index, passes=mix.max_passes[source] or 0, samples=samples)
 
 
-def changed_caps(sources: list[SourceState], max_passes: list[int | None], sample_cells: int) -> list[str]:
-    """A finding for each source that would have stopped elsewhere in the part that is trained on."""
+def changed_caps(
+    sources: list[SourceState], max_passes: list[int | None], sample_cells: int, latest: Revision | None
+) -> list[str]:
+    """A finding for each source that would have stopped elsewhere since the latest revision."""
     found = []
     for source, most in zip(sources, max_passes, strict=True):
         start, name = source.round, f"max_passes of {source.name!r}"
         if source.capped and source.capped.passes != most:
-            found.append(f"{name}: it was reached at {source.capped.passes}, and is now {most or 'no limit'}")
-        elif most and start and start.pass_index >= most and start.cells < source.samples * sample_cells:
-            found.append(f"{name}: it is in pass {start.pass_index + 1} already, and now has {most}")
+            found.append(f"{name}: it was reached at {source.capped.passes}, and is now {most or 'unset'}")
+        elif most and start and source.samples > (latest.samples.get(source.name, 0) if latest else 0):
+            begun = start.pass_index + (source.samples * sample_cells > start.pass_start_cells)
+            found += [f"{name}: {begun} passes are begun, and it is now {most}"] * (begun > most)
     return found
 
 
