@@ -7,6 +7,7 @@ from pydantic import ConfigDict, Field
 from samestep.runtime.validation import Model, Natural, Positive
 
 Position = Annotated[int, Field(ge=0, lt=2**62, strict=False)]  # JSON keys are strings.
+Point = Annotated[Position | Annotated[str, Field(pattern=" tokens$")], Field(union_mode="left_to_right")]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)] | Literal["size"]
 TrainOn = Literal["assistant", "last", "all"]
 _OF_TRAINING = ("weight", "max_passes", "holdout", "validation")
@@ -18,7 +19,7 @@ class SourceConfig(Model):
     model_config = ConfigDict(extra="allow")
 
     path: str
-    weight: Weight | dict[Annotated[Position | str, Field(union_mode="left_to_right")], Weight] = 1.0
+    weight: Weight | dict[Point, Weight] = 1.0
     max_passes: Positive | None = None
     holdout: Natural | None = None
     validation: str | list[str] | dict[str, Any] | None = None

@@ -9,14 +9,13 @@ from itertools import islice
 from typing import NamedTuple
 
 from samestep.errors import ConfigError
-from samestep.feeds.stream.requests import PIECE_BYTES
 from samestep.feeds.stream.tallies import Tallier, Tally, work_of
 from samestep.order.keys import key
 from samestep.runtime.faults import is_damage
 from samestep.runtime.heads import Head, reading_head
 from samestep.runtime.progress import tick
 from samestep.runtime.seeding import seed_generators
-from samestep.sources import Piece, Visit
+from samestep.sources import PIECE_BYTES, Piece, Visit
 
 _WINDOW_BYTES, _GROUP_WORK, _HEAD_BYTES, _INDEXED_ROWS = 32 << 10, 4 << 20, 1 << 20, 32
 _PIECE_ROWS = 512
