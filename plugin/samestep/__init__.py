@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from samestep.imports import after_import, lazy_names
 
 if TYPE_CHECKING:
+    from samestep.config.token_files import token_files as token_files
     from samestep.errors import AdapterError as AdapterError
     from samestep.errors import BatchSizeNotFoundError as BatchSizeNotFoundError
     from samestep.errors import ConfigError as ConfigError
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from samestep.protocols import BatchLayout as BatchLayout
     from samestep.protocols import BatchSizeProvider as BatchSizeProvider
     from samestep.runtime.topology import Topology as Topology
+    from samestep.transforms.named import transform as transform
     from samestep.transforms.tokenizing import tokenize as tokenize
 
 # Names are imported at first use, so that `import samestep` costs nothing and loads no framework.
@@ -44,7 +46,9 @@ _HOMES = {
     "batch_layout": "foreign",
     "mix": "order.weights",
     "prepare": "foreign",
+    "token_files": "config.token_files",
     "tokenize": "transforms.tokenizing",
+    "transform": "transforms.named",
 }
 _SUBMODULES = ("accelerate", "deepspeed", "megatron", "testing", "transformers")
 __all__ = list(_HOMES)

@@ -1,6 +1,6 @@
 """Loads entry points, and finds the adapter for a foreign object among those of `samestep.adapters`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, ClassVar
@@ -38,19 +38,30 @@ def installed[T](group: str, kind: type[T], *, several: bool = False) -> Iterato
     """Each instance that a group's entry points name, alone or `several` in a sequence, with its name and package."""
     from importlib.metadata import entry_points
 
+    def instances(loaded: Any) -> list[T]:
+        found = list(loaded) if several else [loaded]
+        if not all(isinstance(each, kind) for each in found):
+            name = kind.__name__.lower()
+            raise TypeError(f"it must name a sequence of {name} instances" if several else f"it must name a {name}")
+        return found
+
     for point in entry_points(group=group):
-        package = point.dist.name if point.dist else "an unknown package"
-        try:
-            found = list(point.load()) if several else [point.load()]
-            if not all(isinstance(each, kind) for each in found):
-                name = kind.__name__.lower()
-                raise TypeError(f"it must name a sequence of {name} instances" if several else f"it must name a {name}")
-        except Exception as error:
-            raise AdapterError(
-                f"The entry point {point.name} = {point.value!r} of package {package!r} is broken: "
-                f"{type(error).__name__}: {error}. Repair or uninstall {package!r}."
-            ) from error
-        yield from ((each, point.name, package) for each in found)
+        yield from ((each, point.name, _package(point)) for each in load_entry_point(point, instances))
+
+
+def load_entry_point[T](point: Any, checked: Callable[[Any], T]) -> T:
+    """What an entry point names, after `checked` has accepted it."""
+    try:
+        return checked(point.load())
+    except Exception as error:
+        raise AdapterError(
+            f"The entry point {point.name} = {point.value!r} of package {_package(point)!r} is broken: "
+            f"{type(error).__name__}: {error}. Repair or uninstall {_package(point)!r}."
+        ) from error
+
+
+def _package(point: Any) -> str:
+    return str(point.dist.name) if point.dist else "an unknown package"
 
 
 @cache

@@ -5,6 +5,7 @@ from typing import Any
 
 from samestep.errors import ConfigError, DataError
 from samestep.releases import require_releases
+from samestep.rows.filters import Filters
 from samestep.sources import DataAdapter, Stream
 
 
@@ -17,10 +18,10 @@ class IterableDatasetAdapter(DataAdapter):
         if isinstance(data, dict):
             raise ConfigError(f"The data holds the splits {list(data)}. Pass one, with load_dataset(..., split=...).")
         require_releases("datasets")
-        from samestep_adapters.datasets.stream import open_stream
+        from samestep_adapters.datasets.stream import Selection, open_stream
 
         try:
-            return open_stream(lambda: data)
+            return open_stream(lambda: Selection(data))
         except OSError as error:
             raise DataError(f"Cannot open the data set's files: {error}") from None
 
@@ -34,9 +35,15 @@ class SourceConfigAdapter(DataAdapter):
         if find_spec("datasets") is None:
             raise ConfigError("The config's \"data\" needs samestep's `datasets` extra. Install it.")
         require_releases("datasets")
+        arguments = dict(data.model_extra)
+        filters = Filters(written) if (written := arguments.pop("filters", None)) else None
+        if data.path == "tokens":
+            from samestep_adapters.datasets.tokens.stream import open_token_files
+
+            return open_token_files(arguments | {"vocab_size": data.vocab_size}, filters)
         from samestep_adapters.datasets.loading import open_source
 
-        return open_source(data.path, data.model_extra)
+        return open_source(data.path, arguments, filters)
 
 
 ADAPTERS = (IterableDatasetAdapter(), SourceConfigAdapter())

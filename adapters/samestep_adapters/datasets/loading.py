@@ -13,22 +13,23 @@ from datasets.data_files import resolve_pattern
 from samestep.checks import suggest
 from samestep.config.source import SourceConfig
 from samestep.errors import ConfigError, DataError, SamestepError
+from samestep.rows.filters import Filters
 from samestep.runtime.faults import public
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.leaves import find_features
 from samestep_adapters.datasets.storage import redacted
 from samestep_adapters.datasets.storage.paths import files_in, literal_files
-from samestep_adapters.datasets.stream import DatasetStream, open_stream
+from samestep_adapters.datasets.stream import DatasetStream, Selection, open_stream
 
 _FORMATS = ("arrow", "csv", "json", "parquet", "text", "webdataset")
 _FOLDER_FORMATS = ("audiofolder", "imagefolder", "videofolder")
 _LOAD_ARGUMENTS = set(inspect.signature(datasets.load_dataset_builder).parameters) - {"config_kwargs"}
 
 
-def open_source(path: str, arguments: dict[str, Any]) -> DatasetStream:
+def open_source(path: str, arguments: dict[str, Any], filters: Filters | None = None) -> DatasetStream:
     """The stream of `load_dataset(path, **arguments)`."""
     try:
-        return open_stream(lambda: _load(path, dict(arguments)))
+        return open_stream(lambda: _load(path, dict(arguments), filters))
     except SamestepError:
         raise
     except Exception as error:
@@ -40,7 +41,7 @@ def open_source(path: str, arguments: dict[str, Any]) -> DatasetStream:
         raise kind(f"Cannot load the data with path {public(path)!r}: {cause}") from None
 
 
-def _load(path: str, arguments: dict[str, Any]) -> Any:
+def _load(path: str, arguments: dict[str, Any], filters: Filters | None) -> Selection:
     if arguments.pop("streaming", True) is not True:
         raise ConfigError('The config\'s data is always streamed. Remove "streaming" from it.')
     split = arguments.pop("split", "train")
@@ -49,8 +50,6 @@ def _load(path: str, arguments: dict[str, Any]) -> Any:
         raise ConfigError(f'"columns" must be a list of column names, but is {columns!r}.')
     if arguments.get("features") is not None:
         arguments["features"] = _features(arguments["features"])
-    if filters := arguments.get("filters"):
-        arguments["filters"] = _with_tuples(filters)
     if path in _FORMATS:
         _check_names(arguments, internals.config_class(path))
     _check_path(path, arguments)
@@ -72,12 +71,17 @@ def _load(path: str, arguments: dict[str, Any]) -> Any:
     if internals.format_of(builder) == "pandas":
         raise ConfigError("Reading pickled data frames would run code from the files. Save them as Parquet.")
     _check_matches(arguments, builder, split, resolve=path in _FORMATS)
+    if filters and arguments.get("features") and internals.format_of(builder) == "parquet":
+        # Parquet's reader filters before it casts, and so also by columns that the features leave out.
+        builder.config.filters, filters = [[tuple(each) for each in group] for group in filters.groups], None
     if builder.info.features is None:
-        builder.info.features = find_features(builder, split, columns)
+        builder.info.features = find_features(builder, split, None if filters else columns)
     dataset = internals.streamed(builder, split)
     if dataset.features and (unknown := [name for name in columns or () if name not in dataset.features]):
         raise ConfigError(f"The data has no column {unknown[0]!r}. {suggest(unknown[0], dataset.features)}")
-    return dataset.select_columns(columns) if columns else dataset
+    needed = filters.columns(dataset.features or ()) if filters else []
+    dropped = [name for name in needed if columns and name not in columns]
+    return Selection(dataset.select_columns(columns + dropped) if columns else dataset, filters, dropped)
 
 
 def _check_path(path: str, arguments: dict[str, Any]) -> None:
@@ -97,7 +101,7 @@ def _check_path(path: str, arguments: dict[str, Any]) -> None:
 
 
 def _check_names(arguments: dict[str, Any], config_class: Any) -> None:
-    known = {*_LOAD_ARGUMENTS, *SourceConfig.model_fields, "split", "columns"}
+    known = {*_LOAD_ARGUMENTS, *SourceConfig.model_fields, "split", "columns", "filters"}
     known |= {field.name for field in dataclasses.fields(config_class)}
     if unknown := [name for name in arguments if name not in known]:
         raise ConfigError(f"Unknown key {unknown[0]!r} in an entry of the config's data. {suggest(unknown[0], known)}")
@@ -131,10 +135,3 @@ def _features(declared: Any) -> Any:
         return {name: feature(each) for name, each in value.items()}
 
     return declared if isinstance(declared, datasets.Features) else datasets.Features(feature(declared))
-
-
-def _with_tuples(filters: Any) -> Any:
-    """Arrow wants each condition as a tuple, which JSON does not have."""
-    if not isinstance(filters, list):
-        return filters
-    return tuple(filters) if filters and isinstance(filters[0], str) else [_with_tuples(each) for each in filters]

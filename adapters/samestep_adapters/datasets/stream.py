@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeGuard
 
 import pyarrow as pa
 from datasets.features.features import cast_to_python_objects, require_decoding
@@ -13,15 +13,18 @@ from datasets.formatting import get_formatter
 from samestep.order.keys import key
 from samestep.rows import Rows
 from samestep.rows.digest import digest
+from samestep.rows.filters import FILTERS, Filters, identity_of
 from samestep.rows.tables import as_list
 from samestep.runtime.faults import retrying
 from samestep.sources import ROW_OPTIONS, Layout, Piece, Stream, Visit
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.csv_files import CsvFiles
 from samestep_adapters.datasets.formats.files import Files
+from samestep_adapters.datasets.formats.parquet_files import ParquetFiles
 from samestep_adapters.datasets.layout import DatasetLayout
 from samestep_adapters.datasets.media import left_encoded, media_of
 from samestep_adapters.datasets.parts import Format1, Part
+from samestep_adapters.datasets.parts.filtered import Filtered
 from samestep_adapters.datasets.parts.steps import Changed, Mapped
 from samestep_adapters.datasets.pipelines.planning import PartBuilder
 
@@ -29,9 +32,19 @@ _COMPARED_ROWS = 32
 _COMPARED_PIECES = 8
 _COMPARED_PARTS = 4
 _SHOWN_CHARACTERS = 200
+_FILTERED_ROWS = 256
 _RETRIES = 3
 _SAMPLED_FILES = 4
 _CONTENT = "content of the files"
+
+
+class Selection(NamedTuple):
+    """A data set, and the filters of a config."""
+
+    dataset: Any
+    filters: Filters | None = None
+    dropped: Sequence[str] = ()
+    """The columns that are read for the filters alone."""
 
 
 class DatasetStream(Stream):
@@ -39,12 +52,13 @@ class DatasetStream(Stream):
 
     marks_fit_any_size = True
 
-    def __init__(self, dataset: Any, format_1: Format1 | None = None) -> None:
+    def __init__(self, selection: Selection, format_1: Format1 | None = None) -> None:
+        dataset, self._filters, dropped = selection
         pipeline, features = internals.pipeline_of(dataset), dataset.features
         builder = PartBuilder(pipeline.root, format_1)
         root, formatting = builder.root, pipeline.formatting
         applied = builder.guesses.declared(features, root)
-        self._arguments, self._tokens = (dataset, format_1), pipeline.tokens
+        self._arguments, self._tokens = (selection, format_1), pipeline.tokens
         self._decodes, self._media = bool(applied) and require_decoding(applied), media_of(applied, root)
         self._format = formatting.format_type if formatting else None
         self._formatter = get_formatter(self._format, features=applied, token_per_repo_id=pipeline.tokens)
@@ -62,6 +76,7 @@ class DatasetStream(Stream):
             part = Changed(part, _in_single_precision)
         elif not root.iter_arrow:
             part = Changed(part, _as_table if wants_tables else as_list)
+        part = Filtered(part, self._filters, list(dropped)) if self._filters else part
         self._part, self.units = part, part.units
         self.shuffled, self.endless = builder.shuffled, builder.endless
         self._guessed_at_joins = builder.guesses.any_at_joins
@@ -103,8 +118,10 @@ class DatasetStream(Stream):
         return f"{key(str([storage.content_digest(index) for storage, index in chosen])):016x}" if chosen else ""
 
     def matches(self, identity: dict[str, Any]) -> bool:
-        """Format 1 lacks the content and the options, and had more units where it split Parquet files."""
+        """Format 1 lacks the content, options and filters, and had more units where it split Parquet files."""
         own = {_CONTENT: self.content} | self.identity()
+        if ROW_OPTIONS not in identity:
+            own, identity = _without_filters(own), _without_filters(identity)
         if identity.get("units") != self.units:
             own["units"] = len(self.layout().format_1_units() or range(self.units))
         return {_CONTENT: self.content, ROW_OPTIONS: own[ROW_OPTIONS]} | identity == own
@@ -113,7 +130,10 @@ class DatasetStream(Stream):
         """Maps and filters may come and go."""
         pipelines = (str(each.get("pipeline")).split(" < ") for each in (identity, self.identity()))
         before, now = ([step for step in steps if not step.startswith(("map", "filter"))] for steps in pipelines)
-        return self.matches(identity | {"pipeline": self.identity()["pipeline"]}) and before == now
+        own = self.identity()
+        as_now = _without_filters(identity) | {"pipeline": own["pipeline"]}
+        as_now |= {FILTERS: own[FILTERS]} if FILTERS in own else {}
+        return self.matches(as_now) and before == now
 
     def identity(self) -> dict[str, Any]:
         steps = " < ".join(part.label for part in self._part.walk() if part.label)
@@ -121,6 +141,9 @@ class DatasetStream(Stream):
             steps = f"{steps[:_SHOWN_CHARACTERS]}... {key(steps):016x}"
         options = {part.row_options() for part in self._part.walk() if isinstance(part, Files)}
         identity = {"pipeline": steps, "units": self.units, ROW_OPTIONS: "; ".join(sorted(filter(None, options)))}
+        of_parquet = {str(part.config.filters) for part in self._part.walk() if _is_filtered_parquet(part)}
+        if self._filters or of_parquet:
+            identity |= self._filters.identity if self._filters else identity_of("; ".join(sorted(of_parquet)))
         return identity | ({_CONTENT: self.content} if self.content else {})
 
     def read(self, unit: int, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
@@ -150,6 +173,13 @@ class DatasetStream(Stream):
         maps = itertools.islice(filter(_may_drop_rows, self._part.walk()), _COMPARED_PARTS)
         return [row for rows in [*map(_first_rows, filters), *map(_first_batch_if_resized, maps)] for row in rows]
 
+    def leading_rows(self, unit: int) -> Rows:
+        """Under a filter that keeps few, row by row would be slow."""
+        if not self._filters:
+            return super().leading_rows(unit)
+        pieces = self.read(unit, None, size=_FILTERED_ROWS, pass_index=0)
+        return next((piece.rows for piece in pieces if len(piece.rows)), [])
+
     def to_rows(self, table: Rows) -> list[Any]:
         if isinstance(table, list):
             encoded = ({name: row[name] for name in self._media if name in row} for row in table)
@@ -162,11 +192,19 @@ class DatasetStream(Stream):
         return [self._formatter.format_row(table.slice(index, 1)) for index in range(len(table))]
 
 
-def open_stream(load: Callable[[], Any]) -> DatasetStream:
+def open_stream(load: Callable[[], Selection]) -> DatasetStream:
     """The stream of the data set that `load` gives. Listing files and reading footers get a few tries."""
     stream = retrying(lambda: DatasetStream(load()), _RETRIES)
     retrying(stream.identity, _RETRIES)
     return stream
+
+
+def _without_filters(identity: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in identity.items() if name != FILTERS}
+
+
+def _is_filtered_parquet(part: Part) -> TypeGuard[ParquetFiles]:
+    return isinstance(part, ParquetFiles) and part.config.filters is not None
 
 
 def _suspects(part: Part) -> Iterator[Part]:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -18,7 +18,10 @@ from samestep.loader.loader import Loader
 from samestep.loader.validation import by_source
 from samestep.runtime.settings import Settings
 from samestep.runtime.topology import Topology
-from samestep.transforms.tokenizing import Tokenized, tokenize
+from samestep.transforms.named import make_transform
+from samestep.transforms.text import CheckIds
+from samestep.transforms.tokenizing import Tokenized
+from samestep.transforms.transform import Transformed
 
 _FOR_HOOKS = {"start_position", "afresh_at_step", "batch_size_schedule"}
 _FOR_DATA = {"data", "tokenizer", "chat_template", "train_on", "temperature"}
@@ -64,7 +67,7 @@ def tokenized(config: Config, data: Any, entry: SourceConfig | None = None) -> T
     """`data` through the config's tokenizer. What an `entry` of the config's data sets comes first."""
     own = entry or SourceConfig(path="")
     train_on, template = own.train_on or config.train_on, own.chat_template or config.chat_template
-    return tokenize(data, config.tokenizer, column=own.text_column, train_on=train_on, chat_template=template)
+    return Tokenized(data, config.tokenizer, own.text_column, train_on, template, own.vocab_size)
 
 
 def _data(config: Config, own: Any) -> Any:
@@ -97,22 +100,37 @@ def _validation(config: Config) -> dict[str, Any]:
 
 
 def _source(config: Config, entry: SourceConfig) -> Any:
-    if not config.tokenizer:
-        return entry
-    if not config.pack or hasattr(entry, "columns"):
-        return tokenized(config, entry, entry)
+    offered = {"tokenizer": config.tokenizer, "column": entry.text_column, "vocab_size": entry.vocab_size}
+    steps = [make_transform(each["name"], _without(each, "name"), offered) for each in entry.transforms]
+
+    def opened(data: Any) -> Any:
+        data = reduce(Transformed, steps, data)
+        if config.tokenizer and not any("tokenizer" in step.identity() for step in steps):
+            return tokenized(config, data, entry)
+        return Transformed(data, CheckIds(entry.vocab_size)) if entry.vocab_size and entry.path != "tokens" else data
+
+    def content(data: Any) -> Any:
+        return data.content(Settings(read_retries=config.read_retries)) if isinstance(data, Tokenized) else None
+
+    reads_all = entry.path == "tokens" or any(step.reads_other_columns for step in steps)
+    if reads_all or not (config.tokenizer and config.pack) or hasattr(entry, "columns"):
+        return opened(entry)
     # Of plain text, only the text is trained on. So no other column is read, and none can stop the run.
-    settings, missing = Settings(read_retries=config.read_retries), None
+    missing = None
     try:
-        text = tokenized(config, entry.model_copy(update={"columns": [entry.text_column or "text"]}), entry)
-        if not ((content := text.content(settings)) and content.is_chat):
+        text = opened(entry.model_copy(update={"columns": [entry.text_column or "text"]}))
+        if not ((found := content(text)) and found.is_chat):
             return text
     except ConfigError as error:
         missing = error
-    whole = tokenized(config, entry, entry)
-    if missing and not whole.content(settings):
+    whole = opened(entry)
+    if missing and isinstance(whole, Tokenized) and not content(whole):
         raise missing
     return whole
+
+
+def _without(values: dict[str, Any], name: str) -> dict[str, Any]:
+    return {each: value for each, value in values.items() if each != name}
 
 
 def _arguments(

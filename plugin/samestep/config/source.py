@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import ConfigDict, Field, field_validator
 
 from samestep.runtime.validation import Model, Natural, Positive
 
@@ -27,6 +27,18 @@ class SourceConfig(Model):
     text_column: str | None = None
     train_on: TrainOn | None = None
     chat_template: str | None = None
+    vocab_size: Positive | None = None
+    transforms: tuple[dict[str, Any], ...] = ()
+    """Each has a "name", and its arguments beside that."""
+
+    @field_validator("transforms", mode="before")
+    @classmethod
+    def _as_objects(cls, written: Any) -> Any:
+        if isinstance(written, list | tuple):
+            found = tuple({"name": each} if isinstance(each, str) else each for each in written)
+            if all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in found):
+                return found
+        raise ValueError('"transforms" must be a list such as ["fim"] or [{"name": "fim", "rate": 0.5}].')
 
     def for_validation(self) -> "SourceConfig":
         changes = self.validation if isinstance(self.validation, dict) else {"data_files": self.validation}

@@ -49,6 +49,8 @@ class Encoder(ABC):
 
     digest: str
     """Tells this tokenizer from others, wherever it is kept and however a library release writes it down."""
+    vocab_size: int
+    """One more than the largest id."""
 
     @abstractmethod
     def encode(self, texts: list[str]) -> pa.ListArray: ...
@@ -143,7 +145,8 @@ class PythonEncoder(Encoder):
     def __init__(self, tokenizer: Any, end: int) -> None:
         self._tokenizer = copy.deepcopy(tokenizer)
         self._end = [] if tokenizer.encode("")[-1:] == [end] else [end]
-        self.digest = self._digest(sorted(tokenizer.get_vocab().items()))
+        vocabulary = tokenizer.get_vocab()
+        self.digest, self.vocab_size = self._digest(sorted(vocabulary.items())), max(vocabulary.values()) + 1
 
     def encode(self, texts: list[str]) -> pa.ListArray:
         return _from_lists(self._tokenizer.encode(text, verbose=False) + self._end for text in texts)
@@ -161,6 +164,9 @@ class RustEncoder(Encoder):
         self.frame = frame[: frame.index(-1)], [each for each in frame[frame.index(-1) :] if each >= 0]
         """The ids before and after a document's own."""
         vocabulary = spec["model"]["vocab"]
+        self.added_tokens = {token["content"]: token["id"] for token in spec["added_tokens"]}
+        ids = vocabulary.values() if isinstance(vocabulary, dict) else [len(vocabulary) - 1]
+        self.vocab_size = max([*ids, *self.added_tokens.values()]) + 1
         self.digest = self._digest(
             sorted(vocabulary.items()) if isinstance(vocabulary, dict) else [[t, round(s, 4)] for t, s in vocabulary],
             [pair if isinstance(pair, str) else " ".join(pair) for pair in spec["model"].get("merges", [])],
@@ -189,6 +195,19 @@ class RustEncoder(Encoder):
 
     def decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))
+
+    def renamed(self, names: dict[str, str]) -> "RustEncoder":
+        """With some added tokens under other names, which always match. Their old names are then plain text."""
+        spec = json.loads(self._spec)
+        for token in spec["added_tokens"]:
+            if token["content"] in names:
+                token |= {"content": names[token["content"]], "special": False, "normalized": False}
+                token |= dict.fromkeys(("single_word", "lstrip", "rstrip"), False)
+        if isinstance(vocabulary := spec["model"]["vocab"], dict):
+            spec["model"]["vocab"] = {names.get(token, token): number for token, number in vocabulary.items()}
+        else:
+            spec["model"]["vocab"] = [[names.get(token, token), score] for token, score in vocabulary]
+        return type(self)(spec, self._split_special)
 
     def encode_bare(self, texts: list[Spanned]) -> list[Encoded]:
         """The ids with no token added, and for each span of characters the span of the tokens that overlap it."""

@@ -1,15 +1,17 @@
 """Turns raw text into token ids while it is read."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from numbers import Number
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from samestep.rows import Rows
 from samestep.rows.labels import MASKS
 from samestep.rows.objects import as_numbers
-from samestep.rows.spans import is_list, is_number
+from samestep.rows.spans import Spans, is_list, is_number, spans_of
 from samestep.transforms.encoders import Encoder
 from samestep.transforms.metadata import with_metadata
 from samestep.transforms.transform import BadRow, Transform
@@ -18,16 +20,45 @@ IDS = "input_ids"
 _PER_TOKEN = ("labels", *MASKS)
 
 
-class KeepIds(Transform):
-    """For a source that is tokenized already. The tokenizer has no part in its rows, so none in its identity."""
+class CheckIds(Transform):
+    """Refuses ids outside a vocabulary, which would otherwise fail in the model's embedding with no word of a file."""
 
     keeps_columns = True
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+
+    def identity(self) -> dict[str, Any]:
+        return {}
+
+    def apply(self, rows: Rows) -> Rows:
+        spans = ids_of(rows)
+        for ids in spans.arrays if spans else ():
+            if len(ids) and (ids.min() < 0 or ids.max() >= self._vocab_size):
+                problem = (
+                    f"has the id {ids[(ids < 0) | (ids >= self._vocab_size)][0]}, which is outside the vocabulary of "
+                    f'{self._vocab_size:,}. Check which tokenizer made the file, and the "dtype" of bare tokens. If '
+                    'the model has more ids, set the source\'s "vocab_size".'
+                )
+                raise BadRow(0, problem, damaged=False)
+        return rows
+
+
+class KeepIds(CheckIds):
+    """For a source that is tokenized already. The tokenizer has no part in its rows, so none in its identity."""
 
     def identity(self) -> dict[str, Any]:
         return {"ids_column": IDS}
 
-    def apply(self, rows: Rows) -> Rows:
-        return rows
+
+def ids_of(rows: Rows) -> Spans | None:
+    """None unless every row has a list of numbers in `input_ids`."""
+    if not isinstance(rows, list):
+        return spans_of(rows[IDS]) if IDS in rows.column_names else None
+    with suppress(KeyError, IndexError, TypeError, ValueError):
+        arrays = [np.asarray(row[IDS], np.int64) for row in rows]
+        return Spans.of(np.concatenate(arrays, axis=None), np.array(list(map(len, arrays))))
+    return None
 
 
 class TokenizeText(Transform):
@@ -38,8 +69,11 @@ class TokenizeText(Transform):
         return {"tokenizer": self.encoder.digest, "text_column": self._column}
 
     def apply(self, rows: Rows) -> Rows:
-        rows = self._named(rows)
-        return with_metadata({IDS: self.encoder.encode(self.checked_texts(rows))}, rows, without=[self._column])
+        return self.with_ids(rows, self.checked_texts(rows))
+
+    def with_ids(self, rows: Rows, texts: list[str]) -> Rows:
+        """The rows with the ids of these texts in place of their own text."""
+        return with_metadata({IDS: self.encoder.encode(texts)}, self._named(rows), without=[self._column])
 
     def checked_texts(self, rows: Rows) -> list[str]:
         texts = self._texts_of(self._named(rows))

@@ -59,10 +59,19 @@ class Content(NamedTuple):
 class Tokenized(Transformed):
     """A stream of documents or conversations as token ids. It is taken for text until its first rows have been seen."""
 
-    def __init__(self, data: Any, tokenizer: Any, column: str | None, train_on: str, chat_template: Any) -> None:
+    def __init__(
+        self,
+        data: Any,
+        tokenizer: Any,
+        column: str | None,
+        train_on: str,
+        chat_template: Any,
+        vocab_size: int | None = None,
+    ) -> None:
         self._tokenizer = open_tokenizer(tokenizer)
         self._templates = Templates(self._tokenizer, chat_template)
         self._column, self._train_on = column, train_on
+        self._vocab_size = vocab_size or self._tokenizer.encoder.vocab_size
         self._content: Content | None = None
         self._is_settled = False
         super().__init__(data, TokenizeText(self._tokenizer.encoder, column or "text"))
@@ -98,7 +107,7 @@ class Tokenized(Transformed):
                 self._tokenizer, self._templates, content.columns, self._train_on, settings.pack
             )
         elif content and content.columns == (IDS,) and self._column is None:
-            self.transform = KeepIds()
+            self.transform = KeepIds(self._vocab_size)
         self._use(self._source)._is_settled = True
 
 

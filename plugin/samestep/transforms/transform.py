@@ -8,6 +8,8 @@ from typing import Any, Self
 import pyarrow as pa
 
 from samestep.errors import Damaged, DataError
+from samestep.order.arrays import Ints
+from samestep.order.keys import key
 from samestep.rows import Rows
 from samestep.runtime.settings import Settings
 from samestep.sources import Layout, Piece, Stream, Trace, Visit
@@ -21,14 +23,27 @@ class Transform(ABC):
     """False if it runs user code or draws random numbers. The global generators are then seeded for it."""
     keeps_columns = False
     """True if its tables have the source's columns, so that the source can still decode them."""
+    reads_other_columns = True
+    """False if it needs only the text or the ids. A config that packs then reads no other column."""
 
     @abstractmethod
     def identity(self) -> dict[str, Any]:
-        """A little JSON that tells this transform from others. A state with another identity is refused."""
+        """A little JSON that tells this transform from others. A state with another identity is refused.
+
+        It is empty if no row is changed. It has the entry "tokenizer" if the rows need no more tokenizing.
+        """
 
     @abstractmethod
     def apply(self, rows: Rows) -> Rows:
         """Any number of rows for these. Each row's result must not depend on the others. May raise `BadRow`."""
+
+    def traced(self, rows: Rows) -> tuple[Rows, Ints | None]:
+        """`apply`, and the place among `rows` of each result. Override it to leave out rows under a revision."""
+        return self.apply(rows), None
+
+    def for_pass(self, seed: int) -> "Transform":
+        """The transform for one pass. One that draws only from this seed and its rows can stay `pure`."""
+        return self
 
 
 class BadRow(Exception):
@@ -42,7 +57,7 @@ class Transformed(Stream):
     """`data` through a transform. It has the units and the marks of `data`, so it is split and resumed alike."""
 
     def __init__(self, data: Any, transform: Transform) -> None:
-        self.transform = transform
+        self.transform, self._seed = transform, 0
         self._use(open_stream(data))
 
     @property
@@ -76,19 +91,20 @@ class Transformed(Stream):
         return self.visit(Visit(unit), mark, size=size, pass_index=pass_index)
 
     def visit(self, visit: Visit, mark: Any, *, size: int, pass_index: int) -> Iterator[Piece]:
+        transform = self.transform.for_pass(key(self._seed, "transform", len(self.transforms), pass_index))
         for piece in self._source.visit(visit, mark, size=size, pass_index=pass_index):
             rows = piece.rows
             if self._source.decodes and not self.decodes and len(rows):
                 rows = self._source.to_rows(rows)
             try:
-                changed = self.transform.apply(rows) if len(rows) else rows
+                changed = transform.traced(rows) if len(rows) else (rows, None)
             except BadRow as bad:
                 if bad.number:
-                    yield _traced(self.transform.apply(rows[: bad.number]), None, piece.trace_of(0, bad.number))
+                    yield _traced(*transform.traced(rows[: bad.number]), None, piece.trace_of(0, bad.number))
                 raise (Damaged if bad.damaged else DataError)(
                     f"A row of {self.unit_name(visit.unit)} {bad.problem}"
                 ) from None
-            yield _traced(changed, piece.mark, piece.trace)
+            yield _traced(*changed, piece.mark, piece.trace)
 
     def layout(self) -> Layout:
         return self._source.layout()
@@ -100,7 +116,9 @@ class Transformed(Stream):
         return self._source.unit_name(unit)
 
     def for_loader(self, settings: Settings, name: str, round_rows: int) -> Stream:
-        return copy.copy(self)._use(self._source.for_loader(settings, name, round_rows))
+        stream = copy.copy(self)._use(self._source.for_loader(settings, name, round_rows))
+        stream._seed = settings.seed
+        return stream
 
     def view(self) -> dict[str, Any] | None:
         return self._source.view()
@@ -126,11 +144,13 @@ class Transformed(Stream):
         self.units, self.shuffled, self.endless = source.units, source.shuffled, source.endless
         self.marks_fit_any_size, self.recognises_itself = source.marks_fit_any_size, source.recognises_itself
         self.decodes = source.decodes and self.transform.keeps_columns
-        self.transforms = (*source.transforms, self.transform.identity())
+        self.transforms = (*source.transforms, *filter(None, [self.transform.identity()]))
         return self
 
 
-def _traced(rows: Rows, mark: Any, trace: Trace | None) -> Piece:
-    """The stored rows' numbers hold only if each has given one row."""
+def _traced(rows: Rows, places: Ints | None, mark: Any, trace: Trace | None) -> Piece:
+    """The stored rows' numbers hold only if each has given one row, or if the results' `places` are known."""
+    if trace and trace.numbers is not None and places is not None:
+        return Piece(rows, mark, trace._replace(numbers=trace.numbers[places]))
     is_resized = trace and trace.numbers is not None and len(trace.numbers) != len(rows)
     return Piece(rows, mark, trace._replace(numbers=None) if trace and is_resized else trace)

@@ -450,7 +450,7 @@ def test_the_row_groups_before_a_damaged_one_are_read(tmp_path):
         file.write(b"\xff" * 40)
     assert before_damage(load(tmp_path, "parquet")) == rows[:70]
     with pytest.raises(DataError, match="`filters` does not fit") as caught:
-        read_all(configured(tmp_path, "parquet", filters=[["di", ">", 1]]))
+        read_all(configured(tmp_path, "parquet", filters=[["id", ">", "one"]]))
     assert not is_damage(caught.value)
 
 

@@ -20,7 +20,9 @@ def other_findings(saved: Fingerprint, reading: Reading) -> list[str]:
     """What has changed besides the files."""
     now = reading.recogniser.fingerprint
     found = [differences(a or {}, b or {}) for a, b in zip_longest(saved.transforms, now.transforms)]
-    found.append(differences(*({"pipeline": each.identity.get("pipeline")} for each in (saved, now))))
+    found.append(
+        differences(*({name: each.identity.get(name) for name in ("pipeline", "filters")} for each in (saved, now)))
+    )
     if saved.identity.get("length") and saved.identity != now.identity:
         added = now.identity["length"] - saved.identity["length"]
         found.append(f"{added:,} rows are new" if added else OTHER_VALUES)

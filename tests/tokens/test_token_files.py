@@ -1,0 +1,225 @@
+import itertools
+import json
+from collections import Counter
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+
+import samestep
+from samestep import ConfigError, Damaged, DataError, Loader, Pack, StateError, Topology
+from samestep.config.build import build_loader
+from samestep.config.model import Config
+from samestep.sources import Visit
+from tests.adapters.datasets.support import check_marks, loaded
+
+END, GPT2 = 7, "openai-community/gpt2"
+
+
+def documents(count, seed=0, longest=60):
+    generator = np.random.default_rng(seed)
+    return [[*generator.integers(10, 50_000, n).tolist(), END] for n in generator.integers(2, longest, count)]
+
+
+def joined(rows):
+    return list(itertools.chain.from_iterable(rows))
+
+
+def megatron(folder, name, rows, dtype=np.uint16):
+    """Written by Megatron itself. Some documents are made of two sentences."""
+    builder = IndexedDatasetBuilder(str(path := folder / f"{name}.bin"), dtype=dtype)
+    for row in rows:
+        builder.add_document(torch.tensor(row), [3, len(row) - 3] if len(row) > 30 else [len(row)] * bool(row))
+    builder.finalize(str(folder / f"{name}.idx"))
+    return path
+
+
+def datatrove(folder, name, rows, dtype="<u4"):
+    np.array(joined(rows), dtype).tofile(path := folder / f"{name}.ds")
+    np.cumsum(list(map(len, rows))).astype("<u8").tofile(f"{path}.index")
+    return path
+
+
+def llm_c(folder, name, rows):
+    header = np.array([20240520, 1, len(joined(rows))] + [0] * 253, "<i4")
+    (path := folder / f"{name}.bin").write_bytes(header.tobytes() + np.array(joined(rows), "<u2").tobytes())
+    return path
+
+
+def numpy_file(folder, name, rows):
+    np.save(path := folder / f"{name}.npy", np.array(joined(rows), ">i8"))
+    return path
+
+
+def olmo(folder, name, rows):
+    np.array(joined(rows), "<u4").tofile(path := folder / f"{name}.npy")
+    return path
+
+
+WRITERS = {
+    megatron: {},
+    datatrove: {},
+    llm_c: {"eos_token_id": END},
+    numpy_file: {"eos_token_id": END},
+    olmo: {"eos_token_id": END, "dtype": np.uint32},
+}
+each_format = pytest.mark.parametrize("write", WRITERS)
+
+
+def ids(data, **options):
+    return [row["input_ids"] for row in loaded(data, **options)]
+
+
+def visited(stream, visit, size=500):
+    pieces = stream.visit(visit, None, size=size, pass_index=0)
+    return [
+        each for p in pieces for each in zip(p.trace.numbers.tolist(), p.rows["input_ids"].to_pylist(), strict=True)
+    ]
+
+
+def configured(**config):
+    return build_loader(Config.of(config), None, micro_batch_size=2, grad_accum_steps=1, topology=Topology())
+
+
+@each_format
+def test_a_file_gives_its_documents_wherever_it_is_cut(write, tmp_path):
+    rows = documents(3000, longest=6) + documents(4000, 1)
+    stream = samestep.token_files(path := write(tmp_path, "a", rows), **WRITERS[write])
+    size, layout, found = path.stat().st_size, stream.layout(), []
+    cuts = sorted({1, 1025, size - 1, *np.random.default_rng(0).integers(1, size, 12).tolist()})
+    for start, stop in zip([0, *cuts], [*cuts, None], strict=True):
+        visit = Visit(0, start, stop, 4000)
+        found += [(layout.locate(visit, number)[1], row) for number, row in visited(stream, visit)]
+    assert found == list(enumerate(rows))
+    check_marks(stream, size=900, most=3)
+
+
+@pytest.mark.parametrize("end", [None, END])
+def test_the_rows_of_a_bare_array_do_not_depend_on_the_cuts(end, tmp_path):
+    tokens = joined(documents(40, longest=200))[:-1]
+    np.array(tokens, "<u2").tofile(path := tmp_path / "train.bin")
+    stream = samestep.token_files(path, "uint16", row_tokens=32, eos_token_id=end)
+    whole = [row for _, row in visited(stream, Visit(0))]
+    assert joined(whole) == tokens
+    assert max(map(len, whole)) < 64 if end else {len(row) for row in whole[:-1]} == {32}
+    for cut in range(1, 2 * len(tokens), 61):
+        assert [row for visit in (Visit(0, 0, cut), Visit(0, cut)) for _, row in visited(stream, visit)] == whole
+
+
+@pytest.mark.parametrize("write", [megatron, olmo])
+def test_a_revision_adds_a_file_and_a_filter_and_loses_no_row(write, tmp_path):
+    rows = [documents(count, seed) for seed, count in enumerate([900, 40, 300])]
+    paths = [write(tmp_path, f"part{number}", each) for number, each in enumerate(rows)]
+    options = {"lanes": 6, "shuffle_buffer": 100, "collate_fn": list}
+    with Loader(samestep.token_files(paths[:2], **WRITERS[write]), 1, **options) as loader:
+        before = [tuple(row["input_ids"]) for (row,) in itertools.islice(loader, 330)]
+        state = json.loads(json.dumps(loader.state_dict()))
+    changed = samestep.token_files(paths, filters=[["length", ">", 20]], **WRITERS[write])
+    with Loader(changed, 1, revise_at=330, **options) as loader:
+        loader.load_state_dict(state)
+        after = [tuple(row["input_ids"]) for (row,) in loader]
+    assert Counter(after) == Counter({tuple(row) for row in joined(rows) if len(row) > 20} - set(before))
+
+
+def test_another_dtype_is_refused_at_a_resume(tmp_path):
+    path = olmo(tmp_path, "a", documents(50))
+    with Loader(samestep.token_files(path, "uint32", row_tokens=8), 1) as loader:
+        state = loader.state_dict()
+    with pytest.raises(StateError, match="int32"), Loader(samestep.token_files(path, "int32", row_tokens=8), 1) as new:
+        new.load_state_dict(state)
+
+
+def test_empty_documents_and_files_give_no_rows(tmp_path):
+    megatron(tmp_path, "a", [[], [1, 2], [], [3], []])
+    megatron(tmp_path, "b", [])
+    assert ids(samestep.token_files(tmp_path / "*")) == ids(samestep.token_files(tmp_path / "a")) == [[1, 2], [3]]
+    assert visited(samestep.token_files(tmp_path / "a.bin"), Visit(0)) == [(1, [1, 2]), (3, [3])]
+
+
+def test_sequences_that_no_document_ends_are_rows(tmp_path):
+    builder = IndexedDatasetBuilder(str(tmp_path / "a.bin"))
+    for row in (rows := documents(5)):
+        builder.add_item(torch.tensor(row))
+    builder.finalize(str(tmp_path / "a.idx"))
+    assert ids(samestep.token_files(tmp_path / "a.bin")) == rows
+
+
+def test_a_matrix_gives_its_rows_and_datatrove_its_loss_mask(tmp_path):
+    np.save(tmp_path / "a.npy", matrix := np.arange(12).reshape(4, 3))
+    assert ids(samestep.token_files(tmp_path / "a.npy")) == matrix.tolist()
+    path = datatrove(tmp_path, "b", [[1, 2, 3], [4, 5]], "<u2")
+    (tmp_path / "b.ds.loss").write_bytes(bytes([1, 0, 1, 1, 1]))
+    batch = next(iter(Loader(samestep.token_files(path), 1, shuffle=False, pack=Pack(5))))
+    assert batch["labels"].tolist() == [[-100, -100, 3, -100, 5]]
+
+
+@each_format
+def test_a_file_that_is_cut_off_is_damage(write, tmp_path):
+    bad, good = write(tmp_path, "a", documents(20)), write(tmp_path, "b", rows := documents(20, 1))
+    bad.write_bytes(bad.read_bytes()[:-3])
+    with pytest.raises(Damaged, match=rf"{bad.name}.*cut off"):
+        samestep.token_files(bad, **WRITERS[write])
+    assert ids(samestep.token_files([bad, good], **WRITERS[write]), skip_bad_units=True) == rows
+
+
+def test_an_index_that_is_wrong_or_missing_is_an_error(tmp_path):
+    paths = [megatron(tmp_path, name, documents(20, seed)) for seed, name in enumerate("ab")]
+    (index := tmp_path / "b.idx").write_bytes((tmp_path / "a.idx").read_bytes())
+    with pytest.raises(DataError, match=r"b\.bin: It has .* bytes, but the \.idx file"):
+        ids(samestep.token_files(paths))
+    index.write_bytes(index.read_bytes()[:-8])
+    with pytest.raises(Damaged, match="its header calls for"):
+        samestep.token_files(paths[1])
+    index.unlink()
+    with pytest.raises(DataError, match=r"b\.bin.*index is missing"):
+        ids(samestep.token_files(paths, "uint16"))
+
+
+@pytest.mark.parametrize(
+    ("write", "options", "message"),
+    [
+        (olmo, {}, 'cannot be known.*set "dtype"'),
+        (olmo, {"dtype": "uint16"}, "every second token is 0"),
+        (olmo, {"dtype": "float32"}, "'dtype' must be"),
+        (megatron, {"dtype": "uint32"}, "It holds uint16"),
+        (megatron, {"eos_token_id": END}, "no effect"),
+        (megatron, {"vocab_size": 100}, r"a\.bin: Its token 0 has the id \d+, which is outside the vocabulary of 100"),
+        (megatron, {"filters": [["stars", ">", 3]]}, '"length" alone'),
+    ],
+)
+def test_options_that_do_not_fit_are_refused(write, options, message, tmp_path):
+    with pytest.raises((ConfigError, DataError), match=message):
+        ids(samestep.token_files(write(tmp_path, "a", documents(40)), **options))
+
+
+def test_a_pattern_must_match_token_files_alone(tmp_path):
+    with pytest.raises(DataError, match="No token file matches"):
+        samestep.token_files(tmp_path / "*.bin")
+    (tmp_path / "meta.pkl").write_bytes(b"ab")
+    with pytest.raises(ConfigError, match=r"meta\.pkl"):
+        samestep.token_files(tmp_path / "*", "uint16")
+
+
+def test_token_files_text_and_ids_in_parquet_share_a_pack_and_a_vocabulary(tmp_path):
+    path, table = megatron(tmp_path, "a", [[11, 12, 13]] * 50), tmp_path / "ids.parquet"
+    (tmp_path / "a.txt").write_text("Hello world\n" * 50)
+    pq.write_table(pa.table({"input_ids": [[21, 22, 23]] * 50}), table)
+    formats = {"tokens": path, "text": tmp_path / "a.txt", "parquet": table}
+    data = {name: {"path": name, "data_files": str(file)} for name, file in formats.items()}
+    config = {"data": data, "tokenizer": GPT2, "pack": {"seq_length": 3}, "repeat": True}
+    with configured(**config) as loader:
+        found = {tuple(row) for batch in itertools.islice(loader, 9) for row in batch["input_ids"].tolist()}
+    assert found == {(11, 12, 13), (15496, 995, 50256), (21, 22, 23)}
+
+    pq.write_table(pa.table({"input_ids": [[21, 22, 50257]] * 50}), table)
+    with pytest.raises(DataError, match=r"ids\.parquet has the id 50257"), configured(**config) as loader:
+        next(iter(loader))
+    data["parquet"]["vocab_size"] = 50258
+    megatron(tmp_path, "a", [[60000]])
+    with pytest.raises(DataError, match=r"a\.bin has the id 60000"), configured(**config) as loader:
+        next(iter(loader))
+    with pytest.raises(DataError, match="vocabulary of 23"):
+        next(iter(configured(data={"ids": data["parquet"] | {"vocab_size": 23}})))
