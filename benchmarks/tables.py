@@ -39,6 +39,12 @@ LOADERS = {
         "mapped.litdata_tokens": "LitData's TokensLoader",
         "mapped.datasets": "datasets + DataLoader",
     },
+    "Token files": {
+        "tokens.samestep": "samestep",
+        "tokens.rows": "samestep, bare tokens in fixed rows",
+        "tokens.ended": "samestep, bare tokens cut at an end token",
+        "tokens.litdata": "LitData's TokensLoader",
+    },
 }
 _WORK = {case: work for work, cases in LOADERS.items() for case in cases}
 _LABEL = {case: label for cases in LOADERS.values() for case, label in cases.items()}
@@ -78,6 +84,8 @@ TARGETS = [
         for ours in ("mapped.samestep", "megatron_data.samestep")
         for theirs in ("mapped.litdata", "mapped.litdata_tokens")
     ),
+    *(_speed(f"tokens.{ours}", "tokens.litdata", 2) for ours in ("samestep", "rows", "ended")),
+    compare("Resume at 73% of token files", "tokens.resumed", "tokens.fresh", "fresh start", "seconds", ("≤", 1.5)),
     compare("Chat data, CPU for a pass", "chat.samestep", "chat.trl", "TRL", "cpu_seconds", ("≥", 5), inverse=True),
     compare("Chat data, first batch", "chat.samestep", "chat.trl", "TRL", "first_seconds", ("≥", 20), inverse=True),
     compare("Chat data, peak memory", "chat.samestep", "chat.fifth", "a fifth of the data", "peak_mib", ("≤", 1.25)),

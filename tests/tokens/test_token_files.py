@@ -1,13 +1,14 @@
 import itertools
 import json
+import struct
+import subprocess
+import sys
 from collections import Counter
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import torch
-from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 import samestep
 from samestep import ConfigError, Damaged, DataError, Loader, Pack, StateError, Topology
@@ -28,12 +29,17 @@ def joined(rows):
     return list(itertools.chain.from_iterable(rows))
 
 
-def megatron(folder, name, rows, dtype=np.uint16):
-    """Written by Megatron itself. Some documents are made of two sentences."""
-    builder = IndexedDatasetBuilder(str(path := folder / f"{name}.bin"), dtype=dtype)
-    for row in rows:
-        builder.add_document(torch.tensor(row), [3, len(row) - 3] if len(row) > 30 else [len(row)] * bool(row))
-    builder.finalize(str(folder / f"{name}.idx"))
+def sentences(row):
+    return [3, len(row) - 3] if len(row) > 30 else [len(row)] * bool(row)
+
+
+def megatron(folder, name, rows):
+    """A test below holds this to Megatron's own writer. Importing that here would patch torch for all other tests."""
+    np.array(joined(rows), "<u2").tofile(path := folder / f"{name}.bin")
+    lengths, firsts = np.array(joined(map(sentences, rows)), "<i4"), np.cumsum([0, *(len(sentences(r)) for r in rows)])
+    header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, len(lengths), len(firsts))
+    arrays = lengths, (2 * (lengths.cumsum() - lengths)).astype("<i8"), firsts.astype("<i8")
+    (folder / f"{name}.idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
     return path
 
 
@@ -81,7 +87,7 @@ def visited(stream, visit, size=500):
 
 
 def configured(**config):
-    return build_loader(Config.of(config), None, micro_batch_size=2, grad_accum_steps=1, topology=Topology())
+    return build_loader(Config.of(config), None, micro_batch_size=2, grad_accum_steps=1, topology=Topology(0, 1))
 
 
 @each_format
@@ -139,12 +145,26 @@ def test_empty_documents_and_files_give_no_rows(tmp_path):
     assert visited(samestep.token_files(tmp_path / "a.bin"), Visit(0)) == [(1, [1, 2]), (3, [3])]
 
 
-def test_sequences_that_no_document_ends_are_rows(tmp_path):
-    builder = IndexedDatasetBuilder(str(tmp_path / "a.bin"))
-    for row in (rows := documents(5)):
-        builder.add_item(torch.tensor(row))
-    builder.finalize(str(tmp_path / "a.idx"))
-    assert ids(samestep.token_files(tmp_path / "a.bin")) == rows
+MEGATRON_WRITES = """
+import json, sys, numpy, torch
+from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
+documents, sequences = IndexedDatasetBuilder("real.bin", numpy.uint16), IndexedDatasetBuilder("unended.bin")
+for row, sentences in json.load(sys.stdin):
+    documents.add_document(torch.tensor(row), sentences)
+    sequences.add_item(torch.tensor(row))
+documents.finalize("real.idx")
+sequences.finalize("unended.idx")
+"""
+
+
+def test_the_files_that_megatron_writes_give_their_documents(tmp_path):
+    rows = [[], *documents(30), []]
+    given = json.dumps([(row, sentences(row)) for row in rows]).encode()
+    subprocess.run([sys.executable, "-c", MEGATRON_WRITES], input=given, cwd=tmp_path, check=True)
+    megatron(tmp_path, "ours", rows)
+    for suffix in ".bin", ".idx":
+        assert (tmp_path / f"real{suffix}").read_bytes() == (tmp_path / f"ours{suffix}").read_bytes()
+    assert ids(samestep.token_files(tmp_path / "real")) == ids(samestep.token_files(tmp_path / "unended")) == rows[1:-1]
 
 
 def test_a_matrix_gives_its_rows_and_datatrove_its_loss_mask(tmp_path):
@@ -220,6 +240,6 @@ def test_token_files_text_and_ids_in_parquet_share_a_pack_and_a_vocabulary(tmp_p
     data["parquet"]["vocab_size"] = 50258
     megatron(tmp_path, "a", [[60000]])
     with pytest.raises(DataError, match=r"a\.bin has the id 60000"), configured(**config) as loader:
-        next(iter(loader))
+        list(itertools.islice(loader, 9))
     with pytest.raises(DataError, match="vocabulary of 23"):
         next(iter(configured(data={"ids": data["parquet"] | {"vocab_size": 23}})))
