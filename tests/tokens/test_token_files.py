@@ -243,3 +243,14 @@ def test_token_files_text_and_ids_in_parquet_share_a_pack_and_a_vocabulary(tmp_p
         list(itertools.islice(loader, 9))
     with pytest.raises(DataError, match="vocabulary of 23"):
         next(iter(configured(data={"ids": data["parquet"] | {"vocab_size": 23}})))
+
+
+@pytest.mark.parametrize("write", [megatron, olmo])
+def test_the_holdout_and_a_pass_make_up_the_files(write, tmp_path):
+    rows = [documents(count, seed) for seed, count in enumerate([700, 3, 200])]
+    paths = [write(tmp_path, f"part{number}", each) for number, each in enumerate(rows)]
+    data = samestep.token_files(paths, filters=[["length", ">", 9]], **WRITERS[write])
+    with Loader(data, 1, holdout=100, lanes=8, collate_fn=list) as loader:
+        held = [row["input_ids"] for (row,) in loader.validation()["data"]]
+        assert len(held) == 100
+        assert sorted(held + [row["input_ids"] for (row,) in loader]) == sorted(r for r in joined(rows) if len(r) > 9)

@@ -10,6 +10,7 @@ from samestep import AdapterError, ConfigError, DataError, Loader, StateError, T
 from samestep.cli import main
 from samestep.config.build import build_loader
 from samestep.config.model import Config
+from samestep.config.source import SourceConfig
 from tests.adapters.datasets.support import loaded, write
 from tests.support.ranks import run_threads
 
@@ -124,3 +125,12 @@ def test_a_transform_that_cannot_work_is_refused(name, arguments, message, packa
     arguments = {"tokenizer": tokenizer} | arguments if name == "fim" else arguments
     with pytest.raises((AdapterError, ConfigError, DataError), match=message):
         loaded(samestep.transform([{"input_ids": [1, 2], "labels": [1, 2]}], name, **arguments))
+
+
+def test_the_holdout_and_a_pass_make_up_a_source_under_fim(tokenizer, tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"text": text, "stars": n % 4} for n, text in enumerate(TEXTS)])
+    entry = SourceConfig(path="json", data_files=str(path), filters=[["stars", ">", 0]])
+    with Loader(samestep.transform(entry, "fim", tokenizer=tokenizer), 1, holdout=30, collate_fn=list) as loader:
+        rows = [row for (row,) in itertools.chain(loader.validation()["data"], loader)]
+    found = tokenizer.batch_decode([undone(row["input_ids"], tokenizer)[1] for row in rows])
+    assert sorted(found) == sorted(text for n, text in enumerate(TEXTS) if n % 4)

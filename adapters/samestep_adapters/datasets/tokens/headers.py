@@ -92,8 +92,8 @@ class MegatronIndex:
             unlisted = np.arange(max(first, documents), last + 1) - documents + self._last_first
             require_ascending(sequences := np.concatenate([listed, unlisted]), self._sequences)
             starts = self._bytes.read(int(sequences[0]), min(int(sequences[-1]) + 1, self._sequences))
-            found: Ints = np.append(starts // self._dtype.itemsize, header.tokens)
-            return found[sequences - sequences[0]]
+            found: Ints = np.append(starts // self._dtype.itemsize, header.tokens)[sequences - sequences[0]]
+            return found
 
         require_ascending(np.array([self._last_first]), self._sequences)
         return Listed(places, documents + self._sequences - self._last_first, header.tokens)

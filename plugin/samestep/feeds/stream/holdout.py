@@ -16,6 +16,7 @@ from samestep.feeds.stream.reading import Reading
 from samestep.order.arrays import offsets_of
 from samestep.order.keys import key
 from samestep.rows.digest import digest
+from samestep.rows.filters import FILTERS
 from samestep.runtime.faults import is_damage, read_error, retrying
 from samestep.runtime.progress import tick
 from samestep.runtime.seeding import seeded_call
@@ -174,7 +175,7 @@ def _moved(run: HeldRun, reading: Reading, files: FileChanges | None) -> HeldRun
 
 
 def _require_same_rows(reading: Reading, runs: list[HeldRun], saved: Fingerprint) -> None:
-    before, now = ([each for each in own if "filters" in each] for own in (saved.transforms, reading.stream.transforms))
+    before, now = (_row_pickers(each) for each in (saved, reading.recogniser.fingerprint))
     for run, found in zip(runs, _each(reading, lambda run: _digest(reading.stream, run, 0), runs), strict=True):
         if found != run.digest or not (run.held.stored or before == now):
             raise StateError(
@@ -182,6 +183,11 @@ def _require_same_rows(reading: Reading, runs: list[HeldRun], saved: Fingerprint
                 "found in their place, so they might be trained on. Put that file and its filters and maps back as "
                 "they were, or remove the file. New rows can go into a new file."
             )
+
+
+def _row_pickers(data: Fingerprint) -> list[object]:
+    """The filters and the named transforms, which decide which rows a source gives."""
+    return [data.identity.get(FILTERS), *(each for each in data.transforms if "transform" in each)]
 
 
 def _isolated[T](reading: Reading, function: Callable[[], T]) -> T:
