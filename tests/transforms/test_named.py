@@ -1,6 +1,9 @@
 import itertools
 import json
 import random
+import re
+import tomllib
+from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
@@ -134,3 +137,20 @@ def test_the_holdout_and_a_pass_make_up_a_source_under_fim(tokenizer, tmp_path):
         rows = [row for (row,) in itertools.chain(loader.validation()["data"], loader)]
     found = tokenizer.batch_decode([undone(row["input_ids"], tokenizer)[1] for row in rows])
     assert sorted(found) == sorted(text for n, text in enumerate(TEXTS) if n % 4)
+
+
+def test_the_manual_s_package_adds_a_transform(tokenizer, tmp_path, monkeypatch):
+    section = (Path(__file__).parents[2] / "docs/transforms.md").read_text().partition("## Adding a transform")[2]
+    module, project = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
+    ((group, points),) = tomllib.loads(project)["project"]["entry-points"].items()
+    (tmp_path / "cleaning.py").write_text(module)
+    (info := tmp_path / "cleaning-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: cleaning\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text("\n".join([f"[{group}]", *map(" = ".join, points.items())]))
+    monkeypatch.syspath_prepend(tmp_path)
+
+    path = write(tmp_path / "a.jsonl", [{"text": "Write to a@b.example today"}, {"text": ""}])
+    entry = json.loads("{" + re.search(r'`("transforms": .*)`', section)[1] + "}")
+    config = {"data": {"a": entry | {"path": "json", "data_files": str(path)}}, "tokenizer": tokenizer.name_or_path}
+    (batch,) = build_loader(Config.of(config), None, micro_batch_size=1, grad_accum_steps=1, topology=Topology(0, 1))
+    assert tokenizer.decode(undone(batch["input_ids"][0].tolist(), tokenizer)[1]) == "Write to [hidden] today"

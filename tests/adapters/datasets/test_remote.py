@@ -19,13 +19,14 @@ from fsspec.spec import AbstractBufferedFile
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug.serving import make_server
 
-from samestep import Loader
+from samestep import Loader, token_files
 from samestep.config.source import SourceConfig
 from samestep.errors import DataError, SamestepError
 from samestep.runtime import faults
 from samestep.sources.opening import open_data
 from tests.adapters.datasets.support import FORMATS, bag, check_marks, configured, load, read_all, write, write_tar
 from tests.support.ranks import run_threads
+from tests.tokens import test_token_files as token_tests
 
 SECRET = "not-a-real-secret"
 
@@ -301,3 +302,22 @@ def test_a_server_that_stalls_gives_an_error_without_workers(server, tmp_path, m
     with pytest.raises(DataError, match=f"read nothing for 1 s, near {place}"):
         next(iter(loader))
     released.set()
+
+
+@pytest.mark.parametrize("scheme", ["s3", "http"])
+def test_three_ranks_fetch_token_files_by_range_and_about_once(server, tmp_path, scheme):
+    rows = token_tests.documents(1500, longest=2000)
+    token_tests.megatron(tmp_path, "a", rows)
+    for path in tmp_path.iterdir():
+        key = f"{tmp_path.name}/{path.name}"
+        server.client.put_object(Bucket="bucket", Key=key, Body=path.read_bytes(), ACL="public-read")
+    url = f"s3://bucket/{tmp_path.name}/*" if scheme == "s3" else f"{server.url}/bucket/{tmp_path.name}/a.bin"
+    source = token_files(url, storage_options=server.options if scheme == "s3" else None)
+    server.sent.clear()
+
+    def rank(topology):
+        with Loader(source, 64, collate_fn=list, drop_last=False, lanes=3, topology=topology) as loader:
+            return [row["input_ids"] for batch in loader for row in loader.gather(batch)]
+
+    assert sorted(run_threads(3, rank)[0]) == sorted(rows)
+    assert sum(server.sent) <= 1.15 * (tmp_path / "a.bin").stat().st_size
