@@ -37,6 +37,8 @@ class LoaderStates:
 
     def __init__(self, accelerator: Any) -> None:
         self._accelerator, self._just_loaded = accelerator, False
+        self.validating: list[TiedLoader] = []
+        """The prepared loaders that have validation data."""
         self._carried: list[TiedLoader] = []
         self._unclaimed: dict[int, Checkpoint] = {}
         """By number, the states in the loaded checkpoint whose loaders had not been prepared."""
@@ -49,6 +51,8 @@ class LoaderStates:
 
     def carry(self, tied: TiedLoader, wanted: bool) -> None:
         """Put a loader into the checkpoints, or leave it out."""
+        if tied.loader.has_validation and tied not in self.validating:
+            self.validating.append(tied)
         if wanted != (tied in self._carried):
             (self._carried.append if wanted else self._carried.remove)(tied)
 

@@ -1,6 +1,14 @@
 """The DeepSpeed hook. Importing it does not import DeepSpeed."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from samestep.imports import lazy_names
+
+if TYPE_CHECKING:
+    from samestep.deepspeed.evaluation import evaluate as evaluate
+
+__all__ = ["evaluate", "initialize"]
+__getattr__ = lazy_names(__name__, {"evaluate": "evaluation"})
 
 
 def initialize(*args: Any, **kwargs: Any) -> tuple[Any, Any, Any, Any]:

@@ -11,6 +11,7 @@ from samestep.errors import BatchSizeNotFoundError, ConfigError, StateError
 from samestep.hooks.balancing import require_loss_weight
 from samestep.hooks.schedule import batch_size_at
 from samestep.loader.base import BaseLoader
+from samestep.loader.loader import Loader
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -99,8 +100,16 @@ class Steps:
             if self.schedule:
                 self._follow_schedule(self.mode.from_first_rank(self.loader.position))
             self._mark(fresh=False)
-        if self.engine.monitor.enabled and self.engine.global_rank == 0:
-            stats, samples = self.loader.stats(), self.engine.global_samples
+        if self.engine.monitor.enabled:
+            self._monitor()
+
+    def _monitor(self) -> None:
+        loader, losses = self.loader, {}
+        if isinstance(loader, Loader) and self.mode.must_iterate and not self.mode.pipeline:
+            losses = loader.source_losses.collect(loader.exchange)
+        if self.engine.global_rank == 0:
+            stats = loader.stats() | {f"{name}/loss": loss for name, loss in losses.items()}
+            samples = self.engine.global_samples
             self.engine.monitor.write_events([(f"Train/Data/{name}", value, samples) for name, value in stats.items()])
 
     def _check_batches(self) -> None:

@@ -1,6 +1,6 @@
 """The last stage of both feeds: from fetched rows to the batch that training gets."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
 from typing import Any, Protocol
@@ -42,10 +42,7 @@ def cut(
     """A rank's finished batches of a plan."""
     indices = settings.skips.indices(plan.of_ranks(slice(rank, rank + 1)))
     with closing(finish_all(shelf, list(plan.batches(rank)), indices, settings)) as batches:
-        for micro_step, batch in zip(plan.micro_steps(rank), batches, strict=True):
-            if plan.work and isinstance(batch, Mapping):
-                micro_step = micro_step._replace(labels=batch.get("labels"))
-            yield micro_step, batch
+        yield from zip(plan.micro_steps(rank), batches, strict=True)
 
 
 def finish_slots(shelf: Shelf, start: int, stop: int, index: int, settings: Settings) -> Any:

@@ -43,6 +43,10 @@ def pretrained_models(model: torch.nn.Module) -> list[Any]:
     return [each for each in model.modules() if isinstance(each, library.PreTrainedModel)] if library else []
 
 
+def is_causal(module: torch.nn.Module) -> bool:
+    return any(each.can_generate() and not each.config.is_encoder_decoder for each in pretrained_models(module)[:1])
+
+
 def check_model(model: Any) -> None:
     """Refuse a transformers model that cannot take the borders from position_ids."""
     if cause := why_no_borders(model):

@@ -138,6 +138,14 @@ class BaseLoader(ABC):
     def sources(self) -> list[str | None]:
         raise ConfigError("`sources` needs a samestep.Loader, which sees the rows. Give it the data set itself.")
 
+    def record_loss(self, values: torch.Tensor, *, targets: torch.Tensor | None = None) -> None:
+        raise ConfigError("record_loss() needs a samestep.Loader, which sees the rows. Give it the data set itself.")
+
+    @property
+    def has_validation(self) -> bool:
+        """Whether `validation` gives any loader. It reads nothing."""
+        return False
+
     def validation(self, micro_batch_size: int | None = None) -> dict[str, Any]:
         """A `Loader` for each source that has validation data."""
         return {}

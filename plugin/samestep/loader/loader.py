@@ -1,6 +1,6 @@
 """The loader that owns the order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from samestep.feeds.stream.feed import StreamFeed
 from samestep.feeds.stream.reading import Deferred
 from samestep.loader.base import BaseLoader, Batches
 from samestep.loader.clock import Clock
+from samestep.loader.losses import Origins, SourceLosses
 from samestep.loader.meter import Meter
 from samestep.loader.resuming import resume
 from samestep.loader.validation import by_source, own_validation, validation_settings
@@ -65,7 +66,7 @@ class Loader(BaseLoader):
         self._validators: tuple[object, dict[str, Loader]] = None, {}
         self._feed, self._finishing_workers = self._new_feed(self._settings), given.num_workers
         self.samples_per_pass = self._feed.samples_per_pass
-        self._meter = Meter()
+        self._meter, self.source_losses = Meter(), SourceLosses(self.source_names)
         if isinstance(self._feed, StreamFeed) and self._feed.only_pack:  # The data may have chosen the method.
             self._settings = self._settings.model_copy(update={"pack": self._feed.only_pack})
         self._revisions: list[Revision] = []
@@ -100,6 +101,31 @@ class Loader(BaseLoader):
         start, sources = latest.plan.sources or (0, None)
         found = [0] * len(positions) if sources is None else sources[positions - start].tolist()
         return [*(names[source] for source in found), *[None] * ((latest.own or 0) - len(found))]
+
+    @property
+    def origins(self) -> Origins:
+        """For hooks: what `source_losses` needs to know of the latest batch, to record its losses later."""
+        sources, latest, rank = self.sources, self._trained.latest, self.topology.rank
+        if not (latest.plan and (work := latest.plan.work)):
+            return Origins(sources, latest.labels)
+        positions = latest.plan.real_positions(latest.number, slice(rank, rank + 1))
+        return Origins(sources, latest.labels, work.labels[positions - work.start])
+
+    def record_loss(self, values: torch.Tensor, *, targets: torch.Tensor | None = None) -> None:
+        """Add the latest batch's losses to those of their sources. It waits neither for the device nor for a rank.
+
+        `values` are a causal model's logits, the losses of `labels[:, 1:]`, or each sample's mean loss. Other logits or
+        losses per token need `targets`: the label of each at its own place, as `cross_entropy` takes them.
+        """
+        self.source_losses.record(self.origins, values, targets)
+
+    def losses(self) -> dict[str, float]:
+        """Each source's mean over the labels that all ranks have recorded since the last call. Call it on all ranks."""
+        return self.source_losses.take(self.exchange)
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self._validation) or any(map(self._settings.holdout_of, self.source_names))
 
     def validation(self, micro_batch_size: int | None = None) -> dict[str, "Loader"]:
         """For each source with `holdout` rows or `validation` data, a loader that gives each of those rows once.
@@ -388,6 +414,8 @@ class Loader(BaseLoader):
                 batches, clock = self._feed.begin_step(step, self._settings), clock.with_step_size(size)
                 for _ in range(clock.handed, size, sizes.micro_step):
                     micro_step, batch = next(batches)
+                    if isinstance(batch, Mapping) and "labels" in batch:
+                        micro_step = micro_step._replace(labels=batch["labels"])
                     clock = clock.after_batch(micro_step, sizes.micro_step, size)
                     if not clock.handed and clock.position != end:
                         raise StateError(

@@ -32,7 +32,8 @@ class Meter:
             )
         positions = latest.plan.real_positions(latest.number, slice(rank, rank + 1))
         own = int(work.labels[positions - work.start].sum())
-        if len(positions) == latest.own and (made := label_totals(latest.labels)) and own not in made:
+        made = label_totals(latest.labels) if latest.plan.work and len(positions) == latest.own else None
+        if made and own not in made:
             raise ConfigError(
                 f"The batch has {min(made)} labels, but its rows have {own}, so loss_weight would be wrong. Give the "
                 'rows their final "labels" or a loss mask, and let the collate_fn pass those on. With balance, rows '

@@ -1,6 +1,6 @@
 """The iterators that Megatron pulls its micro-batches from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from samestep.errors import DataError, StateError
@@ -12,7 +12,7 @@ class BatchIterator:
     """A loader's batches in Megatron's form. Nothing is read until Megatron asks, as some stages never do."""
 
     def __init__(self, loader: BaseLoader, convert: Callable[[Any], Any] | None) -> None:
-        self.loader, self._convert = loader, convert
+        self.loader, self.convert = loader, convert
         self._batches = iter(loader)
 
     def __iter__(self) -> Self:
@@ -26,7 +26,7 @@ class BatchIterator:
                 f"The data ended after {self.loader.position} samples, but Megatron asks for more. Remove "
                 '"repeat": false from the config, or train for fewer iterations.'
             ) from None
-        return self._convert(batch) if self._convert else batch
+        return self.convert(batch) if self.convert else batch
 
 
 class TrainIterator(BatchIterator):
@@ -38,12 +38,16 @@ class TrainIterator(BatchIterator):
         self._offset = run.counters.consumed_train_samples - loader.position
         self._left_in_step = 0
         self._step_start: tuple[int, dict[str, Any]] | None = None
+        self.loss_mask: Any = None
+        """That of the latest batch."""
 
     def __next__(self) -> Any:
         if not self._left_in_step:
             self._start_step()
         self._left_in_step -= 1
-        return super().__next__()
+        batch = super().__next__()
+        self.loss_mask = batch.get("loss_mask") if isinstance(batch, Mapping) else None
+        return batch
 
     def state_dict(self) -> dict[str, Any]:
         """The loader's state at the sample that Megatron has counted up to."""

@@ -15,12 +15,15 @@ from samestep.config.model import Config, read_config
 from samestep.errors import ConfigError
 from samestep.foreign.adapters import loader_adapter
 from samestep.hooks.framework import Launch
+from samestep.hooks.validation import NO_VALIDATION
 from samestep.loader.base import BaseLoader
 from samestep.megatron.batches import TokenRows
 from samestep.megatron.checkpoints import LoadedCheckpoint, save_with_checkpoints, why_no_state_fits
 from samestep.megatron.framework import FRAMEWORK
 from samestep.megatron.iterators import BatchIterator, TrainIterator
+from samestep.megatron.losses import log_each_source
 from samestep.megatron.run import Run, topology
+from samestep.megatron.validation import ValidationIterator, evaluate_each_source
 from samestep.order.weights import Mix
 from samestep.runtime.waiting import all_ranks_waiting
 from samestep.sources import Indexed
@@ -54,27 +57,37 @@ def datasets_provider(provider: Provider | None = None) -> Provider:
         config = _config(run, has_provider=provider is not None)
         data = _call(provider, sample_counts, vp_stage) if provider else (None, None, None)
         with all_ranks_waiting() if on_all_ranks else nullcontext():
-            return iterators(run, config, vp_stage, *data) if provider or run.on_first_tensor_rank else data
+            data = iterators(run, config, vp_stage, *data) if provider or run.on_first_tensor_rank else data
+        if (on_all_ranks or not run.has_tensor_peers) and not vp_stage:
+            _follow_sources(run, *data[:2])
+        return data
 
     def iterators(
         run: Run, config: Config, vp_stage: int | None, train: Any, valid: Any, test: Any
     ) -> tuple[Any, Any, Any]:
         is_first = torch.distributed.get_rank() == 0 and not vp_stage  # Other stages may rightly have no data.
-        if is_first and _is_absent(valid) and (run["eval_iters"] or run["full_validation"]):
-            raise ConfigError(
-                "Megatron is set to evaluate, but there is no validation data. Pass --eval-iters 0, or give "
-                'datasets_provider() a provider that returns some. The config\'s "data" is for training only.'
-            )
+        lacks_valid = _is_absent(valid) and (run["eval_iters"] or run["full_validation"])
         loaded = LoadedCheckpoint(run)
         saves = is_first and not why_no_state_fits(run)
-        train_iterator = _train_iterator(run, config, train, loaded, saves)
-        if run["full_validation"]:
-            valid_iterator, valid = None, _full_validation(run, valid)
+        # Under --skip-train too, the training loader's state says which rows are held out.
+        needed = lacks_valid or not run["skip_train"]
+        train_iterator = _train_iterator(run, config, train, loaded, saves) if needed else None
+        valid_iterator = None
+        if lacks_valid and train_iterator and train_iterator.loader.has_validation:
+            valid = _source_validation(run, train_iterator, on_all_ranks)
+        elif lacks_valid and is_first:
+            raise ConfigError(
+                "Megatron is set to evaluate, but there is no validation data. Pass --eval-iters 0, or give "
+                f"datasets_provider() a provider that returns some. Or else: {NO_VALIDATION}."
+            )
+        elif run["full_validation"]:
+            valid = _full_validation(run, valid)
         else:
-            valid_iterator = _eval_iterator(run, config, valid)
+            valid = valid_iterator = _eval_iterator(run, config, valid)
             if valid_iterator:
                 loaded.place_valid(valid_iterator.loader)
-            valid = valid_iterator
+        if run["skip_train"]:
+            train_iterator = None
         if saves and train_iterator:
             save_with_checkpoints(run, train_iterator, valid_iterator)
         if train_iterator and train_iterator.loader.position and on_all_ranks and run.reads_batches(vp_stage):
@@ -117,7 +130,7 @@ def _call(provider: Provider, sample_counts: Any, vp_stage: int | None) -> tuple
 
 
 def _train_iterator(run: Run, config: Config, data: Any, loaded: LoadedCheckpoint, saves: bool) -> TrainIterator | None:
-    if run["skip_train"] or (config.data is None and data is None):
+    if config.data is None and data is None:
         return None
     loader, sequential = _loader(run, config, data, run["micro_batch_size"], run.micro_batches)
     if loader.balance and not run["calculate_per_token_loss"]:
@@ -131,6 +144,36 @@ def _train_iterator(run: Run, config: Config, data: Any, loaded: LoadedCheckpoin
     skipped_any = any(start < run.counters.consumed_train_samples for start, _ in config.skip)
     loaded.place_train(loader, config, megatrons_order=sequential and not skipped_any)
     return TrainIterator(loader, _converter(run, loader, data, config), run, saves=saves)
+
+
+def _source_validation(run: Run, train: TrainIterator, on_all_ranks: bool) -> ValidationIterator:
+    if run["full_validation"] or run["multiple_validation_sets"]:
+        raise ConfigError(
+            "Each source's validation data is always evaluated whole and by itself. Replace --full-validation and "
+            "--multiple-validation-sets by --eval-iters 1."
+        )
+    if run.has_tensor_peers and not on_all_ranks:
+        raise ConfigError(
+            "Under tensor parallelism, every rank must know of the sources' validation data. Set is_distributed = True "
+            "on the provider that datasets_provider() gets."
+        )
+    if run.wants_lists:
+        raise ConfigError(
+            "Megatron's own sequence packing would count padding in the sources' validation loss. Return validation "
+            'data from the provider, or leave the packing to "pack".'
+        )
+    return ValidationIterator(train.loader, train.convert, run["eval_micro_batch_size"] or run["micro_batch_size"])
+
+
+def _follow_sources(run: Run, train: TrainIterator | None, valid: Any) -> None:
+    """Turn on the figures per source, on all ranks alike. Only rank 0 is sure to have the data."""
+    box = [train.loader.source_names if train else [], isinstance(valid, ValidationIterator)]
+    torch.distributed.broadcast_object_list(box, src=0)
+    names, validates = box
+    if isinstance(names, list) and len(names) > 1:
+        log_each_source(run, names)
+    if validates:
+        evaluate_each_source(run)
 
 
 def _eval_iterator(run: Run, config: Config, data: Any) -> BatchIterator | None:

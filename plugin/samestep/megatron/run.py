@@ -17,13 +17,16 @@ _IN_RUN_CONFIG = {
     "dataloader_inter_document_masking": "data.dataset.inter_document_masking",
     "dataloader_type": "data.dataloader.dataloader_type",
     "eod_mask_loss": "data.dataset.eod_mask_loss",
+    "eval_global_batch_size": "validation.eval_global_batch_size",
     "eval_iters": "validation.eval_iters",
     "eval_micro_batch_size": "validation.eval_micro_batch_size",
     "full_validation": "validation.full_validation",
     "global_batch_size": "train.global_batch_size",
     "hidden_size": "model.transformer.hidden_size",
     "load": "checkpoint.load",
+    "log_interval": "logger.log_interval",
     "micro_batch_size": "train.micro_batch_size",
+    "multiple_validation_sets": "validation.multiple_validation_sets",
     "non_persistent_ckpt_type": "checkpoint.non_persistent_ckpt_type",
     "non_persistent_global_ckpt_dir": "checkpoint.non_persistent_global_ckpt_dir",
     "num_workers": "data.dataloader.num_workers",
@@ -115,6 +118,12 @@ class Run:
         from megatron.core import parallel_state
 
         return bool(parallel_state.get_tensor_model_parallel_rank() == 0)
+
+    @property
+    def has_tensor_peers(self) -> bool:
+        from megatron.core import parallel_state
+
+        return bool(parallel_state.get_tensor_model_parallel_world_size() > 1)
 
     def reads_batches(self, vp_stage: int | None) -> bool:
         """Whether Megatron is sure to take batches on this rank, in this virtual stage."""

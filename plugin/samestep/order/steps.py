@@ -59,7 +59,7 @@ class MicroStep(NamedTuple):
     number: int = 0
     """Which of the plan's micro-steps this is."""
     labels: Any = None
-    """Those of this rank's finished batch, to check the plan's count of them."""
+    """Those of this rank's finished batch, to check the plan's count of them and to weigh losses."""
 
 
 class StepPlan(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from samestep.errors import ConfigError
-from samestep.hooks.borders import pretrained_models
+from samestep.hooks.borders import is_causal, pretrained_models
 from samestep.transformers.packed import only_stacks
 
 _COUNT = "num_items_in_batch"
@@ -35,10 +35,6 @@ def check_loss(trainer: Any) -> None:
         f"With balance, batches differ in their number of labels, but {cause}, which would favour some tokens. "
         f"{remedy}, or turn balance off."
     )
-
-
-def is_causal(module: torch.nn.Module) -> bool:
-    return any(each.can_generate() and not each.config.is_encoder_decoder for each in pretrained_models(module)[:1])
 
 
 def needs_no_collator(collator: Any, model: torch.nn.Module) -> bool:

@@ -1,19 +1,17 @@
 """The batches of `evaluate` and `predict`."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from typing import Any
 
 from samestep.config.build import tokenized
 from samestep.config.model import Config
 from samestep.errors import ConfigError
 from samestep.hooks.accelerator.gathering import announce, mend_gathering
+from samestep.hooks.validation import rows_of
 from samestep.loader.base import BaseLoader
-from samestep.order.keys import key
 from samestep.order.weights import Mix
-from samestep.rows.collate import AfterCollate, collate
-from samestep.rows.joining import padded_batch
-from samestep.rows.labels import collate_checked, with_labels
-from samestep.runtime.seeding import borrowing_call, seeded_call
+from samestep.runtime.seeding import borrowing_call
 from samestep.sources import Stream
 from samestep.transforms.text import IDS
 
@@ -51,6 +49,8 @@ class Evaluation:
         mend_gathering(accelerator)
         self._accelerator, self.loader, self.dataset = accelerator, loader, dataset
         self.batch_size = loader.batch_layout().batch_size
+        self.counted_samples = 0
+        """Those of the latest batch on this rank, or 0 if another rank counts it or it is padding."""
 
     def __bool__(self) -> bool:
         return True
@@ -63,34 +63,19 @@ class Evaluation:
 
     def __iter__(self) -> Iterator[Any]:
         loader, size, rank = self.loader, self.batch_size, self.loader.topology.rank
-        collate_fn, around, balance = loader.collate_fn, loader.around, loader.balance
-
-        def collated(rows: list[Any], position: int) -> Any:
-            if balance and not loader.pack and (collate_fn is None or isinstance(collate_fn, AfterCollate)):
-                batch = padded_batch(collate(rows))
-                return collate_fn.finish(batch) if collate_fn else batch
-            if collate_fn:
-                return seeded_call(key("evaluation", position), collate_checked, collate_fn, rows, loader.pack)
-            return with_labels(collate(rows))
-
-        loader.change_settings(collate_fn=list, balance=None)
-        loader.around = None
-        try:
+        with closing(loader), rows_of(loader) as collated, announce(self._accelerator, loader) as latest:
             loader.seek(0)
-            with announce(self._accelerator, loader) as latest:
-                start = 0
-                for rows in loader:
-                    whole, rest = divmod(loader.position - start, size)
-                    if whole:
-                        latest.end_of_dataloader = loader.ends_epoch and not rest
-                        latest.real_samples = whole * size if whole < loader.topology.size else None
-                        yield collated(rows, start + rank * size)
-                    if rest:
-                        rows = loader.exchange.all_gather(rows[:rest] if rank == whole else None)[whole]
-                        latest.end_of_dataloader, latest.real_samples = loader.ends_epoch, rest
-                        yield collated(rows, start + whole * size)
-                    start = loader.position
-        finally:
-            loader.close()
-            loader.change_settings(collate_fn=collate_fn, balance=balance)
-            loader.around = around
+            start = 0
+            for rows in loader:
+                whole, rest = divmod(loader.position - start, size)
+                if whole:
+                    latest.end_of_dataloader = loader.ends_epoch and not rest
+                    latest.real_samples = whole * size if whole < loader.topology.size else None
+                    self.counted_samples = size if rank < whole else 0
+                    yield collated(rows, start + rank * size)
+                if rest:
+                    rows = loader.exchange.all_gather(rows[:rest] if rank == whole else None)[whole]
+                    latest.end_of_dataloader, latest.real_samples = loader.ends_epoch, rest
+                    self.counted_samples = rest if rank == whole else 0
+                    yield collated(rows, start + whole * size)
+                start = loader.position

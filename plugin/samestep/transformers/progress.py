@@ -1,6 +1,7 @@
 """Keeps a Trainer's steps, epochs and checkpoints in line with its loader."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,6 +16,7 @@ from samestep.errors import ConfigError
 from samestep.hooks.resume import resume
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
+from samestep.loader.losses import Origins
 from samestep.transformers.framework import FRAMEWORK
 from samestep.transformers.saved import KEY, TrainerRecord, read_checkpoint
 
@@ -55,6 +57,8 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         self._earlier_epochs, self._is_afresh, self._count_is_saved = 0.0, False, False
         self._ends_at: tuple[float, bool] | None = None
         """For counted data: the passes after which training ends, and whether their steps are rounded down."""
+        self.origins: deque[Origins] = deque()
+        """In a mix: those of the step's batches that are not trained on yet. Trainer reads a whole step ahead."""
         batches_per_pass = 0.0
         if loader.joins_passes:
             loader.change_settings(**FRAMEWORK.overrides)
@@ -133,6 +137,8 @@ class Progress(TrainerCallback):  # type: ignore[misc]
         while True:
             for batch in self.loader:
                 self._batches += 1
+                if isinstance(self.loader, Loader) and len(self.loader.source_names) > 1:
+                    self.origins.append(self.loader.origins)
                 yield batch
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -144,6 +150,7 @@ class Progress(TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         taken, self._batches = self._batches, 0
+        self.origins.clear()
         if taken != args.gradient_accumulation_steps:
             raise ConfigError(
                 f"{taken} batches were taken for a step of {args.gradient_accumulation_steps}, so some are never "

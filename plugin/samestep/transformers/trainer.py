@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 import transformers
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 from transformers import trainer_pt_utils
@@ -19,23 +20,27 @@ from samestep.config.model import SECTION, Config, has_section, parse_config, re
 from samestep.errors import ConfigError
 from samestep.hooks.accelerator.mesh import follow_mesh, topology_of
 from samestep.hooks.balancing import fit_to_models
-from samestep.hooks.borders import drops_mask, keep_borders, pretrained_models, requires_borders
+from samestep.hooks.borders import drops_mask, is_causal, keep_borders, pretrained_models, requires_borders
 from samestep.hooks.framework import Launch
+from samestep.hooks.validation import NO_VALIDATION
 from samestep.loader.base import BaseLoader
+from samestep.loader.loader import Loader
 from samestep.order.weights import Mix
 from samestep.releases import require_releases
 from samestep.rows.borders import KeepsPositions
 from samestep.rows.collate import AfterCollate
 from samestep.rows.labels import MASKS, collate_checked
-from samestep.transformers.balanced import check_collator, check_loss, is_causal, model_inputs, needs_no_collator
+from samestep.transformers.balanced import check_collator, check_loss, model_inputs, needs_no_collator
 from samestep.transformers.evaluation import Evaluation, for_evaluation
 from samestep.transformers.framework import FRAMEWORK
 from samestep.transformers.integers import integer_columns, only_columns
+from samestep.transformers.losses import LossWatcher
 from samestep.transformers.masks import WithMasks, shown_columns, with_masks
 from samestep.transformers.packed import PackedCollator, check_trainer, is_known_collator
 from samestep.transformers.progress import Progress
 from samestep.transformers.saved import KEY
 from samestep.transformers.trl import any_template, is_ours, stand_in, trl_classes
+from samestep.transformers.validation import Validation
 
 if TYPE_CHECKING:
     from transformers import Trainer as _Base
@@ -51,8 +56,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     """
 
     _progress: Progress | None = None
+    _watcher: LossWatcher | None = None
     _stand_in: Any = None
+    validation_labels: int | None = None
+    """While the model gets a batch of validation data: the number of its labels."""
     train_dataset: Any
+    eval_dataset: Any
 
     def __init__(
         self, *args: Any, samestep: dict[str, Any] | Config | str | os.PathLike[str] | None = None, **kwargs: Any
@@ -63,6 +72,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         else:
             super().__init__(*args, **kwargs)
         self.samestep_config = _choose_config(samestep, next(iter(self._deepspeed_documents()), {}))
+        config, data = self.samestep_config, self.train_dataset
+        is_named = config.holdout or any(each.holdout or each.validation for each in (config.data or {}).values())
+        if not (is_named or (isinstance(data, BaseLoader) and data.has_validation)):
+            self._require_eval_dataset()
 
     def _construct_trl(self, keyword: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         bases = type(self).__mro__
@@ -79,12 +92,20 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.train_dataset = given.get("train_dataset")
 
     def _validate_args(self) -> None:
-        """Trainer insists on `max_steps` for data without a length, which samestep can count."""
-        data, self.train_dataset = self.train_dataset, None
+        """Trainer insists on `max_steps` for data without a length, and on an `eval_dataset`. samestep needs neither."""
+        given = self.train_dataset, self.eval_dataset
+        self.train_dataset, self.eval_dataset = None, () if self.eval_dataset is None else self.eval_dataset
         try:
             super()._validate_args()
         finally:
-            self.train_dataset = data
+            self.train_dataset, self.eval_dataset = given
+
+    def _require_eval_dataset(self) -> None:
+        if self.eval_dataset is None and self.args.eval_strategy not in (None, "no"):
+            raise ConfigError(
+                f"eval_strategy is set, but there is nothing to evaluate on. {NO_VALIDATION}, pass an eval_dataset, or "
+                'set eval_strategy="no".'
+            )
 
     def _prepare_dataset(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
         """TRL's tokenizing, for the data that samestep does not tokenize."""
@@ -98,6 +119,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self.samestep_config.data is not None:
             return self._get_dataloader(None, "Training", self._train_batch_size, is_training=True)
         return super().get_train_dataloader()
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        if eval_dataset is None and self.eval_dataset is None:
+            # The loader that has trained comes first, because its state says which rows are held out.
+            has_data = self.samestep_config.data is not None or self.train_dataset is not None
+            loader = self._progress.loader if self._progress else has_data and self._training_loader()
+            if loader and loader.has_validation:
+                return Validation(self, loader)
+        return super().get_eval_dataloader(eval_dataset)
 
     def _get_dataloader(
         self,
@@ -211,6 +241,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
                 del self.__dict__["get_train_dataloader"]
                 progress = self._begin(resume_from_checkpoint)
                 undo.callback(progress.loader.close)
+                self._watch_losses(progress.loader, undo)
                 # First, so that every other callback sees the true epoch, and can save a checkpoint.
                 self.callback_handler.callbacks.insert(0, progress)
                 undo.callback(self.remove_callback, progress)
@@ -222,7 +253,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self._hide_section(undo)
             return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, **kwargs)
 
-    def _begin(self, checkpoint: str | None) -> Progress:
+    def _training_loader(self) -> BaseLoader:
         config = self.samestep_config
         loader = self.get_train_dataloader() if config.data is None else TrainerMixin.get_train_dataloader(self)
         if isinstance(loader, DataLoader):
@@ -246,6 +277,10 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         fit_to_models(loader, [self.model], known, drops_mask(self.accelerator))
         if loader.balance and not loader.pack and loader is not self.train_dataset:
             check_collator(self.data_collator)
+        return loader
+
+    def _begin(self, checkpoint: str | None) -> Progress:
+        config, loader = self.samestep_config, self._training_loader()
         loader.around = None  # Trainer counts the steps, also if the loader went through accelerator.prepare.
         if self._progress and self._progress.loader is loader:
             loader.seek(0)
@@ -254,6 +289,25 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if checkpoint is not None:
             self._progress.resume(Path(checkpoint), self.args.ignore_data_skip, config)
         return self._progress
+
+    def _watch_losses(self, loader: BaseLoader, undo: ExitStack) -> None:
+        if isinstance(loader, Loader) and len(loader.source_names) > 1 and self.args.logging_strategy != "no":
+            loader.source_losses.drain()  # An earlier train() may have ended between two logs.
+            self._watcher = LossWatcher(loader, self.model)
+            undo.callback(setattr, self, "_watcher", None)
+            undo.callback(self._watcher.close)
+
+    def training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (self._watcher and self._progress and self._progress.origins):
+            return super().training_step(model, inputs, *args, **kwargs)
+        with self._watcher.watching(model, self._progress.origins.popleft(), inputs):
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        # Here all ranks take part, whereas a script may call log() on one.
+        if self._watcher and self.control.should_log:
+            self._watcher.collect()
+        return super()._maybe_log_save_evaluate(*args, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         progress = self._progress
@@ -285,11 +339,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs and self._progress:
-            stats = self._progress.loader.stats()
+            stats = self._progress.loader.stats() | (self._watcher.take() if self._watcher else {})
             logs.update({f"{KEY}/{name}": value for name, value in stats.items() if name != "epoch"})
         super().log(logs, *args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(dataloader, Validation):
+            return dataloader.run(partial(TrainerMixin.evaluation_loop, self), *args, **kwargs)
         if isinstance(dataloader, BaseLoader) and dataloader.collates_rows:
             follow_mesh(self.accelerator, dataloader, self.get_tp_size())
             dataloader.configure(micro_batch_size=self.args.eval_batch_size, grad_accum_steps=1)
@@ -308,6 +364,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         finally:
             options.average_tokens_across_devices = averages
         return output._replace(num_samples=dataloader.loader.position)
+
+    def _get_num_items_in_batch(self, *args: Any, **kwargs: Any) -> Any:
+        count = super()._get_num_items_in_batch(*args, **kwargs)
+        if count is None or self.validation_labels is None:
+            return count
+        # Trainer's own count has the other ranks' padding, and for some causal models each row's first token.
+        return torch.full_like(count, max(self.validation_labels, 1) / max(self.args.n_gpu, 1), dtype=torch.float32)
 
     def save_model(self, *args: Any, **kwargs: Any) -> None:
         with ExitStack() as undo:
