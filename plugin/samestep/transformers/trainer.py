@@ -92,7 +92,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             self.train_dataset = given.get("train_dataset")
 
     def _validate_args(self) -> None:
-        """Trainer insists on `max_steps` for data without a length, and on an `eval_dataset`. samestep needs neither."""
+        """Trainer insists on `max_steps` for data without a length, and on an `eval_dataset`. We need neither."""
         given = self.train_dataset, self.eval_dataset
         self.train_dataset, self.eval_dataset = None, () if self.eval_dataset is None else self.eval_dataset
         try:
@@ -255,7 +255,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _training_loader(self) -> BaseLoader:
         config = self.samestep_config
-        loader = self.get_train_dataloader() if config.data is None else TrainerMixin.get_train_dataloader(self)
+        loader: BaseLoader = (
+            self.get_train_dataloader() if config.data is None else TrainerMixin.get_train_dataloader(self)
+        )
         if isinstance(loader, DataLoader):
             loader = self._build(config, loader, None, {})
         elif not isinstance(loader, BaseLoader):

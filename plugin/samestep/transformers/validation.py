@@ -30,7 +30,7 @@ class Validation:
 
     def run(self, loop: Callable[..., Any], *args: Any, metric_key_prefix: str = "eval", **kwargs: Any) -> Any:
         """`loop` is Trainer's `evaluation_loop`. Its own loss is a mean over batches, so it is replaced."""
-        trainer, metrics, total, samples = self._trainer, {}, np.zeros(2), 0
+        trainer, metrics, total, samples = self._trainer, dict[str, float](), np.zeros(2), 0
         size = trainer.args.eval_batch_size
         for name, loader in borrowing_call(self._training.validation, size).items():
             prefix = f"{metric_key_prefix}_{name}"
