@@ -157,9 +157,10 @@ def under_trainer(folder, options):
     model = gpt()
     more = {"max_steps": 4, "logging_steps": 2, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 2}
     more |= {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 2, "load_best_model_at_end": True}
+    more |= {"eval_on_start": True}
     trainer = Trainer(model=model, args=arguments(folder / "out", **more), samestep=section(folder, options))
     trainer.remove_callback(transformers.PrinterCallback)
-    tally, expected, untrained = Tally(model), [], trainer.evaluate()
+    tally, expected = Tally(model), []
 
     class Compare(transformers.TrainerCallback):
         def on_log(self, args, state, control, logs, **_):
@@ -169,7 +170,8 @@ def under_trainer(folder, options):
 
     trainer.add_callback(Compare)
     trainer.train()
-    best = min(entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry)
+    untrained, *later = (entry for entry in trainer.state.log_history if "eval_loss" in entry)
+    best = min(entry["eval_loss"] for entry in later)
     assert len(expected) == 2 and trainer.state.best_metric == best == pytest.approx(trainer.evaluate()["eval_loss"])
     forget_accelerate()
     return {name: untrained[f"eval_{name}_loss" if name else "eval_loss"] for name in (*RANGES, None)}
@@ -242,6 +244,7 @@ def test_a_model_without_logits_trains_and_is_evaluated(folder, tmp_path):
 
     options = arguments(tmp_path, max_steps=2, save_strategy="no")
     trainer = Trainer(model=OnlyLoss(), args=options, samestep=section(folder, PACKED))
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(oracle(trainer.model.layers)[None])
     trainer.train()
     assert [name for name in trainer.state.log_history[0] if name.endswith("loss")] == ["loss"]
     assert trainer.evaluate()["eval_loss"] == pytest.approx(oracle(trainer.model.layers)[None])

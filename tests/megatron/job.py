@@ -1,5 +1,7 @@
 """One rank of a `pretrain()` job: runs the example script, and records what it trains on."""
 
+import inspect
+import json
 import os
 import pickle
 import signal
@@ -152,3 +154,23 @@ def as_stream(counts, vp_stage=None):
 
 
 _own_datasets = script.gpt_datasets
+
+
+def log_token_losses():
+    """Print what an oracle needs: each micro-batch's labels that count, with their losses."""
+    real_step = script.forward_step
+
+    def forward_step(iterator, model):
+        def after(module, args, kwargs, output):
+            seen.append(kwargs["labels"])
+
+        seen = []
+        with model.register_forward_hook(after, with_kwargs=True):
+            output, loss_func = real_step(iterator, model)
+        if output.ndim == 2 and mpu.get_tensor_model_parallel_rank() == 0:
+            counted = inspect.getclosurevars(loss_func).nonlocals["loss_func"].args[0] != 0
+            pairs = list(zip(seen[0][counted].tolist(), output[counted].tolist(), strict=True))
+            print("TOKENS", json.dumps([torch.is_grad_enabled(), now(), pairs]), flush=True)
+        return output, loss_func
+
+    script.forward_step = forward_step
