@@ -3,7 +3,8 @@
     python examples/demo_corpus.py
     deepspeed examples/deepspeed_train.py --deepspeed_config configs/corpus.json
 
-Start it again, on any number of ranks that divides the batch, and it goes on from its last checkpoint.
+Start it again, on any number of ranks that divides the batch, and it goes on from its last checkpoint. With
+configs/pretrain.json, whose sources hold rows out, it also prints each source's validation loss.
 """
 
 import argparse
@@ -20,6 +21,7 @@ parser.add_argument("--local_rank", type=int)
 parser.add_argument("--checkpoints", default="checkpoints")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--save-every", type=int, default=10)
+parser.add_argument("--eval-every", type=int, default=10)
 parser.add_argument("--vocabulary", type=int, default=512)
 args = parser.parse_args()
 
@@ -36,17 +38,23 @@ while engine.global_steps < args.steps:
     samples, losses = hashlib.sha256(), []
     for _ in range(engine.gradient_accumulation_steps()):
         batch = next(batches)
-        loss = engine(**batch).loss
-        engine.backward(loss)
+        output = engine(**batch)
+        loader.record_loss(output.logits)
+        engine.backward(output.loss)
         engine.step()
         # Only for the line that is printed below.
         samples.update(loader.gather(batch["input_ids"]).cpu().numpy().tobytes())
-        losses += loader.gather([loss.item()] * len(batch["input_ids"]))
+        losses += loader.gather([output.loss.item()] * len(batch["input_ids"]))
     if engine.global_steps % args.save_every == 0:
         engine.save_checkpoint(args.checkpoints)
     if engine.global_rank == 0:
         digest, mean = samples.hexdigest()[:12], sum(losses) / len(losses)
         print(f"step {engine.global_steps} samples {digest} loss {mean:.6f}", flush=True)
+    if loader.has_validation and engine.global_steps % args.eval_every == 0:
+        validation = samestep.deepspeed.evaluate(engine)
+        for kind, figures in (("training", loader.losses()), ("validation", validation)):
+            if engine.global_rank == 0:
+                print(kind, "loss:", *(f"{name} {loss:.4f}" for name, loss in figures.items()), flush=True)
 
 loader.close()
 torch.distributed.destroy_process_group()

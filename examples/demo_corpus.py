@@ -2,14 +2,18 @@
 
     python examples/demo_corpus.py [FOLDER]
 
-FOLDER (default: corpus) gets prose/*.txt and code/*.jsonl of uneven sizes, and a tokenizer with 512 ids.
+FOLDER (default: corpus) gets prose/*.txt and code/*.jsonl of uneven sizes, a short zen.txt, and a tokenizer with 512
+ids. tokens/ holds the code once more, tokenized, in Megatron's .bin and .idx format.
 """
 
+import codecs
 import json
+import struct
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
 from tokenizers import ByteLevelBPETokenizer
 
 VOCABULARY = 512
@@ -18,17 +22,21 @@ END = "<|endoftext|>"
 
 def write_corpus(folder):
     folder = Path(folder)
-    for name in ("prose", "code", "tokenizer"):
+    for name in ("prose", "code", "tokens", "tokenizer"):
         (folder / name).mkdir(parents=True, exist_ok=True)
 
     pages = [topics[name] for name in sorted(topics)]
     for number, part in enumerate([pages[:1], pages[1:4], pages[4:12], pages[12:32], pages[32:]]):
         (folder / "prose" / f"{number}.txt").write_text("\n\n".join(part), encoding="utf-8")
 
-    library = Path(json.__file__).parent.parent
+    library, code = Path(json.__file__).parent.parent, []
+    zen = codecs.decode((library / "this.py").read_text(encoding="utf-8").split('"""')[1], "rot13")
+    (folder / "zen.txt").write_text(zen.replace("\n\n", "\n"), encoding="utf-8")
     for package in ("html", "json", "wsgiref"):
         modules = [path.read_text(encoding="utf-8") for path in sorted((library / package).glob("*.py"))]
-        lines = [json.dumps({"text": block}) + "\n" for module in modules for block in module.split("\n\n\n")]
+        blocks = [block for module in modules for block in module.split("\n\n\n")]
+        code += blocks
+        lines = [json.dumps({"text": block}) + "\n" for block in blocks]
         (folder / "code" / f"{package}.jsonl").write_text("".join(lines), encoding="utf-8")
 
     tokenizer = ByteLevelBPETokenizer()
@@ -36,6 +44,18 @@ def write_corpus(folder):
     tokenizer.save(str(folder / "tokenizer" / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
     (folder / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
+
+    write_tokens(folder / "tokens" / "code", [tokenizer.encode(block + END).ids for block in code])
+
+
+def write_tokens(prefix, documents):
+    """The pair of files that Megatron's preprocess_data.py would write."""
+    lengths = np.array([len(ids) for ids in documents], "<i4")
+    np.concatenate(documents).astype("<u2").tofile(prefix.with_suffix(".bin"))
+    version, uint16 = 1, 8
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", version, uint16, len(lengths), len(lengths) + 1)
+    offsets, borders = 2 * (lengths.cumsum(dtype="<i8") - lengths), np.arange(len(lengths) + 1, dtype="<i8")
+    prefix.with_suffix(".idx").write_bytes(header + lengths.tobytes() + offsets.tobytes() + borders.tobytes())
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ On raw text, which a config names:
 
     torchrun --nproc-per-node 8 examples/megatron_pretrain.py $(cat configs/megatron.args) \\
         --samestep-config configs/megatron.json --eval-iters 0 --save checkpoints --load checkpoints
+
+Leave --eval-iters 0 out if the config's sources hold rows out, as those of configs/pretrain.json do.
 """
 
 from functools import partial
