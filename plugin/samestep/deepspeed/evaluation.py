@@ -15,7 +15,7 @@ def evaluate(engine: Any, loss_fn: LossFn | None = None, *, micro_batch_size: in
 
     `loss_fn(batch)` runs the model and gives the batch's mean loss. The default is `engine(**batch).loss`.
     """
-    loader = getattr(engine, "training_dataloader", None)
+    loader = getattr(engine, "samestep_loader", None)
     if not isinstance(loader, BaseLoader):
         raise ConfigError("evaluate() needs an engine with a samestep loader. Use samestep.deepspeed.initialize().")
     if hasattr(engine.mpu, "initialize_sequence_parallel"):

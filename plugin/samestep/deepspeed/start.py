@@ -90,7 +90,7 @@ def start(
     vars(loader).update(batch_size=engine.train_micro_batch_size_per_gpu(), data_sampler=sampler, sampler=sampler)
     if config.data is None and data is not loader:
         vars(loader)["dataset"] = data.dataset if isinstance(data, DataLoader) else data
-    engine.training_dataloader = loader
+    engine.training_dataloader = engine.samestep_loader = loader  # A pipeline forgets the former when it evaluates.
     return engine, optimizer, loader, scheduler
 
 
