@@ -18,12 +18,26 @@ _SHOW = """\
 Print the samples of a step with their source, file and row, and the step's range of the order in the form that
 the config's "skip" takes. Steps count from 1, as in the frameworks' logs. Rows count from 0.
 
-A checkpoint knows the batch sizes and skip ranges of all steps before it. A stream is read on from the checkpoint,
-or from its beginning for an earlier step, so the last checkpoint before the step is the quickest.
+A checkpoint knows the batch sizes and skip ranges of all steps before it. A stream is read on from the last
+checkpoint before the step, if --checkpoint names the folder that holds them, and else from its beginning.
 
 examples:
   samestep show ds_config.json --step 1200 --checkpoint checkpoints/global_step1000
   samestep show ds_config.json --step 1195-1205 --checkpoint checkpoints --range-only"""
+_PLAN = """\
+Estimate from a sample how large each source is, and work out what a run takes from it: tokens, passes, and the step
+at which it reaches its max_passes. With --checkpoint the plan begins there.
+
+examples:
+  samestep plan ds_config.json --steps 100000 --plot mix.svg
+  samestep plan megatron.json --steps 100000 --global-batch-size 256 --exact"""
+_FIND = """\
+Print the steps that train on a row of a file. Steps count from 1, rows from 0. With a folder of checkpoints, the
+stream is read again only between those two that have the row between them.
+
+examples:
+  samestep find ds_config.json web/0007.parquet 1234 --checkpoint checkpoints
+  samestep find ds_config.json web/0007.parquet 1234 --steps 5000"""
 _STATE = """\
 Print the data state in a checkpoint: step, position, passes, shares and revisions. It needs neither the data nor
 the framework, and runs no code from the checkpoint."""
@@ -56,12 +70,24 @@ def build_parser() -> argparse.ArgumentParser:
     show.add_argument("--full", action="store_true", help="do not shorten long texts (--json never does)")
     show.add_argument("--tokenizer", metavar="NAME", help="a hub name or folder, to decode data that holds token ids")
 
+    plan = add("plan", help="estimate each source's size, and its passes in a run", description=_PLAN)
+    _add_job(plan, needs_ranks=False)
+    plan.add_argument("--steps", type=_at_least(1), required=True, metavar="N", help="the last step of the run")
+    plan.add_argument("--exact", action="store_true", help="count all rows, in one process for each core")
+    plan.add_argument("--plot", metavar="FILE", help="draw the mix over the run into an SVG file")
+
+    find = add("find", help="print the steps that train on a file's row", description=_FIND)
+    _add_job(find, needs_ranks=False)
+    find.add_argument("file", metavar="FILE", help="a data file's path, or the end of it")
+    find.add_argument("row", metavar="ROW", type=_at_least(0), help="a row of that file, from 0 on")
+    find.add_argument("--steps", type=_at_least(1), metavar="N", help="the last step to search, else the checkpoint's")
+
     state = add("state", help="print the data state in a checkpoint", description=_STATE)
     state.add_argument("checkpoint", metavar="DIR", help=_CHECKPOINT)
 
     adapters = add("adapters", help="list the installed adapters", description="List the adapters and their packages.")
 
-    for command in (check, show, state, adapters):
+    for command in (check, show, plan, find, state, adapters):
         output = command.add_argument_group("output")
         output.add_argument("--json", action="store_true", help="print one JSON object")
         output.add_argument("--debug", action="store_true", help="print tracebacks, and the logs of other libraries")

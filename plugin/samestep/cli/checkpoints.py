@@ -1,5 +1,7 @@
 """Finds the data state in any framework's checkpoint."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from samestep.errors import StateError
@@ -29,10 +31,26 @@ def find_checkpoints(name: str) -> tuple[Framework | None, list[Checkpoint]]:
     for framework in installed:
         if found := framework.find_checkpoints(path):
             return framework if framework.builds_loader else None, found
+    if inside := [each for each in checkpoints_in(path) if each.state and each.path.is_file()]:
+        # Accelerate and Lightning do not mark their latest checkpoint.
+        latest = max(inside, key=_steps_done)
+        return None, [latest]
     raise StateError(
         f"{path} is not a checkpoint of any of {', '.join(sorted(each.title for each in installed))}. Pass the "
         "folder that the job saves to, one checkpoint's folder or file, or a JSON file with loader.state_dict()."
     )
+
+
+def checkpoints_in(folder: Path) -> Iterator[Checkpoint]:
+    """Those with one loader that lie right in a folder. Damaged ones are left out."""
+    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+        with suppress(StateError, OSError):
+            if path.is_dir() or any(path.suffix == each.checkpoint_suffix for each in frameworks().values()):
+                asked = (each for each in frameworks().values() if path.is_dir() or each.checkpoint_suffix)
+                found = next(filter(None, (each.find_checkpoints(path) for each in asked)), [])
+                # A folder of runs is no folder of checkpoints.
+                if len(found) == 1 and (found[0].path == path or found[0].path.is_file()):
+                    yield found[0]
 
 
 def find_checkpoint(name: str) -> tuple[Framework | None, Checkpoint]:
@@ -56,6 +74,11 @@ def loader_state(checkpoint: Checkpoint) -> tuple[LoaderState, int]:
         )
     saved = unseal(state, "Loader", LoaderState)
     return saved, saved.step if checkpoint.step is None else checkpoint.step
+
+
+def _steps_done(checkpoint: Checkpoint) -> int:
+    step = checkpoint.step or checkpoint.required_state().get("step")
+    return step if isinstance(step, int) else 0
 
 
 def steps_done_at(saved: LoaderState, steps_done: int, position: int) -> int | None:

@@ -12,7 +12,7 @@ from samestep.config.build import build_loader
 from samestep.config.model import MAX_CONFIG_BYTES, SECTION, Config, parse_config, read_document
 from samestep.errors import ConfigError
 from samestep.hooks.framework import Framework, Launch, frameworks
-from samestep.hooks.resume import resume
+from samestep.hooks.resume import Checkpoint, resume
 from samestep.loader.loader import Loader
 from samestep.runtime.topology import Topology
 from samestep.state.prepared import KIND
@@ -62,8 +62,27 @@ class Job:
         known = "seed" in {*self.config.model_fields_set, *self._defaults} or not self.framework.has_seed
         return self.setting("seed") if known else None
 
-    def loader(self, config: Config, ranks: int = 1, micro_batch_size: int = 1, grad_accum_steps: int = 1) -> Loader:
-        """Rank 0's loader, at the checkpoint if there is one. It reads the lanes of all ranks itself."""
+    def require_seed(self) -> None:
+        if self.seed is None:
+            raise ConfigError(
+                f'The config has no "seed", so the order depends on the seed that {self.framework.title} is given. '
+                "Pass it as --seed, or pass a --checkpoint."
+            )
+
+    def require_data(self) -> None:
+        if self.config.data is None:
+            raise ConfigError('The config has no "data", and only the script can open its own. Name the files there.')
+
+    def loader(
+        self,
+        config: Config,
+        ranks: int = 1,
+        micro_batch_size: int = 1,
+        grad_accum_steps: int = 1,
+        *,
+        at: Checkpoint | None = None,
+    ) -> Loader:
+        """Rank 0's loader, `at` a checkpoint or at the job's own. It reads the lanes of all ranks itself."""
         with tqdm(bar_format="samestep: opening the data", leave=False, disable=None):
             loader = build_loader(
                 config,
@@ -77,7 +96,7 @@ class Job:
             assert isinstance(loader, Loader)
             loader.change_settings(**self.framework.overrides)
             if self.checkpoint and (self.saved or self.starts_afresh):
-                resume(loader, self.checkpoint, None, config.afresh_at_step)
+                resume(loader, at or self.checkpoint, None, config.afresh_at_step)
         return loader
 
 

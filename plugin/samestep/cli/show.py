@@ -8,11 +8,13 @@ from itertools import groupby, islice, pairwise
 from typing import Any
 
 from samestep.cli.checkpoints import steps_done_at
+from samestep.cli.history import history
 from samestep.cli.job import Job
 from samestep.cli.steps import Step, find_steps, skips_of_run
 from samestep.cli.terminal import Highlighted, counted
 from samestep.errors import ConfigError
 from samestep.feeds.feed import Sample
+from samestep.hooks.resume import Checkpoint
 from samestep.order.skips import Skips
 from samestep.rows.labels import IGNORED_LABEL, MASKS
 from samestep.transforms.encoders import Encoder, open_encoder
@@ -31,11 +33,13 @@ def report(options: Namespace) -> dict[str, Any]:
     held = skips.kept(steps[0].start, steps[-1].stop)
     position = job.saved.position if job.saved else 0
     reads = not options.range_only and job.config.data is not None
-    samples = iter(_samples(job, ranges, held, steps[0]) if reads else ())
+    nearest = _nearest(job, steps) if reads else None
+    samples = iter(_samples(job, ranges, held, steps[0], nearest) if reads else ())
     return {
         "framework": job.framework.title,
         "seed": job.seed,
         "checkpoint": str(job.checkpoint.path) if job.checkpoint else None,
+        "read_from": str(nearest.path) if nearest else None,
         "other_skip_than_checkpoint": Skips(job.config.skip).behind(position) != skips.behind(position),
         "skip": held,
         "steps": [
@@ -52,20 +56,37 @@ def report(options: Namespace) -> dict[str, Any]:
     }
 
 
-def _samples(job: Job, skip: list[list[int]], held: list[tuple[int, int]], first: Step) -> list[dict[str, Any]]:
+def _nearest(job: Job, steps: list[Step]) -> Checkpoint | None:
+    """The last checkpoint before the steps, unless a revision lies among them."""
+    start, stop = steps[0].start, steps[-1].stop
+    if job.saved is None or any(start < each.position < stop for each in job.saved.revisions):
+        return None
+    since = max((each.position for each in job.saved.revisions if each.position <= start), default=None)
+    # A state from just before a revision goes on rightly only under the config that makes that revision.
+    usable = (
+        checkpoint
+        for state, checkpoint in reversed(history(job, start))
+        if state.position <= start
+        and since in (None, job.config.revise_at, *(each.position for each in state.revisions))
+    )
+    return next(usable, None)
+
+
+def _samples(
+    job: Job, skip: list[list[int]], held: list[tuple[int, int]], first: Step, nearest: Checkpoint | None
+) -> list[dict[str, Any]]:
     if (count := sum(stop - start for start, stop in held)) > _MOST_SAMPLES:
         raise ConfigError(
             f"These steps hold {count:,} samples, and the limit is {_MOST_SAMPLES:,}. Ask for fewer, or --range-only."
         )
-    if job.seed is None:
-        raise ConfigError(
-            f'The config has no "seed", so the order depends on the seed that {job.framework.title} is given. '
-            "Pass it as --seed, or pass a --checkpoint."
-        )
+    job.require_seed()
     config = job.config
     name = job.options.tokenizer or config.tokenizer
     encoder = open_encoder(name) if name else None
-    with job.loader(config.model_copy(update={"skip": skip})) as loader:
+    revisions = [each.position for each in job.saved.revisions] if job.saved else []
+    if revisions and revisions[-1] > first.start and config.revise_at == revisions[-1]:
+        raise ConfigError(_needs_checkpoint(job, first, revisions))
+    with job.loader(config.model_copy(update={"skip": skip}), at=nearest) as loader:
         if loader.revisions and first.start < loader.position:
             raise ConfigError(_needs_checkpoint(job, first, [position for position, _ in loader.revisions]))
         samples = [sample for start, stop in held for sample in loader.samples(start, stop)]

@@ -1,5 +1,6 @@
 """Which range of the order a framework's step holds. It needs no data."""
 
+from bisect import bisect_right
 from typing import NamedTuple
 
 from samestep.cli.job import Job
@@ -47,6 +48,15 @@ def find_steps(job: Job, numbers: range) -> list[Step]:
             held = step_range(job.config.batch_size_schedule, number - 1 - done, size, position)
             steps.append(Step(number, held.start, held.stop, recorded=False))
     return steps
+
+
+def step_at(job: Job, position: int, last: int) -> int:
+    """The step that holds a position, among those that are known up to `last`."""
+    saved, first = job.saved, job.steps_done + 1
+    if saved and saved.steps:
+        first += saved.steps[0][0] - saved.step
+    steps = range(first, last + 1)
+    return first + bisect_right(steps, position, key=lambda step: find_steps(job, range(step, step + 1))[0].stop)
 
 
 def skips_of_run(job: Job) -> list[list[int]]:

@@ -19,14 +19,14 @@ def write(lines: Iterable[str], stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     colours = stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     for line in lines:
-        text = _escaped(line).encode(encoding, "backslashreplace").decode(encoding)
+        text = escaped(line).encode(encoding, "backslashreplace").decode(encoding)
         print(f"\x1b[32m{text}\x1b[0m" if colours and isinstance(line, Highlighted) else text, file=stream)
     stream.flush()
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> Iterator[str]:
     """Lines whose cells are aligned in columns."""
-    cells = [[_escaped(str(cell)) for cell in row] for row in rows]
+    cells = [[escaped(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip_longest(*cells, fillvalue="")]
     for row in cells:
         yield indent + "  ".join(map(str.ljust, row, widths)).rstrip()
@@ -40,5 +40,5 @@ def mib(size: float) -> str:
     return f"{size / 2**20:,.1f} MiB"
 
 
-def _escaped(text: str) -> str:
+def escaped(text: str) -> str:
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)

@@ -13,6 +13,8 @@ from samestep.state.rounds import PassPlan
 
 ONLY_SOURCE = "data"
 """The name of the source of a loader that has no mix."""
+BY_BYTES = "passes by bytes"
+"""A figure of `Feed.progress`: a guess at the share of a stream's first pass. It is only shown, and decides nothing."""
 SAME_LOADER = "Build the loader alike on all ranks, and load the same state on each."
 
 

@@ -8,9 +8,10 @@ import torch
 
 from samestep.checks import whole_number
 from samestep.errors import ConfigError, DataError, StateError
-from samestep.feeds.feed import ONLY_SOURCE, Feed, NextStep, Rest, Sample, SourcePlan
+from samestep.feeds.feed import BY_BYTES, ONLY_SOURCE, Feed, NextStep, Rest, Sample, SourcePlan
 from samestep.feeds.indexed import IndexedFeed
 from samestep.feeds.stream.feed import StreamFeed
+from samestep.feeds.stream.planner import Planner
 from samestep.feeds.stream.reading import Deferred
 from samestep.loader.base import BaseLoader, Batches
 from samestep.loader.clock import Clock
@@ -249,6 +250,8 @@ class Loader(BaseLoader):
         For tokens it adds the latest step's "padding" and "imbalance", and what they would be with `balance` switched.
         """
         progress = self._feed.progress(self._clock.step_start)
+        for each in progress.values():
+            each["passes"] = each.pop(BY_BYTES, each["passes"])
         figures = {f"{name}/{k}": value for name, each in progress.items() for k, value in each.items()}
         return super().stats() | figures | self._meter.waste(self._feed, self._clock, self._sizes, self._settings)
 
@@ -259,6 +262,12 @@ class Loader(BaseLoader):
     def shares(self) -> dict[str, float]:
         """Each source's share of the coming samples. For the weight "size", this may read a sample of the data."""
         return self._feed.shares(self._clock.step_start) if isinstance(self._feed, StreamFeed) else {ONLY_SOURCE: 1.0}
+
+    def planner(self, index: int | None = None) -> Planner:
+        """For the command line: see `StreamFeed.planner`."""
+        if not isinstance(self._feed, StreamFeed):
+            raise ConfigError(f"The data is read by index, and each pass has {self.samples_per_pass} samples.")
+        return self._feed.planner(index, self._clock.step_start)
 
     def step_range(self, step: int) -> list[tuple[int, int]]:
         """The ranges of the order that a step, counted from 0, held or will hold at the current batch size."""

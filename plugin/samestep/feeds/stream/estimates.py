@@ -35,7 +35,7 @@ _FIRST_POINTS, _FIRST_LINE_POINTS, _MOST_POINTS = 64, 256, 4096
 _WANTED_MARGIN, _LEAST_MARGIN = 0.02, 0.01
 _TOKENIZED_BYTES, _WORK_FOR_MORE = 2 << 20, 160 << 20
 _SMALL_STORED_BYTES, _SMALL_TEXT_WORK, _SMALL_WORK = 256 << 10, 4 << 20, 64 << 20
-_EXTENT_BYTES = 16 << 20
+_WINDOW_BYTES, _MOST_WINDOW_BYTES, _EXTENT_BYTES = 32 << 10, 2 << 20, 16 << 20
 
 _Task = tuple[int, Callable[[], Any]]
 """A unit, and what to read of it."""
@@ -77,8 +77,9 @@ def _estimate(sizer: "_Sizer") -> Size:
     if not sizer.is_indexed and (total <= _SMALL_STORED_BYTES if has_bytes else len(sizer.sizes) <= _FIRST_POINTS):
         return sizer.counted(MOST_WORK)
     points, quota = _FIRST_LINE_POINTS if sizer.has_lines else _FIRST_POINTS, _TOKENIZED_BYTES
+    window = _WINDOW_BYTES
     while True:
-        spots = sizer.spots(points, quota / points)
+        spots = sizer.spots(points, window, quota / points)
         size = _from_spots(sizer.reading, spots, total)
         if sizer.is_indexed and size.tokens is None and size.margin <= _LEAST_MARGIN and size.rows == _short(total):
             return Size(total, None, total)
@@ -86,6 +87,10 @@ def _estimate(sizer: "_Sizer") -> Size:
         if work <= (_SMALL_TEXT_WORK if sizer.tokenizes else _SMALL_WORK):
             return sizer.counted(math.inf)
         spent = sum({id(spot.tally): spot.tally.work for spot in spots}.values())
+        hits = sum(spot.tally.stored > 0 or not spot.is_traced for spot in spots)
+        if 2 * hits < points and window < _MOST_WINDOW_BYTES:  # The rows are longer than the windows.
+            window = min(2 * window * points // max(hits, 1), _MOST_WINDOW_BYTES)
+            continue
         if size.margin <= _WANTED_MARGIN or spent > _WORK_FOR_MORE or points >= _MOST_POINTS:
             return size
         points, quota = 4 * points, 2 * quota
@@ -115,7 +120,7 @@ class _Sizer:
             self.sizes = np.diff(np.arange(reading.stream.units + 1) * view["legs"][0][1] // reading.stream.units)
         self.has_lines = layout.is_divisible(0) and isinstance(layout.borders(0), range)
 
-    def spots(self, count: int, quota: float) -> list[Spot]:
+    def spots(self, count: int, window: int, quota: float) -> list[Spot]:
         """One from each of so many strata, in their order."""
         offsets, by_unit = offsets_of(self.sizes), defaultdict[int, list[int]](list)
         for stratum in range(count):
@@ -124,7 +129,7 @@ class _Sizer:
             unit = int(offsets.searchsorted(point, side="right")) - 1
             by_unit[unit].append(point - int(offsets[unit]))
         tasks: list[_Task] = [
-            (unit, partial(self._spots.around, unit, int(self.sizes[unit]), points, quota))
+            (unit, partial(self._spots.around, unit, int(self.sizes[unit]), points, window, quota))
             for unit, points in by_unit.items()
         ]
         return [spot for spots in self._run(self.reading, tasks) for spot in spots]
@@ -175,6 +180,9 @@ def _short(value: float) -> float:
 
 
 def _size(reading: Reading, figures: list[float], weighted: list[tuple[Tally, float]]) -> Size:
+    if reading.holdout and not reading.stream.held_out():  # Indexed data comes without those rows.
+        kept = max(1 - reading.holdout / max(figures[0] + figures[-1], 1), 0)
+        figures = [_short(figure * kept) for figure in figures]
     (rows, tokens, *fitted), pack = figures, reading.pack
     if pack is None:
         return Size(rows, tokens or None, rows, *fitted)

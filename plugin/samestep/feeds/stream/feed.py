@@ -252,6 +252,13 @@ class StreamFeed(Feed):
         origins = [found[source][sample] for source, sample in places]
         return list(map(Sample, range(start, stop), rows, origins))
 
+    def planner(self, index: int | None, position: int) -> Planner:
+        """A planner of this process alone, at the loader's position or where it can reach an index."""
+        self._measure(LocalExchange())
+        if index is None or index == self._settings.skips.reached(position):
+            return self._new_planner(self.save(position), self._settings.skips.reached(position), LocalExchange)
+        return self._planner_before(index, position, LocalExchange)
+
     def _plan(self, start: int, stop: int, last_pass: int | None = None) -> None:
         skips = self._settings.skips
         self._drop_shelf()  # It would keep the last round in memory while the next is read.

@@ -42,6 +42,7 @@ class Planner:
         index: int,
     ) -> None:
         self._readings, self._settings, self._connect = readings, weighting.settings, connect
+        self.weighting = weighting
         self._written, self._max_passes, self.caps = weighting.phases, weighting.mix.max_passes, caps_of(saved)
         self.phases = phases = with_caps(self._written, self.caps)
         self.rounds = list(map(Rounds, readings, saved))
@@ -89,6 +90,10 @@ class Planner:
             if not needy:
                 return
             self._run_round(needy)
+
+    def skim_round(self, source: int) -> None:
+        """Plan one source's next round, and keep none of its rows."""
+        self._run_round({source: []})
 
     def covered(self, stop: int) -> int:
         """The first index that is not planned, given that those before `stop` are."""

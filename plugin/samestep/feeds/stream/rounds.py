@@ -3,16 +3,17 @@
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, repeat, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from samestep.errors import DataError
-from samestep.feeds.feed import Origin
+from samestep.feeds.feed import BY_BYTES, Origin
 from samestep.feeds.stream import starts
 from samestep.feeds.stream.bad_units import refuse_many_bad_units, with_new
+from samestep.feeds.stream.bytes_read import share_read
 from samestep.feeds.stream.contents import Content
 from samestep.feeds.stream.courses import Courses
 from samestep.feeds.stream.extents import changed_error
@@ -26,7 +27,7 @@ from samestep.rows.columns import Kinds, agreed
 from samestep.state.loader import PassCount, SourceState
 from samestep.state.rounds import Pace, RoundStart
 
-_REMEMBERED_PASSES = 8
+_REMEMBERED_PASSES, _MOST_BY_BYTES = 8, 0.999
 
 
 class Prepared(NamedTuple):
@@ -45,6 +46,15 @@ class Round:
     end_cells: int
     content: Content | None
     """None if all of the round's samples are skipped."""
+    following: RoundStart
+    reading: Reading
+
+    @cached_property
+    def shares_read(self) -> tuple[float, float]:
+        """The share of the pass's bytes that lies before the round, and that up to its end."""
+        start, courses, trip = self.prepared
+        sizes = self.reading.viewed(trip.view).sizes
+        return share_read(start, courses, sizes), share_read(self.following, courses, sizes)
 
 
 class Rounds:
@@ -114,7 +124,8 @@ class Rounds:
             held = np.full(counts.sum(), -1)
             held[ranges(offsets_of(counts)[:-1][mine], counts[mine])] = np.arange(len(rows))
             content = Content(segments, held[segments.rows], rows)
-        self.planned.append(Round(prepared, intake, [report.digest for report in in_order], self.next.cells, content))
+        digests = [report.digest for report in in_order]
+        self.planned.append(Round(prepared, intake, digests, self.next.cells, content, self.next, self.reading))
         if bad_units and start.row_set != "dropped":  # The dropped rows meet the same damage again.
             self.bad_units = with_new(self.bad_units, bad_units, self.planned[0].prepared.start.pass_index)
         self._tokens += int(segments.lengths.sum())
@@ -181,6 +192,10 @@ class Rounds:
 
     def progress(self, samples: int) -> dict[str, float]:
         figures = {"samples": samples, "passes": self.passes(samples), **self._tally}
+        if not figures["passes"] and samples and (each := self._round_at(samples - 1) or self._round_at(samples)):
+            (before, after), first = each.shares_read, each.prepared.start.cells
+            into = max(samples * self.sample_cells - first, 0) / max(each.end_cells - first, 1)
+            figures[BY_BYTES] = min(before + (after - before) * into, _MOST_BY_BYTES)
         if self._settings.pack and self._cells:
             figures["fill"] = self._tokens / self._cells
         if self.bad_units:

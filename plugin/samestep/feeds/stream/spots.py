@@ -17,7 +17,7 @@ from samestep.runtime.progress import tick
 from samestep.runtime.seeding import seed_generators
 from samestep.sources import PIECE_BYTES, Piece, Visit
 
-_WINDOW_BYTES, _GROUP_WORK, _HEAD_BYTES, _INDEXED_ROWS = 32 << 10, 4 << 20, 1 << 20, 32
+_GROUP_WORK, _HEAD_BYTES, _INDEXED_ROWS = 4 << 20, 1 << 20, 32
 _PIECE_ROWS = 512
 MOST_WORK = 256 << 20
 """For an estimate, no more than this is read of a unit that tells nothing about its size."""
@@ -38,8 +38,11 @@ class Spots:
     def __init__(self, tallier: Tallier, is_indexed: bool) -> None:
         self._tallier, self._reading, self._is_indexed = tallier, tallier.reading, is_indexed
 
-    def around(self, unit: int, size: int, points: list[int], quota: float) -> list[Spot]:
-        """A spot for each of these bytes of a unit. `quota` is what may be tokenized for one."""
+    def around(self, unit: int, size: int, points: list[int], window: int, quota: float) -> list[Spot]:
+        """A spot for each of these bytes of a unit.
+
+        Of a file of lines a spot holds a `window` of bytes. `quota` is what may be tokenized for one spot.
+        """
         layout = self._reading.layout
         if self._is_indexed:
             # The rows of a unit are shuffled, so its first ones stand for all.
@@ -49,8 +52,8 @@ class Spots:
         if not borders:
             return [self._head(unit, size, len(points), quota * len(points))] * len(points)
         if isinstance(borders, range):
-            starts = [point - point % _WINDOW_BYTES for point in points]
-            ranges = Counter((start, min(start + _WINDOW_BYTES, size)) for start in starts)
+            starts = [point - point % window for point in points]
+            ranges = Counter((start, min(start + window, size)) for start in starts)
         else:
             ends = [*borders, size]
             ranges = Counter((ends[(after := bisect_right(borders, point)) - 1], ends[after]) for point in points)
