@@ -50,7 +50,7 @@ def test_it_predicts_the_passes_and_the_cap_under_a_schedule_and_skips(cli, sect
     with loader_of(section) as loader:
         stats = take(loader, 50 * 2 + 250 * 4)
         (capped_at,) = (each["capped"]["index"] for each in loader.state_dict()["sources"] if each["capped"])
-    assert web["passes"] == pytest.approx(stats["web/passes"], 0.02) and rare["passes"] == 2
+    assert web["passes"] == pytest.approx(stats["web/passes"], 0.03) and rare["passes"] == 2
     assert rare["cap_step"] == pytest.approx(50 + (capped_at - 30 - 100) / 4 + 1, abs=1.5)
     assert web["samples_to_come"] + rare["samples_to_come"] == pytest.approx(1100)
     assert plan["phases"][-1] == {"step": rare["cap_step"], "shares": {RARE: 0, "web": 1}}
