@@ -379,13 +379,13 @@ class Loader(BaseLoader):
 
     def _last_step(self, start: int, size: int | None = None, bounds: tuple[int, int] | None = None) -> LastStep | None:
         """The epoch's last step, if steps have this size. For a stream it may be None while at least two are left."""
-        sizes = self._sizes
-        size = size or sizes.step
+        size = size or self._sizes.step
         bounds = bounds or self._feed.pass_bounds(self._clock.epoch, start, start + 2 * size)
         if bounds is None:
             return None
         samples, end = bounds
         if samples < size and self.drop_last:
+            sizes = self._sizes
             raise DataError(
                 f"A pass over the data has {samples} samples, but one step takes {sizes.step} ({self.micro_batch_size} "
                 f"x {sizes.ranks} ranks x {self.grad_accum_steps} accumulation steps). Use a smaller batch, "

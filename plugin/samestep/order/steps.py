@@ -21,7 +21,7 @@ class Sizes(NamedTuple):
 
     @property
     def step(self) -> int:
-        return self.micro_step * self.grad_accum_steps
+        return self.ranks * self.micro_batch_size * self.grad_accum_steps
 
 
 class Work(NamedTuple):

@@ -11,7 +11,7 @@ import xxhash
 from samestep.rows import Rows
 from samestep.rows.columns import is_untyped
 from samestep.rows.objects import is_objects, plain
-from samestep.rows.spans import is_list, is_number, list_parts, spans_of
+from samestep.rows.spans import is_list, is_number, list_parts, number_lists
 from samestep.rows.tables import columns_of, whole
 
 _MAX_DEPTH = 8
@@ -32,6 +32,9 @@ def digest(rows: Rows) -> str:
 
 
 def _add_numbers(hasher: xxhash.xxh3_64, values: Any) -> None:
+    if values.dtype.kind in "biu":
+        hasher.update(np.ascontiguousarray(values, "<i4").data)
+        return
     with np.errstate(all="ignore"):
         hasher.update(np.ascontiguousarray(values, {"f": "<f4", "c": "<c8"}.get(values.dtype.kind, "<i4")).data)
 
@@ -42,11 +45,13 @@ def _add_column(hasher: xxhash.xxh3_64, column: pa.ChunkedArray) -> None:
             hasher.update(ascii(values).encode())
         else:
             _add_array(hasher, whole(array))
-    elif (spans := spans_of(column)) is None:
+    elif (parts := number_lists(column)) is None:
         _add_array(hasher, whole(column))
     else:  # The same, without copying the chunks together.
-        for numbers in (spans.lengths, *spans.arrays):
-            _add_numbers(hasher, numbers)
+        for _, lengths in parts:
+            _add_numbers(hasher, lengths)
+        for numbers, _ in parts:
+            _add_numbers(hasher, numbers.to_numpy(zero_copy_only=False))
 
 
 def _add_array(hasher: xxhash.xxh3_64, array: pa.Array) -> None:

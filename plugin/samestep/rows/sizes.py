@@ -37,7 +37,10 @@ def _of_array(array: pa.Array) -> int:
         return _of_array(array.cast(pa.list_(array.values.type)))
     if pa.types.is_list(kind) and not array.null_count:
         start, stop = _bounds(array, np.int32)
-        return _of_array(array.values[start:stop])
+        values = array.values
+        if pa.types.is_primitive(values.type) and not values.null_count:
+            return _NUMBER_BYTES * (stop - start)
+        return _of_array(values[start:stop])
     if pa.types.is_nested(kind) and hasattr(array, "flatten"):
         return _of_array(array.flatten())
     if isinstance(array, pa.ExtensionArray):

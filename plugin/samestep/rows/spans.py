@@ -12,6 +12,7 @@ from samestep.rows.objects import as_numbers
 
 _LONG = 64
 """From this mean length on, copying spans one by one beats indexing each value."""
+_LISTS = pa.ListType, pa.LargeListType, pa.FixedSizeListType
 
 
 class Spans:
@@ -77,13 +78,23 @@ class Spans:
         return self.arrays[0][: count * width].reshape(count, width) if in_a_row else None
 
 
-def spans_of(column: pa.Array | pa.ChunkedArray) -> Spans | None:
-    """The rows of a column that holds lists of numbers and no nulls. None for any other column."""
+def number_lists(column: pa.Array | pa.ChunkedArray) -> list[tuple[pa.Array, Ints]] | None:
+    """The `list_parts` of each chunk of a column that holds lists of numbers and no nulls. None for any other."""
     column = as_numbers(column)
-    if not is_list(column.type) or not is_number(column.type.value_type) or column.null_count or not len(column):
+    if not is_list(kind := column.type) or not is_number(kind.value_type) or column.null_count or not len(column):
         return None
     parts = [list_parts(chunk) for chunk in (column.chunks if isinstance(column, pa.ChunkedArray) else [column])]
-    if any(values.null_count for values, _ in parts):
+    return None if any(values.null_count for values, _ in parts) else parts
+
+
+def lengths_of(column: pa.ChunkedArray) -> Ints | None:
+    """Those of `spans_of(column)`, at half the cost."""
+    return None if (parts := number_lists(column)) is None else np.concatenate([lengths for _, lengths in parts])
+
+
+def spans_of(column: pa.Array | pa.ChunkedArray) -> Spans | None:
+    """The rows of a column that holds lists of numbers and no nulls. None for any other column."""
+    if (parts := number_lists(column)) is None:
         return None
     arrays = [values.to_numpy(zero_copy_only=False) for values, _ in parts]
     lengths = np.concatenate([lengths for _, lengths in parts])
@@ -99,7 +110,8 @@ def list_parts(array: pa.Array) -> tuple[pa.Array, Ints]:
     if isinstance(array.type, pa.FixedSizeListType) or not len(array):
         return array.flatten(), np.full(len(array), getattr(array.type, "list_size", 0))
     offsets = array.offsets.to_numpy()
-    return array.values[offsets[0] : offsets[-1]], np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
+    first = offsets.item(0)
+    return array.values.slice(first, offsets.item(-1) - first), np.subtract(offsets[1:], offsets[:-1], dtype=np.int64)
 
 
 def list_array(values: NDArray[Any], lengths: Ints, kind: pa.DataType | None = None) -> pa.Array:
@@ -113,4 +125,4 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def is_list(kind: pa.DataType) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return isinstance(kind, _LISTS)

@@ -16,12 +16,13 @@ from samestep.rows import Rows
 from samestep.rows.columns import is_optional, untyped
 from samestep.rows.labels import MASKS
 from samestep.rows.objects import as_numbers, is_objects
-from samestep.rows.spans import is_list, is_number, list_array, spans_of
+from samestep.rows.spans import is_list, is_number, lengths_of, list_array, spans_of
 from samestep.rows.tables import columns_of
 from samestep.sources import Stream
 from samestep.transforms.chat import IS_CHAT, holds_chat
 
 _REMADE = ("attention_mask", "position_ids")
+_EMPTY_DOCUMENTS = pa.list_(pa.null())
 
 
 def packing_of(stream: Stream, pack: Pack | None) -> Pack | None:
@@ -36,29 +37,28 @@ def documents(rows: Rows, pack: Pack, *, as_format_1: bool = False) -> tuple[pa.
     """
     column = pack.column
     table = _from_dicts(rows, column) if isinstance(rows, list) else _without_objects(rows)
-    _require(column, table.column_names)
-    if table[column].type == pa.list_(pa.null()):  # All documents are empty.
-        table = pa.table({column: table[column].cast(pa.list_(pa.int32()))})
-    if (tokens := spans_of(table[column])) is None:
+    _require(column, names := table.column_names)
+    if table[column].type == _EMPTY_DOCUMENTS:
+        table, names = pa.table({column: table[column].cast(pa.list_(pa.int32()))}), [column]
+    if (lengths := lengths_of(table[column])) is None:
         raise DataError(f"The column {column!r} must hold a list of numbers in every row. Tokenize the data first.")
     others = [f.name for f in table.schema if f.name != column and is_list(f.type) and is_number(f.type.value_type)]
     for name in MASKS:
-        if name in table.column_names and name not in others and table[name].null_count < len(table):
+        if name in names and name not in others and table[name].null_count < len(table):
             raise _no_mask(name)
     for name in others:
         spans = spans_of(table[name])
-        if spans is None or not np.array_equal(spans.lengths, tokens.lengths):
+        if spans is None or not np.array_equal(spans.lengths, lengths):
             raise DataError(
                 f"The column {name!r} is not as long as {column!r} in every row, so it cannot be packed along with "
                 "it. Remove that column from the data."
             )
         if name == "attention_mask" and not spans.joined().all():
             raise DataError("The documents are padded already (attention_mask has zeros). Tokenize without padding.")
-    is_chat = IS_CHAT in table.column_names
-    table = table.select([column, *(name for name in others if name not in _REMADE)])
+    table, is_chat = table.select([column, *(name for name in others if name not in _REMADE)]), IS_CHAT in names
     if as_format_1 or not (is_chat or pack.overflow or pack.method == "best_fit"):
-        return table, tokens.lengths, Counter()
-    return fit_examples(table, tokens.lengths, pack, is_chat=is_chat)
+        return table, lengths, Counter()
+    return fit_examples(table, lengths, pack, is_chat=is_chat)
 
 
 def _without_objects(table: pa.Table) -> pa.Table:

@@ -88,12 +88,13 @@ class PackedShelf:
         padded = np.flatnonzero(filled < size)
         cells, padding = np.concatenate([cells, padded * size + filled[padded]]), size - filled[padded]
         order = np.argsort(cells)
-        self._cells, self._filled = cells[order], filled.tolist()
+        self._cells, self._filled = cells[order], filled.tolist() if len(padded) else []
         self._borders = np.searchsorted(self._cells, np.arange(slot_count + 1) * size).tolist()
         self._lengths, columns = np.concatenate([lengths, padding])[order], {}
         for name in dict.fromkeys([*(name for parcel in parcels for name in parcel.columns), *masks]):
             parts = [_column(parcel, name, pack) for parcel in parcels]
             columns[name] = Spans.concat([*parts, Spans.prefixes(np.zeros(size, parts[0].dtype), padding)])
+        self._masks = [name for name in columns if name in MASKS]
         self._columns = [(name, spans[order], batch_dtype(spans.dtype)) for name, spans in columns.items()]
 
     def batch(self, start: int, stop: int) -> dict[str, torch.Tensor]:
@@ -104,7 +105,7 @@ class PackedShelf:
         np.subtract(_count_to(len(positions)), positions, out=positions)
         labels = batch["labels"] = batch["labels"] if "labels" in batch else batch[self._pack.column].copy()
         labels[starts] = IGNORED_LABEL
-        for name in batch.keys() & MASKS:
+        for name in self._masks:
             labels[batch[name] == 0] = IGNORED_LABEL
         for sample, filled in enumerate(self._filled[start:stop]):
             if filled < size:
