@@ -76,8 +76,8 @@ def _resumed():
 
 CASES = {
     "samestep": passing(_documents),
-    "rows": passing(partial(_bare, row_tokens=SEQ_LENGTH, filters=[["length", "==", SEQ_LENGTH]])),
-    "ended": passing(partial(_bare, Pack(SEQ_LENGTH), eos_token_id=END)),
+    "rows": passing(partial(_bare, row_tokens=SEQ_LENGTH, filters=[["length", "==", SEQ_LENGTH]]), runs=2),
+    "ended": passing(partial(_bare, Pack(SEQ_LENGTH), eos_token_id=END), runs=2),
     "litdata": passing(_litdata),
     "fresh": Case(partial(first_batch, _documents)),
     "resumed": Case(partial(first_batch, _resumed)),

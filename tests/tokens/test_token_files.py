@@ -15,6 +15,7 @@ from samestep import ConfigError, Damaged, DataError, Loader, Pack, StateError, 
 from samestep.config.build import build_loader
 from samestep.config.model import Config
 from samestep.sources import Visit
+from samestep_adapters.datasets.tokens.borders import Listed
 from tests.adapters.datasets.support import check_marks, loaded
 
 END, GPT2 = 7, "openai-community/gpt2"
@@ -254,3 +255,19 @@ def test_the_holdout_and_a_pass_make_up_the_files(write, tmp_path):
         held = [row["input_ids"] for (row,) in loader.validation()["data"]]
         assert len(held) == 100
         assert sorted(held + [row["input_ids"] for (row,) in loader]) == sorted(r for r in joined(rows) if len(r) > 9)
+
+
+def test_an_index_is_searched_rightly_however_uneven_its_documents():
+    generator = np.random.default_rng(0)
+    lengths = np.concatenate([np.zeros(5000), generator.integers(0, 3, 20_000), [10**9], np.zeros(5000), [1] * 9000])
+    places = np.append(0, lengths.cumsum()).astype(np.int64)
+    borders = Listed(lambda first, last: places[first : last + 1], len(lengths), places[-1])
+    for start in np.clip(generator.choice(places, 300) + generator.integers(-1, 2, 300), 0, places[-1]):
+        assert borders.rows_before(start) == places.searchsorted(start)
+
+
+def test_an_index_that_changes_during_a_run_is_refused(tmp_path):
+    stream = samestep.token_files(datatrove(tmp_path, "a", [[1, 2], [3]]))
+    datatrove(tmp_path, "a", [[1], [2, 3]])
+    with pytest.raises(DataError, match="changed since the run started"):
+        ids(stream)

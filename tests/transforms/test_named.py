@@ -23,8 +23,10 @@ TEXTS = [f"def f{n}(x):\n    return '{SENTINELS[n % 3]}' + \xe9 * {n}\n" for n i
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    small = AutoTokenizer.from_pretrained("openai-community/gpt2").train_new_from_iterator(["def f(x): return"], 280)
-    small.add_special_tokens({"extra_special_tokens": SENTINELS})
+    """Some sentinels are in the model's own vocabulary, as StarCoder's are, and one is added after it."""
+    gpt2 = AutoTokenizer.from_pretrained("openai-community/gpt2")
+    small = gpt2.train_new_from_iterator(["def f(x): return"], 280, new_special_tokens=SENTINELS[:2])
+    small.add_tokens(SENTINELS[2:], special_tokens=True)
     small.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
     return AutoTokenizer.from_pretrained(folder)
 

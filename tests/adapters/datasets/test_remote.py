@@ -306,13 +306,14 @@ def test_a_server_that_stalls_gives_an_error_without_workers(server, tmp_path, m
 
 @pytest.mark.parametrize("scheme", ["s3", "http"])
 def test_three_ranks_fetch_token_files_by_range_and_about_once(server, tmp_path, scheme):
-    rows = token_tests.documents(1500, longest=2000)
-    token_tests.megatron(tmp_path, "a", rows)
+    rows = token_tests.documents(1500, longest=4000)
+    (token_tests.megatron if scheme == "s3" else token_tests.llm_c)(tmp_path, "a", rows)
     for path in tmp_path.iterdir():
         key = f"{tmp_path.name}/{path.name}"
         server.client.put_object(Bucket="bucket", Key=key, Body=path.read_bytes(), ACL="public-read")
     url = f"s3://bucket/{tmp_path.name}/*" if scheme == "s3" else f"{server.url}/bucket/{tmp_path.name}/a.bin"
-    source = token_files(url, storage_options=server.options if scheme == "s3" else None)
+    options = {"storage_options": server.options} if scheme == "s3" else {"eos_token_id": token_tests.END}
+    source = token_files(url, **options)
     server.sent.clear()
 
     def rank(topology):

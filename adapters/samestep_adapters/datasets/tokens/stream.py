@@ -226,11 +226,12 @@ class TokenStream(Stream):
         return StoredArray(found[0], "i1", 0, header.tokens)
 
     def _companion(self, path: str, stack: ExitStack) -> tuple[IO[bytes], int] | None:
-        """An open file and its size, if it is there."""
+        """An open file and its size, if it is there. It must be the file that was first seen."""
         storage = self._companions.setdefault(path, Storage([path], self._config))
         if (size := storage.sizes[0]) is None:
             return None
-        return stack.enter_context(storage.open(0, buffer_bytes=0)), size
+        file = stack.enter_context(storage.open(0, buffer_bytes=0))
+        return next(storage.unchanged(0, [(file, size)]))
 
 
 class _TokenLayout(Layout):
