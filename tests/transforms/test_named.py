@@ -156,3 +156,18 @@ def test_the_manual_s_package_adds_a_transform(tokenizer, tmp_path, monkeypatch)
     config = {"data": {"a": entry | {"path": "json", "data_files": str(path)}}, "tokenizer": tokenizer.name_or_path}
     (batch,) = build_loader(Config.of(config), None, micro_batch_size=1, grad_accum_steps=1, topology=Topology(0, 1))
     assert tokenizer.decode(undone(batch["input_ids"][0].tolist(), tokenizer)[1]) == "Write to [hidden] today"
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_revision_loses_no_token_of_a_document_that_fim_has_rearranged(seed, tokenizer):
+    rows = [{"input_ids": list(range(1000 * n, 1000 * n + 100))} for n in range(1, 9)]
+    data = samestep.transform(rows, "fim", tokenizer=tokenizer, rate=1, vocab_size=9000)
+    with Loader(data, 1, pack=samestep.Pack(8)) as loader:
+        before = [each for batch in itertools.islice(loader, 50) for each in batch["input_ids"][0].tolist()]
+        state = loader.state_dict()
+    with Loader(data, 1, pack=samestep.Pack(4), seed=seed, revise_at=50) as loader:
+        loader.load_state_dict(state)
+        after = [each for batch in loader for each in batch["input_ids"][0].tolist()]
+    trained = [each for each in before + after if each >= 1000]
+    assert set(trained) == {each for row in rows for each in row["input_ids"]}
+    assert seed or len(trained) == 800

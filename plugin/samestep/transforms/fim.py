@@ -55,7 +55,8 @@ class FillInTheMiddle(Transform):
 
     def identity(self) -> dict[str, Any]:
         own = {"transform": "fim", "rate": self._rate, "spm_rate": self._spm_rate, "sentinels": self._sentinels}
-        return own | {"tokenizer": self._digest, "text_column": self._column}
+        # Under another seed a document has other tokens, so a revision must not go on in the middle of it.
+        return own | {"seed": self._seed, "tokenizer": self._digest, "text_column": self._column}
 
     def for_pass(self, seed: int) -> Transform:
         own = copy.copy(self)

@@ -116,9 +116,9 @@ class Transformed(Stream):
         return self._source.unit_name(unit)
 
     def for_loader(self, settings: Settings, name: str, round_rows: int) -> Stream:
-        stream = copy.copy(self)._use(self._source.for_loader(settings, name, round_rows))
+        stream = copy.copy(self)
         stream._seed = settings.seed
-        return stream
+        return stream._use(self._source.for_loader(settings, name, round_rows))
 
     def view(self) -> dict[str, Any] | None:
         return self._source.view()
@@ -144,7 +144,7 @@ class Transformed(Stream):
         self.units, self.shuffled, self.endless = source.units, source.shuffled, source.endless
         self.marks_fit_any_size, self.recognises_itself = source.marks_fit_any_size, source.recognises_itself
         self.decodes = source.decodes and self.transform.keeps_columns
-        self.transforms = (*source.transforms, *filter(None, [self.transform.identity()]))
+        self.transforms = (*source.transforms, *filter(None, [self.transform.for_pass(self._seed).identity()]))
         return self
 
 
