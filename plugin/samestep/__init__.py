@@ -66,4 +66,6 @@ def __dir__() -> list[str]:
 after_import("accelerate.accelerator", "samestep.accelerate.patch:install")
 after_import("lightning.pytorch", "samestep.lightning.patch:install")
 after_import("pytorch_lightning", "samestep.lightning.patch:install")
+after_import("lightning.fabric.fabric", "samestep.lightning.fabric:install")
+after_import("lightning_fabric.fabric", "samestep.lightning.fabric:install")
 after_import("datasets.iterable_dataset", "samestep_adapters.datasets_casts:install")

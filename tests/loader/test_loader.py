@@ -219,6 +219,7 @@ def test_a_bad_option_is_named(option):
 
 def test_several_ranks_without_a_process_group_are_an_error(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setattr("samestep.runtime.topology.group_comes_later", False)  # Lightning may be imported.
     with pytest.raises(TopologyError, match="WORLD_SIZE is 2, but there is no process group"):
         Loader(range(4), 1)
 

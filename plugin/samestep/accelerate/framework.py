@@ -40,4 +40,12 @@ class AccelerateFramework(Framework):
         return list(map(read_checkpoint, files))
 
 
-FRAMEWORK = AccelerateFramework("Accelerate", priority=1, builds_loader=False)  # It may run on DeepSpeed.
+FRAMEWORK = AccelerateFramework(
+    "Accelerate",
+    priority=1,  # It may run on DeepSpeed.
+    builds_loader=False,
+    patches={
+        "accelerate.accelerator": "samestep.accelerate.patch:replace_loader",
+        "accelerate.data_loader": "samestep.accelerate.patch:skip_nothing",
+    },
+)

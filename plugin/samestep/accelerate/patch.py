@@ -1,10 +1,15 @@
-"""Makes `accelerator.prepare(loader)` tie a samestep loader. Accelerate would return it untouched, and has no hook."""
+"""Makes `accelerator.prepare(loader)` tie a samestep loader. Accelerate would return it untouched, and has no hook.
+
+Under `samestep run --config`, it also makes such a loader of the script's DataLoader.
+"""
 
 import sys
 from collections.abc import Callable
 from typing import Any
 
+from samestep.errors import ConfigError
 from samestep.hooks.accelerator.internals import PREPARING
+from samestep.hooks.switch import Switch
 from samestep.imports import patch_function
 
 
@@ -26,3 +31,40 @@ def _tie_and_call(method: Callable[..., Any], /, accelerator: Any, *args: Any, *
                 wanted = wanted[number] if len(wanted) == len(args) else None
             tie_in_prepare(accelerator, each, wanted)
     return method(accelerator, *args, **kwargs)
+
+
+def replace_loader(module: Any, switch: Switch) -> None:
+    """The first DataLoader that the script prepares is taken for its training data."""
+
+    def prepare(original: Any, /, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        from torch.utils.data import DataLoader
+
+        if switch.config is None or switch.driven:
+            return original(accelerator, *args, **kwargs)
+        switch.accelerated, objects = True, list(args)
+        for number, each in enumerate(objects):
+            if isinstance(each, DataLoader) and not switch.on:
+                from samestep.accelerate.unchanged import in_place_of
+
+                objects[number] = in_place_of(each, accelerator, switch.config)
+        return original(accelerator, *objects, **kwargs)
+
+    patch_function(module.Accelerator, "prepare", prepare)
+
+
+def skip_nothing(module: Any, switch: Switch) -> None:
+    """A script skips to its place after `load_state`, which has moved a samestep loader there already."""
+
+    def skip(original: Any, /, dataloader: Any, num_batches: int = 0) -> Any:
+        from samestep.loader.base import BaseLoader
+
+        if not (switch.config and isinstance(dataloader, BaseLoader)):
+            return original(dataloader, num_batches)
+        if num_batches and not (dataloader.position or getattr(dataloader, "was_resumed", False)):
+            raise ConfigError(
+                f"The script skips {num_batches} batches, but has loaded no data state, so it would train on them "
+                "again. Resume with accelerator.load_state() before skip_first_batches()."
+            )
+        return dataloader
+
+    patch_function(module, "skip_first_batches", skip)

@@ -72,10 +72,11 @@ def _fail(error: Exception, options: Namespace) -> int:
 def _run_script(options: Namespace, words: list[str]) -> int:
     from samestep.cli.run import run
 
-    if not Path(options.script).is_file():
-        usage = "Usage: samestep run SCRIPT [ARGUMENTS...]"
-        return _fail(ConfigError(f"There is no script at {options.script!r}. {usage}"), options)
+    for what, name in ("script", options.script), ("config", options.config):
+        if name is not None and not Path(name).is_file():
+            usage = "Usage: samestep run [--config FILE] SCRIPT [ARGUMENTS...]"
+            return _fail(ConfigError(f"There is no {what} at {name!r}. {usage}"), options)
     # Taken from the words themselves, because argparse drops a "--".
     start = words.index("run")
-    run(options.script, words[:start] + words[words.index(options.script, start + 1) + 1 :])
+    run(options.script, words[:start] + words[words.index(options.script, start + 1) + 1 :], options.config)
     return 0

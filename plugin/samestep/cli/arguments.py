@@ -42,11 +42,12 @@ _STATE = """\
 Print the data state in a checkpoint: step, position, passes, shares and revisions. It needs neither the data nor
 the framework, and runs no code from the checkpoint."""
 _RUN = """\
-Run an unchanged script. The "samestep" section of its DeepSpeed config turns the plugin on.
+Run an unchanged script. The "samestep" section of its DeepSpeed config turns the plugin on, or else --config
+does: for Trainer, TRL and Accelerate, and for a DeepSpeed config that the script builds itself.
 
 examples:
   deepspeed --module samestep run train.py --deepspeed_config ds_config.json
-  torchrun --nproc-per-node 8 -m samestep run train.py --deepspeed_config ds_config.json"""
+  torchrun --nproc-per-node 8 -m samestep run --config data.json train.py"""
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -93,6 +94,7 @@ def build_parser() -> argparse.ArgumentParser:
         output.add_argument("--debug", action="store_true", help="print tracebacks, and the logs of other libraries")
 
     run = add("run", help="run an unchanged training script with the plugin on", description=_RUN)
+    run.add_argument("--config", metavar="FILE", help='a JSON file that holds a "samestep" section, or is one')
     run.add_argument("script", help="the training script")
     run.add_argument("arguments", nargs=argparse.REMAINDER, default=[], help="the script's own arguments")
     return parser

@@ -9,9 +9,9 @@ from samestep.hooks.switch import Switch
 from samestep.imports import after_import
 
 
-def run(script: str, arguments: list[str]) -> None:
+def run(script: str, arguments: list[str], config: str | None = None) -> None:
     """Run `script` as `python script *arguments` would. The patches last for the process."""
-    switch = Switch()
+    switch = Switch(None if config is None else Path(config).absolute())  # The script may change its folder.
     after_import("samestep.loader.base", "samestep.hooks.switch:watch_loaders", switch)
     after_import("torch.optim.optimizer", "samestep.hooks.switch:watch_optimizers", switch)
     for framework in frameworks().values():

@@ -40,6 +40,8 @@ def start(
     with _section_taken_out(call) as document:
         data = call.get("training_data")
         if switch:
+            if data is not None or not (switch.driven or switch.accelerated):
+                document = switch.with_section(document)
             switch.on |= SECTION in document
             if data is not None:
                 switch.require_on("The script passes training_data to deepspeed.initialize()")

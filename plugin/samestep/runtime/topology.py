@@ -14,6 +14,9 @@ from samestep.runtime.torch_internals import collective_timeout
 # Not SLURM_NTASKS: sbatch also sets that for a script that runs as one process.
 _RANK_COUNTS = ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
+group_comes_later = False
+"""Set by the hook of a framework that makes the process group only after a script has built its loaders."""
+
 
 @dataclass(frozen=True)
 class Topology:
@@ -35,7 +38,7 @@ class Topology:
         """The topology of a data-parallel group. Default: the world, or one rank without torch.distributed."""
         if not _has_process_group():
             world_size = os.environ.get("WORLD_SIZE", "").strip()
-            if world_size not in ("", "1"):
+            if world_size not in ("", "1") and not group_comes_later:
                 raise TopologyError(
                     f"WORLD_SIZE is {world_size}, but there is no process group, so every rank would train on the "
                     "same data. Call torch.distributed.init_process_group() or deepspeed.init_distributed() first."

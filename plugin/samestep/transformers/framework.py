@@ -31,5 +31,8 @@ FRAMEWORK = TrainerFramework(
     state_files=(FILE,),
     takes_bare_section=True,
     overrides={"repeat": True},
-    patches={"transformers.trainer": "samestep.transformers.patch:install"},
+    patches={
+        "transformers.trainer": "samestep.transformers.patch:install",
+        "samestep.transformers.trainer": "samestep.transformers.patch:pass_config",
+    },
 )
