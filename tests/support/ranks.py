@@ -23,6 +23,7 @@ from samestep import Topology
 from samestep.runtime.exchange import GlooExchange
 
 SLOW_IMPORTS = ("torch", "samestep.loader.loader", "datasets", "deepspeed", "accelerate", "transformers.trainer")
+SLOW_IMPORTS += ("lightning", "torch.distributed.checkpoint", "torch.distributed.fsdp")
 
 
 def free_port():

@@ -14,6 +14,8 @@ from samestep.errors import StateError
 FORMAT = 2
 MAX_STATE_BYTES = 64 << 20
 _LONG_TEXT = 4096
+_BOXED = ("order", "settings")
+"""Dicts whose keys depend on the options. A state holds each in a tuple of one."""
 
 Count = Annotated[int, Field(ge=0, lt=2**62, strict=True)]
 
@@ -35,8 +37,9 @@ class Record(BaseModel):
 def seal(kind: str, content: Record) -> dict[str, Any]:
     """The state to hand to the user. `kind` names what made it: "Loader" or "prepare"."""
     state = {"format": FORMAT, "kind": kind, **content.model_dump(mode="json")}
-    # torch.distributed.checkpoint takes lists of dicts apart, and loads only the keys that a new loader has too.
+    # torch.distributed.checkpoint takes dicts and their lists apart, and loads only the keys that a new loader has too.
     whole = {name: tuple(value) for name, value in state.items() if _holds_dicts(value)}
+    whole |= {name: (state[name],) for name in _BOXED if name in state}
     return {**state, **whole, "checksum": _checksum(state)}
 
 
@@ -51,6 +54,7 @@ def verify(state: Any) -> dict[str, Any]:
         remedy = "Upgrade samestep." if state["format"] > FORMAT else "The state is damaged; use another checkpoint."
         raise StateError(f"The state has format {state['format']}, and this release reads 1 to {FORMAT}. {remedy}")
     content = {name: value for name, value in state.items() if name != "checksum"}
+    content |= {name: box[0] for name, box in content.items() if name in _BOXED and _holds_dicts(box) and len(box) == 1}
     try:
         checksum = _checksum(content)
     except (TypeError, ValueError) as error:

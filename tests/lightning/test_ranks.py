@@ -1,0 +1,224 @@
+"""A step of six samples, on one, two and three ranks. A pass has 27, so epochs have four or five steps."""
+
+from functools import partial
+from itertools import islice
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from lightning.fabric.strategies import ModelParallelStrategy
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader
+
+import samestep
+from tests.support.data import Files
+from tests.support.kills import all_under_way, note, run_killed, take_notes
+from tests.support.ranks import run_processes
+
+ROWS = [{"id": number} for number in range(27)]
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def stream(size=1, **options):
+    return samestep.Loader(Files([20, 3, 4], change=lambda row: {"id": row["id"]}), size, shuffle_buffer=8, **options)
+
+
+def counted():
+    loader = stream()
+    assert loader.count() == 27
+    return loader
+
+
+LOADERS = {
+    "sized": lambda: samestep.Loader(ROWS, 1),
+    "stream": stream,
+    "counted": counted,
+    "mix": lambda: samestep.Loader(samestep.mix({"a": (ROWS[:20], 3), "b": (ROWS[20:], 1)}), 1, repeat=True),
+    "foreign": lambda: samestep.prepare(DataLoader(ROWS, shuffle=True)),
+}
+
+
+class Module(lightning.LightningModule):
+    def __init__(self, folder, kind, pause=None):
+        super().__init__()
+        self.layer, self.folder, self.kind, self.pause = torch.nn.Linear(1, 1), folder, kind, pause
+        self.validations = []
+
+    def train_dataloader(self):
+        return LOADERS[self.kind]()
+
+    def training_step(self, batch, _):
+        if self.pause and self.global_step == 7:
+            self.pause()
+        note(self.folder, (self.current_epoch, self.global_step), batch["id"].tolist())
+        return self.layer(batch["id"].float()[:, None]).mean()
+
+    def val_dataloader(self):
+        self.validation = stream(4, shuffle=False, drop_last=False)
+        return self.validation
+
+    def on_validation_start(self):
+        self.validations.append((self.global_step, []))
+
+    def validation_step(self, batch, _):
+        self.validations[-1][1].extend(self.validation.gather(batch["id"]).tolist())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+
+def fit(module, resume=None, saves=None, loader=None, ranks=1, accumulation=None, **options):
+    saves = [] if saves is None else [ModelCheckpoint(module.folder, "{step}", save_top_k=-1, **saves)]
+    options = ({"max_steps": 13} if module.kind == "mix" else {"max_epochs": 3}) | options
+    options |= {"devices": ranks, "accumulate_grad_batches": accumulation or 6 // ranks, "num_sanity_val_steps": 0}
+    trainer = lightning.Trainer(callbacks=saves, enable_checkpointing=bool(saves), **QUIET, **options)
+    if loader:
+        module.train_dataloader = lambda: loader
+    trainer.fit(module, ckpt_path=resume and module.folder / f"step={resume}.ckpt")
+    return trainer
+
+
+def after(steps, first):
+    return {key: samples for key, samples in steps.items() if key[1] >= first}
+
+
+def train_until_killed(folder, kind, pause):
+    loader = None
+    if kind == "sized":  # As in a script that passes its loader to fit(), where Lightning makes the process group.
+        dist.barrier()
+        dist.destroy_process_group()
+        loader = LOADERS[kind]()
+    fit(Module(folder / kind, kind, pause), saves={"every_n_train_steps": 3}, loader=loader, ranks=2)
+
+
+def resume_all(folder):
+    modules = {kind: Module(folder / kind, kind) for kind in LOADERS}
+    for module in modules.values():
+        fit(module, 6, ranks=3)
+    return {kind: module.validations for kind, module in modules.items()}
+
+
+def test_a_killed_fit_goes_on_with_the_same_steps_and_epochs_on_other_ranks(tmp_path):
+    run_killed(2, all_under_way, partial(train_until_killed, tmp_path), list(LOADERS))
+    killed = {kind: take_notes(tmp_path / kind) for kind in LOADERS}
+    results = run_processes(3, resume_all, tmp_path)[0]
+    for kind in LOADERS:
+        fit(Module(tmp_path / "unbroken", kind))
+        unbroken = take_notes(tmp_path / "unbroken")
+        epochs = [0] * 13 if kind == "mix" else [0] * 4 + [1] * 5 + [2] * 4
+        assert list(unbroken) == list(zip(epochs, range(13), strict=True)), kind
+        assert killed[kind] == dict(islice(unbroken.items(), 7)), kind
+        assert take_notes(tmp_path / kind) == after(unbroken, 6), kind
+        validations = [(step, sorted(rows)) for step, rows in results[kind]]
+        assert validations == [(step, list(range(27))) for step in (9, 13) if kind != "mix"], kind
+
+
+MOMENTS = {
+    "step": {"every_n_train_steps": 1},
+    "epoch": {"save_on_train_epoch_end": True},
+    "validation": {"save_on_train_epoch_end": False},
+}
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 3}, {"max_steps": 13}], ids=["epochs", "steps"])
+@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize("kind", ["sized", "stream"])
+def test_a_checkpoint_at_an_epochs_end_resumes_with_the_next_epoch(tmp_path, kind, moment, limit):
+    fit(Module(tmp_path, kind), saves=MOMENTS[moment], **limit)
+    unbroken = take_notes(tmp_path)
+    for step in 4, 9:
+        loader = stream(2) if kind == "stream" else samestep.Loader(ROWS, 2)
+        fit(Module(tmp_path, kind), step, loader=loader, accumulation=3, **limit)
+        assert take_notes(tmp_path) == after(unbroken, step)
+
+
+def test_a_checkpoint_from_within_a_step_takes_that_step_again(tmp_path):
+    fit(Module(tmp_path, "stream"), saves=MOMENTS["validation"], val_check_interval=16, max_epochs=2)
+    unbroken = take_notes(tmp_path)
+    fit(Module(tmp_path, "stream"), 2, max_epochs=2)
+    assert take_notes(tmp_path) == after(unbroken, 2)
+
+
+class Scheduled(Module):
+    def configure_optimizers(self):
+        optimizer, steps = super().configure_optimizers(), self.trainer.estimated_stepping_batches
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=steps)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+@pytest.mark.parametrize("kind", ["sized", "counted"])
+def test_estimated_stepping_batches_is_exact_and_does_not_lose_the_state(tmp_path, kind):
+    trainer = fit(Scheduled(tmp_path, kind), saves=MOMENTS["step"])
+    assert trainer.lr_scheduler_configs[0].scheduler.total_steps == trainer.global_step == 13
+    unbroken = take_notes(tmp_path)
+    fit(Scheduled(tmp_path, kind), 6)
+    assert take_notes(tmp_path) == after(unbroken, 6)
+
+
+def test_a_reloaded_loader_goes_on_where_the_last_one_was(tmp_path):
+    fit(Module(tmp_path, "stream"))
+    unbroken = take_notes(tmp_path)
+    fit(Module(tmp_path, "stream"), reload_dataloaders_every_n_epochs=1)
+    assert take_notes(tmp_path) == unbroken
+
+
+def test_a_checkpoint_without_a_data_state_needs_a_seek(tmp_path):
+    fit(Module(tmp_path, "sized"), saves=MOMENTS["step"], loader=DataLoader(ROWS), max_epochs=1)
+    take_notes(tmp_path)
+    with pytest.raises(samestep.StateError, match=r"no data state for its step 2.*seek"):
+        fit(Module(tmp_path, "sized"), 2)
+    (loader := samestep.Loader(ROWS, 1, shuffle=False)).seek(12)
+    fit(Module(tmp_path, "sized"), 2, loader=loader, max_epochs=1)
+    assert take_notes(tmp_path) == {(0, 2): list(range(12, 18)), (0, 3): list(range(18, 24))}
+
+
+def train_with_fabric(folder, case, pause=None):
+    ranks, strategy, peers = dist.get_world_size(), "ddp", 1
+    if case != "ddp":
+        peers = 2 if case == "peers" and ranks == 2 else 1
+        strategy = ModelParallelStrategy(
+            lambda model, mesh: fully_shard(model, mesh=mesh["data_parallel"]), ranks // peers, peers
+        )
+    fabric = lightning.Fabric(accelerator="cpu", devices=ranks, strategy=strategy)
+    fabric.launch()
+    model = fabric.setup(torch.nn.Linear(1, 6))
+    optimizer = fabric.setup_optimizers(torch.optim.AdamW(model.parameters()))
+    loader = fabric.setup_dataloaders(stream(grad_accum_steps=6 * peers // ranks, repeat=True))
+    state = {"model": model, "optimizer": optimizer, "loader": loader}
+    if not pause:
+        fabric.load(folder / case / "checkpoint", state)
+    assert state["loader"] is loader
+    step = loader.step
+    for batch in loader:
+        if fabric.global_rank % peers == 0:
+            note(folder / case, step, batch["id"].tolist())
+        fabric.backward(model(batch["id"].float()[:, None]).mean())
+        if loader.step > step:
+            optimizer.step()
+            optimizer.zero_grad()
+            if (step := loader.step) == 3:
+                fabric.save(folder / case / "checkpoint", state)
+            if step == 5 and pause:
+                pause()
+            if step == 8:
+                break
+
+
+FABRICS = ["ddp", "sharded", "peers"]
+
+
+def resume_fabrics(folder):
+    for case in FABRICS:
+        train_with_fabric(folder, case)
+
+
+def test_a_killed_fabric_loop_goes_on_with_the_same_steps_on_other_ranks(tmp_path):
+    unbroken = [sorted(batch["id"].tolist()) for batch in islice(stream(6, repeat=True), 8)]
+    run_killed(2, all_under_way, partial(train_with_fabric, tmp_path), FABRICS)
+    for case in FABRICS:
+        assert take_notes(tmp_path / case) == dict(enumerate(unbroken[:5])), case
+    run_processes(3, resume_fabrics, tmp_path)
+    for case in FABRICS:
+        assert take_notes(tmp_path / case) == dict(enumerate(unbroken[3:], 3)), case
