@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 import samestep
+from tests.support.chat import tiny_model
 
 ROWS = [{"input_ids": torch.tensor([2 * n, 2 * n + 1])} for n in range(8)]
 LOADERS = {
@@ -167,3 +168,23 @@ loader = samestep.Loader(range(9), 1, shuffle=False)
 assert trainer.predict(Module(), loader) == trainer.predict(Module(), loader) == [0, 1]
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_transformers_model_keeps_the_borders_of_packed_documents(tmp_path):
+    class Language(Module):
+        def training_step(self, batch, _):
+            logits = self.model(**batch).logits[0]
+            second = int(batch["position_ids"][0].eq(0).nonzero()[1])
+            torch.testing.assert_close(logits[second:], self.model(batch["input_ids"][:, second:]).logits[0])
+            return super().training_step(batch, _)
+
+    module = Language()
+    module.model = tiny_model(20)
+    assert len(fit(tmp_path, LOADERS["packed"](), 2, module=module)[1]) == 2
+
+
+def test_a_checkpoint_keeps_the_count(tmp_path):
+    (loader := LOADERS["packed"]()).count()
+    fit(tmp_path, loader, 2)
+    trainer, seen = fit(tmp_path, LOADERS["packed"](), 3, "step=2", val_check_interval=0.5)
+    assert (trainer.num_training_batches, seen) == (4, plain("packed", 3)[2:])

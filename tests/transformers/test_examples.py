@@ -84,3 +84,12 @@ def test_the_accelerate_example_learns_and_goes_on_under_the_launcher(folder):
     resumed = re.findall(r"step (\d+):.*loss (\S+)", output)
     assert resumed == [(str(step), f"{unbroken[step]:.4f}") for step in (3, 4, 5)]
     assert unbroken[5] < unbroken[1]
+
+
+def fsdp_state(folder, name, steps):
+    return example(folder, "fsdp_train.py", "--save-every=2", "--output", name, "--steps", steps)
+
+
+def test_the_fsdp_example_goes_on_on_other_ranks(folder):
+    run_processes(2, fsdp_state, folder, "fsdp", 3)
+    assert run_processes(1, fsdp_state, folder, "fsdp", 1)[0]["position"] == 24, "it starts at the checkpoint"

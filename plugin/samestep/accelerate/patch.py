@@ -50,21 +50,23 @@ def replace_loader(module: Any, switch: Switch) -> None:
         return original(accelerator, *objects, **kwargs)
 
     patch_function(module.Accelerator, "prepare", prepare)
+    skip_nothing(module, switch)  # It holds the function under a name of its own.
 
 
 def skip_nothing(module: Any, switch: Switch) -> None:
+    if switch.config:
+        patch_function(module, "skip_first_batches", _skip)
+
+
+def _skip(original: Callable[..., Any], /, dataloader: Any, num_batches: int = 0) -> Any:
     """A script skips to its place after `load_state`, which has moved a samestep loader there already."""
+    from samestep.loader.base import BaseLoader
 
-    def skip(original: Any, /, dataloader: Any, num_batches: int = 0) -> Any:
-        from samestep.loader.base import BaseLoader
-
-        if not (switch.config and isinstance(dataloader, BaseLoader)):
-            return original(dataloader, num_batches)
-        if num_batches and not (dataloader.position or getattr(dataloader, "was_resumed", False)):
-            raise ConfigError(
-                f"The script skips {num_batches} batches, but has loaded no data state, so it would train on them "
-                "again. Resume with accelerator.load_state() before skip_first_batches()."
-            )
-        return dataloader
-
-    patch_function(module, "skip_first_batches", skip)
+    if not isinstance(dataloader, BaseLoader):
+        return original(dataloader, num_batches)
+    if num_batches and not getattr(dataloader, "was_resumed", dataloader.position):
+        raise ConfigError(
+            f"The script skips {num_batches} batches, but has loaded no data state, so it would train on them again. "
+            "Resume with accelerator.load_state() before skip_first_batches()."
+        )
+    return dataloader

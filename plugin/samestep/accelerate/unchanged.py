@@ -57,7 +57,7 @@ class _Watch:
         self._taken = 0
         accelerator.register_load_state_pre_hook(self._on_load)
         accelerator.backward = partial(self._backward, accelerator.backward)
-        vars(loader)["_iterate"] = partial(self._iterate, loader._iterate)
+        vars(loader).update(_iterate=partial(self._iterate, loader._iterate), was_resumed=False)
 
     def _on_load(self, *_: Any) -> None:
         self._start, self._has_trained = None, False

@@ -14,7 +14,7 @@ class LightningFramework(Framework):
             return []
         try:
             states = _load(file).get("loops", {}).get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
-            # Without Lightning's step: a loader is not told of `accumulate_grad_batches`, so the counts may differ.
+            # Without Lightning's step: a loader that pads keeps its own accumulation, so the counts may differ.
             found = [Checkpoint(file, state) for state in states if isinstance(state, dict) and "checksum" in state]
         except Exception as error:  # A damaged zip or pickle can fail in many ways.
             raise StateError(

@@ -1,4 +1,4 @@
-"""Wraps Lightning's loops, which have no hook for a loader. The loader may lie inside an iterable of the script's own."""
+"""Wraps Lightning's loops, which have no hook for a loader. A loader may lie inside the script's own iterable."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -73,7 +73,7 @@ def _prepare(method: Method, connector: Any, dataloader: Any, shuffle: bool, mod
 
 def _fit(method: Method, loop: Any) -> Any:
     with _holding(_trainer, loop.trainer):
-        # `estimated_stepping_batches` sets the data up before the checkpoint is read, and Lightning then never loads it.
+        # `estimated_stepping_batches` sets the data up before the checkpoint is read, so Lightning would not load it.
         if loop._combined_loader is not None and Training.of(loop).move_loaders():
             iter(loop._data_fetcher)
         return method(loop)

@@ -1,4 +1,4 @@
-"""For `samestep run`: makes a samestep Trainer of each Trainer that has options, from `--config` or from DeepSpeed's."""
+"""For `samestep run`: makes a samestep Trainer of each Trainer that has options, from `--config` or a section."""
 
 from functools import partial
 from typing import Any
