@@ -53,8 +53,7 @@ def verify(state: Any) -> dict[str, Any]:
     if not 1 <= state["format"] <= FORMAT:
         remedy = "Upgrade samestep." if state["format"] > FORMAT else "The state is damaged; use another checkpoint."
         raise StateError(f"The state has format {state['format']}, and this release reads 1 to {FORMAT}. {remedy}")
-    content = {name: value for name, value in state.items() if name != "checksum"}
-    content |= {name: box[0] for name, box in content.items() if name in _BOXED and _holds_dicts(box) and len(box) == 1}
+    content = _unboxed({name: value for name, value in state.items() if name != "checksum"})
     try:
         checksum = _checksum(content)
     except (TypeError, ValueError) as error:
@@ -116,8 +115,13 @@ def require_same(what: str, saved: Mapping[str, Any], current: Mapping[str, Any]
         )
 
 
+def _unboxed(content: dict[str, Any]) -> dict[str, Any]:
+    boxes = {name: content[name] for name in _BOXED if _holds_dicts(content.get(name))}
+    return content | {name: box[0] for name, box in boxes.items() if len(box) == 1}
+
+
 def _checksum(content: dict[str, Any]) -> str:
-    content = content if content.get("format") == 1 else _shortened(content)
+    content = content if content.get("format") == 1 else _shortened(_unboxed(content))
     # Some JSON tools write 1.0 as 1.
     plain = json.loads(json.dumps(content), parse_float=lambda text: int(n) if (n := float(text)).is_integer() else n)
     return xxhash.xxh3_64_hexdigest(json.dumps(plain, sort_keys=True, separators=(",", ":")).encode())
