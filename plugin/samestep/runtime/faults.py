@@ -3,13 +3,19 @@
 import enum
 import errno
 import itertools
+import random
 import re
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import pyarrow as pa
+from tqdm import tqdm
 
 from samestep.errors import Damaged, DataError
 from samestep.runtime.progress import tick
@@ -41,21 +47,34 @@ _CAUSE_OF_STATUS = {
     **dict.fromkeys((404, 410), Cause.NO_FILE),
     **dict.fromkeys((408, 429, *range(500, 600)), Cause.TRANSIENT),
 }
-_NETWORK_LIBRARY = re.compile(r"(aiobotocore|aiohttp|botocore|http|httpcore|httpx|requests|urllib)\d?\b")
+_NETWORK_LIBRARY = re.compile(
+    r"(aiobotocore|aiohttp|azure\.core|botocore|google\.auth|grpc|http|httpcore|httpx|requests|urllib)\d?\b"
+)
+_BAD_CREDENTIALS = re.compile("Authentication|Credential|RefreshError")
+_BAD_SETUP = re.compile("Certificate|CertVerification|InvalidU(RL|rl)|OfflineMode|Validation")
+"""Errors of the network libraries that no waiting cures."""
 _DECODER = re.compile(r"_?(bz2|compression|gzip|lzma|PIL|tarfile|zipfile|zlib|zstandard|zstd)\b")
 _ARROW_DECODER = re.compile(r"pyarrow\._?(csv|ipc|json|parquet)\b")
 _ARROW_CLIENT = re.compile("AWS Error|Azure|google::cloud|HDFS")
 _FIRST_PAUSE, _LONGEST_PAUSE, _NAP = 0.2, 30.0, 0.1
 _SHORT_RETRIES = 4
 """Three seconds of pauses, in which credentials can be renewed or files closed."""
+DEFAULT_RETRIES = 17
+"""Their pauses add up to a little over five minutes."""
+_LONGEST_ASKED_PAUSE, _JITTER, _SHOWN_PAUSE = 600.0, 0.25, 5.0
+_jitter = random.SystemRandom()  # The global generator is seeded alike on all ranks, and belongs to the user.
+_showing = threading.Lock()
+_retries = ContextVar("retries", default=DEFAULT_RETRIES)
 
 
 def cause_of(error: BaseException) -> Cause:
     """The cause of an error. A decoder's error counts as damage only if no other fault led to it."""
+    chain = list(_chain(error, with_contexts=True))
     # The innermost error knows best: fsspec, for one, reports a 503 as a missing file.
-    for each in reversed(list(_chain(error, with_contexts=True))):
-        if cause := _fault_outside_the_data(each):
-            return cause
+    if cause := next(filter(None, map(_fault_outside_the_data, reversed(chain))), None):
+        # When the Hub fails, `datasets` looks in its cache, and the missing file there becomes the innermost error.
+        is_outage = cause is Cause.NO_FILE and any(map(_is_failed_request, chain))
+        return Cause.TRANSIENT if is_outage else cause
     return Cause.DAMAGE if any(map(_is_about_content, _chain(error, with_contexts=False))) else Cause.UNKNOWN
 
 
@@ -70,27 +89,74 @@ def is_refused_by_arrow(error: BaseException) -> bool:
     return isinstance(error, pa.ArrowInvalid)
 
 
-def retrying[T](function: Callable[[], T], retries: int) -> T:
-    """Call `function`, and again up to `retries` times after a transient error."""
-    short = min(retries, _SHORT_RETRIES)
-    allowed = {Cause.TRANSIENT: retries, Cause.NO_PERMISSION: short, Cause.NO_DESCRIPTORS: short}
-    attempt = 0
+@contextmanager
+def retry_limit(retries: int) -> Iterator[None]:
+    """Sets the limit for code that does not know the loader's settings, such as a single request to a server."""
+    token = _retries.set(retries)
+    try:
+        yield
+    finally:
+        _retries.reset(token)
+
+
+def retrying[T](function: Callable[[], T], retries: int | None = None) -> T:
+    """Call `function`, and again up to `retries` times after a transient error.
+
+    Calls may be nested. An inner one has the outer one's limit by default, and what it gives up on is not tried again.
+    """
+    retries, attempt = _retries.get() if retries is None else retries, 0
     while True:
+        token = _retries.set(retries)
         try:
             return function()
         except Exception as error:
-            if attempt >= allowed.get(cause_of(error), 0):
+            chain, short = list(_chain(error, with_contexts=True)), min(retries, _SHORT_RETRIES)
+            allowed = {Cause.TRANSIENT: retries, Cause.NO_PERMISSION: short, Cause.NO_DESCRIPTORS: short}
+            if attempt >= allowed.get(cause_of(error), 0) or any("samestep_retried" in vars(each) for each in chain):
+                if attempt:
+                    vars(error)["samestep_retried"] = True
                 raise
-        _pause(attempt)
+            seconds = max(min(_FIRST_PAUSE * 2 ** min(attempt, 16), _LONGEST_PAUSE), *map(_asked_pause, chain))
+            # Not the error's text, which may show credentials.
+            reason = next((f"status {s}" for s in map(_http_status, chain) if s), type(chain[-1]).__name__)
+            del chain
+        finally:
+            _retries.reset(token)
         attempt += 1
+        _pause(seconds * _jitter.uniform(1, 1 + _JITTER), f"samestep: {reason}, retry {attempt} of {retries}")
 
 
-def _pause(attempt: int) -> None:
-    """Wait before retry number `attempt`, counted from 0. Ticks keep the wait from counting as a stall."""
-    until = time.monotonic() + min(_FIRST_PAUSE * 2 ** min(attempt, 16), _LONGEST_PAUSE)
-    while time.monotonic() < until:
-        time.sleep(_NAP)
-        tick()
+def _pause(seconds: float, description: str) -> None:
+    """Ticks keep the wait from counting as a stall. A long one is shown, so that the job does not seem to hang."""
+    start = time.monotonic()
+    # Of the many reads that one outage stops, one is shown.
+    is_shown = seconds >= _SHOWN_PAUSE and _showing.acquire(blocking=False)
+    with ExitStack() as stack:
+        if is_shown:
+            stack.callback(_showing.release)
+            stack.enter_context(tqdm(desc=f"{description} in {seconds:.0f} s", bar_format="{desc}", leave=False))
+        while (left := start + seconds - time.monotonic()) > 0:
+            time.sleep(min(left, _NAP))
+            tick()
+
+
+def _asked_pause(error: BaseException) -> float:
+    """The seconds after which the server wants to be asked again, or 0."""
+    response: Any = getattr(error, "response", None)
+    if isinstance(response, dict):
+        headers = response.get("ResponseMetadata", {}).get("HTTPHeaders")
+    else:
+        headers = getattr(error, "headers", None) or getattr(response, "headers", None)
+    seconds = 0.0
+    with suppress(AttributeError, TypeError, ValueError):
+        found = {name.lower(): value.strip() for name, value in headers.items()}
+        # The Hub sends `RateLimit: "api";r=0;t=55` with every answer: r requests are left for the next t seconds.
+        if used_up := re.search(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)", found.get("ratelimit", "")):
+            seconds = float(used_up[1])
+        if after := found.get("retry-after"):
+            is_number = after.replace(".", "", 1).isdecimal()
+            seconds = max(seconds, float(after) if is_number else parsedate_to_datetime(after).timestamp() - time.time())
+    return min(seconds, _LONGEST_ASKED_PAUSE)
 
 
 def read_error(place: str, error: BaseException, remedy: str) -> DataError:
@@ -129,8 +195,11 @@ def _chain(error: BaseException, *, with_contexts: bool) -> Iterator[BaseExcepti
 def _fault_outside_the_data(error: BaseException) -> Cause | None:
     if status := _http_status(error):
         return _CAUSE_OF_STATUS.get(status)
-    if isinstance(error, PermissionError) or "Credential" in type(error).__name__:
+    is_forbidden = type(error) is OSError and str(error).startswith("Forbidden: ")  # gcsfs keeps no status for a 403.
+    if isinstance(error, PermissionError) or _BAD_CREDENTIALS.search(type(error).__name__) or is_forbidden:
         return Cause.NO_PERMISSION
+    if _BAD_SETUP.search(type(error).__name__) and (isinstance(error, OSError) or _is_of_the_network(error)):
+        return Cause.UNKNOWN
     if isinstance(error, FileNotFoundError | IsADirectoryError | NotADirectoryError):
         return Cause.NO_FILE
     if isinstance(error, ImportError):
@@ -140,11 +209,21 @@ def _fault_outside_the_data(error: BaseException) -> Cause | None:
         return Cause.NO_DESCRIPTORS
     if isinstance(error, MemoryError) or number == errno.ENOMEM:
         return Cause.NO_MEMORY
-    if _NETWORK_LIBRARY.match(type(error).__module__):
+    if _is_of_the_network(error):
         return Cause.TRANSIENT
     if _is_about_content(error):
         return Cause.NO_MEMORY if re.search("(not enough|out of) memory", str(error)) else None
     return Cause.TRANSIENT if isinstance(error, OSError) and not is_refused_by_arrow(error) else None
+
+
+def _is_of_the_network(error: BaseException) -> bool:
+    return bool(_NETWORK_LIBRARY.match(type(error).__module__))
+
+
+def _is_failed_request(error: BaseException) -> bool:
+    if status := _http_status(error):
+        return _CAUSE_OF_STATUS.get(status) is Cause.TRANSIENT
+    return type(error) is ConnectionError and "OfflineMode" not in str(error)
 
 
 def _is_about_content(error: BaseException) -> bool:

@@ -14,6 +14,7 @@ from samestep.order.packing import Pack
 from samestep.order.skips import Skips
 from samestep.order.steps import Deal, deal_in_order
 from samestep.rows.collate import AfterCollate
+from samestep.runtime.faults import DEFAULT_RETRIES
 from samestep.runtime.topology import default_timeout
 from samestep.runtime.validation import Model, Natural, Positive
 
@@ -67,7 +68,7 @@ class LoaderOptions(SharedOptions):
     skip: list[Annotated[list[Natural], Field(min_length=2, max_length=2)]] = []
     holdout: Natural | dict[str, Natural] = 0
     skip_bad_units: bool = False
-    read_retries: Natural = 5
+    read_retries: Natural = DEFAULT_RETRIES
 
 
 class PrepareOptions(SharedOptions):

@@ -53,6 +53,15 @@ def default_store() -> Store:
     return _get_default_store()
 
 
+def collectives_so_far() -> int:
+    """How many collectives this rank has begun on the default process group. 0 if its backend does not count them."""
+    world: Any = dist.group.WORLD
+    try:
+        return int(world._get_sequence_number_for_group())
+    except RuntimeError:
+        return 0
+
+
 def collective_timeout() -> float:
     """The seconds after which the default process group gives up a collective, on the most impatient backend."""
     world: Any = dist.group.WORLD
