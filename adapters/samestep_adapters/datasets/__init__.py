@@ -18,10 +18,11 @@ class IterableDatasetAdapter(DataAdapter):
         if isinstance(data, dict):
             raise ConfigError(f"The data holds the splits {list(data)}. Pass one, with load_dataset(..., split=...).")
         require_releases("datasets")
+        from samestep_adapters.datasets.storage.hub import Commits
         from samestep_adapters.datasets.stream import Selection, open_stream
 
         try:
-            return open_stream(lambda: Selection(data))
+            return open_stream(lambda: Selection(data), Commits())
         except OSError as error:
             raise DataError(f"Cannot open the data set's files: {error}") from None
 

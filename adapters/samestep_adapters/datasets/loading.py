@@ -4,20 +4,23 @@ import dataclasses
 import glob
 import inspect
 import re
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
-from datasets.data_files import resolve_pattern
+from datasets.data_files import DataFilesList, resolve_pattern
 
 from samestep.checks import suggest
 from samestep.config.source import SourceConfig
 from samestep.errors import ConfigError, DataError, SamestepError
 from samestep.rows.filters import Filters
-from samestep.runtime.faults import public
+from samestep.runtime.faults import REMEDIES, Cause, cause_of, public
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.leaves import find_features
+from samestep_adapters.datasets.remote_loading import load_once
 from samestep_adapters.datasets.storage import redacted
+from samestep_adapters.datasets.storage.hub import Commits
 from samestep_adapters.datasets.storage.paths import files_in, literal_files
 from samestep_adapters.datasets.stream import DatasetStream, Selection, open_stream
 
@@ -26,14 +29,18 @@ _FOLDER_FORMATS = ("audiofolder", "imagefolder", "videofolder")
 _LOAD_ARGUMENTS = set(inspect.signature(datasets.load_dataset_builder).parameters) - {"config_kwargs"}
 
 
-def open_source(path: str, arguments: dict[str, Any], filters: Filters | None = None) -> DatasetStream:
-    """The stream of `load_dataset(path, **arguments)`."""
+def open_source(path: str, arguments: dict[str, Any], filters: Filters | None = None, pins: dict[str, str] | None = None) -> DatasetStream:
+    """The stream of `load_dataset(path, **arguments)`. `pins` are the Hub commits of a saved state."""
+    commits = Commits(pins)
     try:
-        return open_stream(lambda: _load(path, dict(arguments), filters))
+        load = partial(load_once, lambda own: _load(path, dict(own), filters), path, arguments, commits, filters and filters.groups)
+        return open_stream(load, commits, partial(open_source, path, arguments, filters))
     except SamestepError:
         raise
     except Exception as error:
         cause = redacted(f"{type(error).__name__}: {error}", [arguments.get("token"), arguments.get("storage_options")])
+        if (reason := cause_of(error)) in (Cause.TRANSIENT, Cause.NO_PERMISSION):
+            raise DataError(f"Cannot load the data with path {public(path)!r}: {cause}\n{REMEDIES[reason]}.") from None
         if isinstance(error, FileNotFoundError) and "Unable to find" in cause:
             remedy = f"Check the spelling; a relative pattern starts from {Path.cwd()}."
             raise DataError(f"No file matches {cause.partition('Unable to find ')[2]}. {remedy}") from None
@@ -53,8 +60,9 @@ def _load(path: str, arguments: dict[str, Any], filters: Filters | None) -> Sele
     if path in _FORMATS:
         _check_names(arguments, internals.config_class(path))
     _check_path(path, arguments)
-    found = {}
-    if path in _FORMATS + _FOLDER_FORMATS or Path(path).is_dir():
+    found, given = {}, arguments.get("data_files")
+    is_listed = isinstance(given, dict) and any(isinstance(each, DataFilesList) for each in given.values())
+    if not is_listed and (path in _FORMATS + _FOLDER_FORMATS or Path(path).is_dir()):
         base = Path("" if path in _FORMATS + _FOLDER_FORMATS else path, arguments.get("data_dir") or "")
         base = base.expanduser().resolve()
         if arguments.get("data_files"):
@@ -70,7 +78,7 @@ def _load(path: str, arguments: dict[str, Any], filters: Filters | None) -> Sele
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts
     if internals.format_of(builder) == "pandas":
         raise ConfigError("Reading pickled data frames would run code from the files. Save them as Parquet.")
-    _check_matches(arguments, builder, split, resolve=path in _FORMATS)
+    _check_matches(arguments, builder, split, resolve=path in _FORMATS and not is_listed)
     if filters and arguments.get("features") and internals.format_of(builder) == "parquet":
         # Parquet's reader filters before it casts, and so also by columns that the features leave out.
         builder.config.filters, filters = [[tuple(each) for each in group] for group in filters.groups], None

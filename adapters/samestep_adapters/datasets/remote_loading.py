@@ -22,7 +22,7 @@ _HUB_NAME = re.compile(r"(?:hf://datasets/)?(?!buckets/)(\w[\w.-]*/\w[\w.-]*)")
 type Load = Callable[[dict[str, Any]], Any]
 
 
-def load_once(load: Load, path: str, arguments: dict[str, Any], commits: Commits) -> Any:
+def load_once(load: Load, path: str, arguments: dict[str, Any], commits: Commits, filters: object) -> Any:
     """`load(arguments)`. Where any of the files are local, each rank lists them itself: its disk may hold others."""
     config = datasets.DownloadConfig(token=arguments.get("token"))
     config.storage_options.update(arguments.get("storage_options") or {})
@@ -45,7 +45,7 @@ def load_once(load: Load, path: str, arguments: dict[str, Any], commits: Commits
     # The store is open to the cluster's network, so the data set travels without the config's credentials.
     secrets = [*_leaves([arguments.get("token"), arguments.get("storage_options")])]
     secrets += [each for each in _leaves(arguments.get("data_files")) if isinstance(each, str) and "?" in each]
-    answer = shared(f"the data set {path} {described(arguments)}", lambda: _pickled(attempt(), secrets))
+    answer = shared(f"the data set {path} {described(arguments)} {filters}", lambda: _pickled(attempt(), secrets))
     return _unpickled(answer, secrets)
 
 

@@ -16,6 +16,7 @@ from samestep.rows.digest import digest
 from samestep.rows.filters import FILTERS, Filters, identity_of
 from samestep.rows.tables import as_list
 from samestep.runtime.faults import retrying
+from samestep.runtime.sharing import same_reads, side_by_side
 from samestep.sources import ROW_OPTIONS, Layout, Piece, Stream, Visit
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.csv_files import CsvFiles
@@ -27,13 +28,14 @@ from samestep_adapters.datasets.parts import Format1, Part
 from samestep_adapters.datasets.parts.filtered import Filtered
 from samestep_adapters.datasets.parts.steps import Changed, Mapped
 from samestep_adapters.datasets.pipelines.planning import PartBuilder
+from samestep_adapters.datasets.storage.hub import Commits
+from samestep_adapters.datasets.storage.listing import one_listing
 
 _COMPARED_ROWS = 32
 _COMPARED_PIECES = 8
 _COMPARED_PARTS = 4
 _SHOWN_CHARACTERS = 200
 _FILTERED_ROWS = 256
-_RETRIES = 3
 _SAMPLED_FILES = 4
 _CONTENT = "content of the files"
 
@@ -47,18 +49,27 @@ class Selection(NamedTuple):
     """The columns that are read for the filters alone."""
 
 
+class Origin(NamedTuple):
+    """Where a data set comes from."""
+
+    commits: Commits
+    reload: Callable[[dict[str, str]], Stream] | None
+    """Loads it at other commits. None for a script's own data set, whose arguments are not known."""
+
+
 class DatasetStream(Stream):
     """Gives the rows of plain iteration. They stay in tables unless the pipeline or a feature needs Python objects."""
 
     marks_fit_any_size = True
 
-    def __init__(self, selection: Selection, format_1: Format1 | None = None) -> None:
+    def __init__(self, selection: Selection, format_1: Format1 | None = None, origin: Origin | None = None) -> None:
         dataset, self._filters, dropped = selection
+        self._origin = origin = origin or Origin(Commits(), None)
         pipeline, features = internals.pipeline_of(dataset), dataset.features
-        builder = PartBuilder(pipeline.root, format_1)
+        builder = PartBuilder(pipeline.root, format_1, origin.commits)
         root, formatting = builder.root, pipeline.formatting
         applied = builder.guesses.declared(features, root)
-        self._arguments, self._tokens = (selection, format_1), pipeline.tokens
+        self._arguments, self._tokens = (selection, format_1, origin), pipeline.tokens
         self._decodes, self._media = bool(applied) and require_decoding(applied), media_of(applied, root)
         self._format = formatting.format_type if formatting else None
         self._formatter = get_formatter(self._format, features=applied, token_per_repo_id=pipeline.tokens)
@@ -98,7 +109,8 @@ class DatasetStream(Stream):
     def _format_1_streams(self) -> list[Stream]:
         has_csv = any(isinstance(part, CsvFiles) for part in self._part.walk())
         differs = has_csv or (self._format_1 is Format1.ROWS_AND_VALUES and self._reads_other_values)
-        return [DatasetStream(self._arguments[0], each) for each in (self._format_1, Format1.LOST_ROWS) if differs]
+        kinds = (self._format_1, Format1.LOST_ROWS) if differs else ()
+        return [DatasetStream(self._arguments[0], each, self._origin) for each in kinds]
 
     @property
     def _format_1(self) -> Format1:
@@ -115,7 +127,23 @@ class DatasetStream(Stream):
         storages = [part.storage for part in self._part.walk() if part.storage]
         files = [(storage, index) for storage in storages for index in range(len(storage.paths))]
         chosen = files[:: -(-len(files) // _SAMPLED_FILES) or 1]
-        return f"{key(str([storage.content_digest(index) for storage, index in chosen])):016x}" if chosen else ""
+        each: Any = side_by_side if self._is_remote else map
+        digests = list(each(lambda file: file[0].content_digest(file[1]), chosen))
+        return f"{key(str(digests)):016x}" if chosen else ""
+
+    @property
+    def _is_remote(self) -> bool:
+        return any(part.storage.is_remote for part in self._part.walk() if part.storage)
+
+    def pins(self) -> dict[str, str]:
+        return dict(self._origin.commits.found)
+
+    def pinned(self, pins: dict[str, str]) -> Stream:
+        if all(pins.get(name, commit) == commit for name, commit in self.pins().items()):
+            return self
+        if self._origin.reload:
+            return self._origin.reload(pins)
+        return open_stream(lambda: self._arguments[0], Commits(pins))
 
     def matches(self, identity: dict[str, Any]) -> bool:
         """Format 1 lacks the content, options and filters, and had more units where it split Parquet files."""
@@ -157,7 +185,9 @@ class DatasetStream(Stream):
             yield Piece(rows, [seed, after], trace)
 
     def layout(self) -> Layout:
-        return DatasetLayout(leaves) if (leaves := self._part.leaves()) else Layout(None)
+        layout = DatasetLayout(leaves) if (leaves := self._part.leaves()) else Layout(None)
+        layout.is_remote = self._is_remote
+        return layout
 
     def unit_name(self, unit: int) -> str:
         return self._part.name(unit)
@@ -192,10 +222,15 @@ class DatasetStream(Stream):
         return [self._formatter.format_row(table.slice(index, 1)) for index in range(len(table))]
 
 
-def open_stream(load: Callable[[], Selection]) -> DatasetStream:
-    """The stream of the data set that `load` gives. Listing files and reading footers get a few tries."""
-    stream = retrying(lambda: DatasetStream(load()), _RETRIES)
-    retrying(stream.identity, _RETRIES)
+def open_stream(
+    load: Callable[[], Selection], commits: Commits, reload: Callable[[dict[str, str]], Stream] | None = None
+) -> DatasetStream:
+    """The stream of the data set that `load` gives."""
+    with one_listing():
+        selection = retrying(load)
+        with same_reads():
+            stream = retrying(lambda: DatasetStream(selection, None, Origin(commits, reload)))
+            retrying(stream.identity)
     return stream
 
 

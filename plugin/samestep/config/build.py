@@ -16,6 +16,7 @@ from samestep.foreign.adapters import loader_adapter
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
 from samestep.loader.validation import by_source
+from samestep.runtime.faults import retry_limit
 from samestep.runtime.settings import Settings
 from samestep.runtime.topology import Topology
 from samestep.transforms.named import make_transform
@@ -60,7 +61,9 @@ def build_loader(
     options = {name: value for name, value in options.items() if name not in _FOR_DATA}
     arguments = _arguments(Loader, options, defaults, "a data set")
     arguments |= _validation(config)
-    return Loader(_data(config, data), micro_batch_size, collate_fn=collate_fn, **arguments, **shared)  # type: ignore[arg-type]
+    with retry_limit(config.read_retries):
+        data = _data(config, data)
+    return Loader(data, micro_batch_size, collate_fn=collate_fn, **arguments, **shared)  # type: ignore[arg-type]
 
 
 def tokenized(config: Config, data: Any, entry: SourceConfig | None = None) -> Tokenized:

@@ -23,6 +23,7 @@ from samestep.order.steps import LastStep, Sizes, deal_in_order
 from samestep.order.weights import Mix, mix
 from samestep.protocols import BatchLayout
 from samestep.rows.nested import reorder, require_entries
+from samestep.runtime.faults import retry_limit
 from samestep.runtime.settings import LoaderOptions, Settings
 from samestep.runtime.topology import Topology
 from samestep.runtime.validation import takes
@@ -56,7 +57,8 @@ class Loader(BaseLoader):
     ) -> None:
         given = LoaderOptions.from_code(options | {"pin_memory": bool(options.get("pin_memory"))})
         self.micro_batch_size = whole_number("micro_batch_size", micro_batch_size)
-        self._data = data if isinstance(data, Mix) else open_data(data)
+        with retry_limit(given.read_retries):
+            self._data = data if isinstance(data, Mix) else open_data(data)
         derived = {
             "repeat": given.repeat or (isinstance(self._data, Stream) and self._data.endless),
             "pin_memory": given.pin_memory and torch.accelerator.is_available(),

@@ -34,7 +34,7 @@ class Cause(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-_REMEDIES = {
+REMEDIES = {
     Cause.TRANSIENT: "The storage or the network is failing. Wait until it works, or raise `read_retries`",
     Cause.NO_PERMISSION: "Access was refused. Renew the credentials or get permission to read the data",
     Cause.NO_FILE: "A file is missing. Put it back",
@@ -155,7 +155,9 @@ def _asked_pause(error: BaseException) -> float:
             seconds = float(used_up[1])
         if after := found.get("retry-after"):
             is_number = after.replace(".", "", 1).isdecimal()
-            seconds = max(seconds, float(after) if is_number else parsedate_to_datetime(after).timestamp() - time.time())
+            seconds = max(
+                seconds, float(after) if is_number else parsedate_to_datetime(after).timestamp() - time.time()
+            )
     return min(seconds, _LONGEST_ASKED_PAUSE)
 
 
@@ -164,7 +166,7 @@ def read_error(place: str, error: BaseException, remedy: str) -> DataError:
 
     `remedy` is for damage and for unknown causes. Every other cause has a remedy of its own.
     """
-    if own := _REMEDIES.get(cause_of(error)):
+    if own := REMEDIES.get(cause_of(error)):
         remedy = f"{own}. Then resume from the last checkpoint."
     details = "".join(traceback.format_exception(error))
     return DataError(public(f"Cannot read {place}: {type(error).__name__}: {error}\n{remedy}\n\n{details}"))

@@ -170,6 +170,11 @@ def starting_workers() -> Iterator[None]:
         _starting.reset(token)
 
 
+def is_starting_workers() -> bool:
+    """True in a process that has just been forked as one of samestep's workers."""
+    return _starting.get()
+
+
 def _leave_inherited_garbage() -> None:
     """A worker that freed its parent's pinned memory, CUDA events or gRPC channels would crash or hang."""
     if _starting.get():

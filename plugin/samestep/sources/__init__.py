@@ -157,6 +157,9 @@ class StoredFile(NamedTuple):
 class Layout:
     """How a stream's units lie in storage. Only a stream that can read a range of a unit needs a subclass."""
 
+    is_remote = False
+    """True if reading mostly waits for a server. Threads then call `borders`, and read a `pure` stream."""
+
     def __init__(self, files: Sequence[StoredFile] | None) -> None:
         self.files = files
         """Each unit's file. None unless the units are the files."""
@@ -234,6 +237,14 @@ class Stream(Source):
 
     def continued(self, view: dict[str, Any]) -> "Stream":
         """The stream with the units of an earlier view, and after them units for any rows that were added since."""
+        return self
+
+    def pins(self) -> dict[str, str]:
+        """The versions that it reads, such as commits, if its storage keeps old ones. They are saved in states."""
+        return {}
+
+    def pinned(self, pins: dict[str, str]) -> "Stream":
+        """The same data at saved versions."""
         return self
 
     def untransformed(self) -> "Stream":

@@ -12,6 +12,7 @@ import xxhash
 from samestep.rows.digest import digest
 from samestep.runtime.seeding import seeded_call
 from samestep.runtime.settings import Settings
+from samestep.runtime.sharing import same_reads
 from samestep.runtime.workers import in_one_worker
 from samestep.sources import Source, StoredFile, Stream
 from samestep.sources.file_lists import FileChanges, compare_files, file_ids, file_names
@@ -42,6 +43,7 @@ class Recogniser:
             file_ids=file_ids(self._stored),
             file_names=file_names(self._stored) if self._stored else "",
             units_are_files=self._units is not None,
+            pins=self._source.pins() if isinstance(self._source, Stream) else {},
         )
 
     @cached_property
@@ -53,6 +55,9 @@ class Recogniser:
         """Findings for `Changed.in_`. If there are none, the saved identity is kept from here on."""
         now, name = self.fingerprint, repr(self._name)
         found = [f"files in {name}: {files}"] if (files := self.changed_files(saved)) else []
+        if files and saved.pins:
+            commits = " and ".join(f"{commit} of {each.rpartition('@')[0]}" for each, commit in saved.pins.items())
+            found[0] += f" (to read the saved files, set `revision` to the commit {commits})"
         for before, after in zip_longest(saved.transforms, now.transforms):
             found += [f"transforms of {name}: {each}" for each in [differences(before or {}, after or {})] if each]
         if (
@@ -121,6 +126,6 @@ class Recogniser:
 
 
 def _first_rows_digest(source: Any) -> str | None:
-    with suppress(Exception):
+    with suppress(Exception), same_reads():
         return digest(seeded_call(0, source.first_rows))
     return None

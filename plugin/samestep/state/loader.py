@@ -26,6 +26,7 @@ class Fingerprint(Record):
     file_names: str = ""
     units_are_files: bool = False
     transforms: list[dict[str, Any]] = []
+    pins: dict[str, Annotated[str, Field(pattern=r"^[\w.-]+$")]] = {}
 
     def from_format_1(self) -> Self:
         """Format 1 had one transform, and kept its identity among the data's."""

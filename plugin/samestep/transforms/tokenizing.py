@@ -12,6 +12,7 @@ from samestep.rows import Rows
 from samestep.runtime.faults import is_damage, read_error, retrying
 from samestep.runtime.seeding import seeded_call
 from samestep.runtime.settings import Settings
+from samestep.runtime.sharing import same_reads
 from samestep.runtime.workers import in_one_worker
 from samestep.sources import Piece, Stream, Visit
 from samestep.transforms.chat import TRAIN_ON, TokenizeChat
@@ -86,7 +87,8 @@ class Tokenized(Transformed):
             look = partial(seeded_call, 0, partial(_find_content, self._source, self._column, settings.read_retries))
             # User code that opens a file at first use must not run here and then share that file with forked workers.
             isolated = settings.num_workers and not self._source.pure
-            self._content = in_one_worker(look, settings.timeout) if isolated else look()
+            with same_reads():
+                self._content = in_one_worker(look, settings.timeout) if isolated else look()
         return self._content
 
     def for_loader(self, settings: Settings, name: str, round_rows: int) -> Stream:

@@ -126,6 +126,13 @@ class Transformed(Stream):
     def continued(self, view: dict[str, Any]) -> Stream:
         return copy.copy(self)._use(self._source.continued(view))
 
+    def pins(self) -> dict[str, str]:
+        return self._source.pins()
+
+    def pinned(self, pins: dict[str, str]) -> Stream:
+        source = self._source.pinned(pins)
+        return self if source is self._source else copy.copy(self)._use(source)
+
     def format_1_rows(self, dropped: bool) -> Stream | None:
         source = self._source.format_1_rows(dropped)
         return None if source is None else copy.copy(self)._use(source)

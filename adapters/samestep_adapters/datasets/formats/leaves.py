@@ -16,6 +16,7 @@ from samestep_adapters.datasets.formats.parquet_files import ParquetFiles
 from samestep_adapters.datasets.formats.text_files import TextFiles
 from samestep_adapters.datasets.parts import Format1, Part
 from samestep_adapters.datasets.storage import Storage
+from samestep_adapters.datasets.storage.hub import Commits
 
 _READERS: dict[str, Any] = {each.label: each for each in (ArrowFiles, CsvFiles, JsonFiles, ParquetFiles, TextFiles)}
 _MOST_PATHS_TO_SAMPLE = 256
@@ -24,8 +25,8 @@ _MOST_PATHS_TO_SAMPLE = 256
 class Leaves:
     """Opens the leaves of one data set, which have `all_shards` shards together."""
 
-    def __init__(self, all_shards: int, format_1: Format1 | None) -> None:
-        self._all_shards, self._format_1 = all_shards, format_1
+    def __init__(self, all_shards: int, format_1: Format1 | None, commits: Commits) -> None:
+        self._all_shards, self._format_1, self._commits = all_shards, format_1, commits
         self._features: dict[tuple[int, str], Any] = {}
 
     def open(self, leaf: internals.Node, columns: list[str] | None, *, in_order: bool, shuffled: bool) -> Part:
@@ -33,13 +34,20 @@ class Leaves:
         builder = internals.builder_of(leaf)
         name = internals.format_of(builder)
         if not internals.has_own_reader(builder):
+            for path in internals.paths_of(leaf)[:1] if name else ():
+                self._commits.in_path(path, None, can_move=False)
             return open_generated(leaf, name, columns)
         paths = internals.paths_of(leaf)
         shards = list(zip(paths, leaf.kwargs.get("row_groups_list") or [None] * len(paths), strict=True))
         if shuffled and not in_order:
             # Undoing a shuffle does not restore the order if the list has changed since, as with reshard().
             shards.sort(key=lambda shard: (shard[0].rpartition("::")[2], shard[0], shard[1] or ()))
-        storage = Storage([path for path, _ in shards], internals.download_config(builder))
+        config = internals.download_config(builder)
+        storage = Storage([self._commits.in_path(path, config) for path, _ in shards], config)
+        if storage.is_remote and storage.paths != [path for path, _ in shards]:
+            # The script has listed a later commit than the saved one, which lacks the files that have come since.
+            kept = [index for index, size in enumerate(storage.sizes) if size is not None] or range(len(shards))
+            storage, shards = Storage([storage.paths[i] for i in kept], config), [shards[i] for i in kept]
         features = builder.info.features or self._found_features(builder, paths[0], columns)
         reader: Files = _READERS[name](storage, builder, features, columns, self._format_1)
         if isinstance(reader, ParquetFiles):

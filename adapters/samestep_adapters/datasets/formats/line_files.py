@@ -6,6 +6,7 @@ import io
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
+from itertools import chain
 from typing import IO, Any
 
 import pyarrow as pa
@@ -135,20 +136,26 @@ class LineFiles(Files):
 
     def sample[T](self, infer: Callable[[IO[bytes], int], Iterator[T]], budgets: dict[int, int]) -> Iterator[T]:
         """What `infer` finds in some files, given the bytes that it may read from each."""
-        for index, budget in budgets.items():
+
+        def found(index: int) -> Iterator[T]:
             # A damaged file fails when it is read.
             with contextlib.suppress(DataError), self.storage.naming_errors(self.name(index)):
                 member = self.storage.members(index)[0] if self.storage.is_archive(index) else None
                 # A little more, so that the rest of the last line needs no second request.
-                with self.storage.open(index, member, budget + budget // 16) as file:
-                    yield from infer(file, budget)
+                with self.storage.open(index, member, budgets[index] + budgets[index] // 16) as file:
+                    yield from infer(file, budgets[index])
+
+        # The first file comes alone, since the caller may need no more.
+        for indices in list(budgets)[:1], list(budgets)[1:]:
+            lists = self.storage.each(lambda index: list(found(index)), indices) if self.storage.is_remote else None
+            yield from chain.from_iterable(lists or map(found, indices))
 
     def budgets(self, *, less_if_remote: bool) -> dict[int, int]:
         """A few files from all over the list, each with the bytes that a sample may read from it."""
         indices = [index for index, size in enumerate(self.storage.sizes) if size != 0]
         indices = indices[:: -(-len(indices) // _SAMPLED_FILES) or 1]
         total = SAMPLE_BYTES
-        if less_if_remote and not self.storage.is_local(0):  # Every rank fetches these bytes.
+        if less_if_remote and not self.storage.is_local(0):
             total = min(total, self.storage.total_bytes // 256)
         return {index: max(total // len(indices), 1024) for index in indices}
 

@@ -91,8 +91,8 @@ class ParquetFiles(Files):
         it takes less memory to hold all its rows.
         """
         sizes = []
-        for unit in range(0, self.units, -(-self.units // _MEASURED_FOOTERS)):
-            if (footer := self._kept_footer(unit)) is not None and footer.num_row_groups:
+        for footer in self.storage.each(self._kept_footer, range(0, self.units, -(-self.units // _MEASURED_FOOTERS))):
+            if footer is not None and footer.num_row_groups:
                 columns = self._columns_to_read(footer.schema.to_arrow_schema().names)
                 chunks = _chunks(footer, [0], columns)
                 is_whole = _is_held_whole(footer, 0, columns)
@@ -111,6 +111,7 @@ class ParquetFiles(Files):
         if not self._all_files or self._all_files >= _SPLIT_BELOW_FILES:
             return None
         visits = []
+        self.storage.each(self._kept_footer, [unit for unit, chosen in enumerate(self._row_groups) if not chosen])
         for unit, chosen in enumerate(self._row_groups):
             cuts = [] if chosen else self._format_1_cuts(unit, _MOST_UNITS // self._all_files)
             visits += [Visit(unit, start, stop) for start, stop in zip([0, *cuts], [*cuts, None], strict=True)]
@@ -132,7 +133,7 @@ class ParquetFiles(Files):
             return
         try:
             with self._open(unit) as file:
-                footer = self._footers.get(unit) or _read_footer(file)
+                footer = self._footers.get(unit) or _read_footer(file, self._footer_bytes)
                 groups, starts = self._groups(visit, footer), self._starts(unit, footer)
                 ends = list(accumulate(footer.row_group(group).num_rows for group in groups))
                 tables, row_bytes = (
@@ -182,8 +183,13 @@ class ParquetFiles(Files):
         if index not in self._footers and self.storage.sizes[index]:
             name = self.storage.name(index)
             with contextlib.suppress(DataError), self.storage.naming_errors(name), self._open(index) as file:
-                self._footers[index] = _read_footer(file)
+                self._footers[index] = _read_footer(file, 0)
         return self._footers.get(index)
+
+    @property
+    def _footer_bytes(self) -> int:
+        """A guess. The footers of one data set tend to be alike."""
+        return min((footer.serialized_size for footer in list(self._footers.values())[:_MEASURED_FOOTERS]), default=0)
 
     def _format_1_cuts(self, unit: int, most: int) -> list[int]:
         if (footer := self._kept_footer(unit)) is None:
@@ -280,10 +286,11 @@ def _runs(groups: Sequence[int], weight: Callable[[int], int], least: float) -> 
     return runs
 
 
-def _read_footer(file: Any) -> Any:
+def _read_footer(file: Any, expected_bytes: int) -> Any:
     if not isinstance(file, RemoteFile):
         return pq.read_metadata(file)
     # Arrow would fetch the last 64 KiB, whatever the footer's length.
+    file.hold(max(file.size - 8 - expected_bytes - expected_bytes // 8, 0), file.size)
     file.seek(max(file.size - 8, 0))
     tail = file.read()
     length = int.from_bytes(tail[:4], "little") if tail.endswith(b"PAR1") else 0

@@ -31,6 +31,7 @@ from samestep_adapters.datasets.pipelines import running
 from samestep_adapters.datasets.pipelines.casts import DeclaredCast
 from samestep_adapters.datasets.pipelines.guesses import Guesses
 from samestep_adapters.datasets.pipelines.simplifying import simplified
+from samestep_adapters.datasets.storage.hub import Commits
 
 _PASSIVE = ("format", "rebatch", "select", "columns")
 """The nodes that run no user code and keep every row."""
@@ -54,11 +55,11 @@ class _Needs:
 class PartBuilder:
     """Plans one data set, and notes what it has left to the loader."""
 
-    def __init__(self, root: Node, format_1: Format1 | None = None) -> None:
+    def __init__(self, root: Node, format_1: Format1 | None, commits: Commits) -> None:
         self._only_dropped = format_1 is Format1.LOST_ROWS
         self.shuffled = self.endless = False
         self.guesses = Guesses(root, applied=format_1 is Format1.ROWS_AND_VALUES)
-        self._leaves = Leaves(sum(node.num_shards for node in walk(root) if kind(node) == "leaf"), format_1)
+        self._leaves = Leaves(sum(node.num_shards for node in walk(root) if kind(node) == "leaf"), format_1, commits)
         # A shuffle's order depends on whether it gets tables or rows, so nothing may change where one is kept.
         self._keeps_shuffle = any(kind(each) == "shuffle" for top in _topmost_in_order(root) for each in walk(top))
         self.root = root if self._keeps_shuffle else simplified(root)

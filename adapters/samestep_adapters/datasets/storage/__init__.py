@@ -1,30 +1,28 @@
 """Names, measures and opens local and remote files. It fetches no byte that is not asked for."""
 
-import collections
 import io
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
-from multiprocessing.pool import ThreadPool
 from typing import IO, Any
 
-import fsspec
 from datasets.utils.file_utils import FilesIterable, xopen
 
 from samestep.errors import Damaged, DataError
 from samestep.rows.strings import common_start
 from samestep.runtime.faults import Cause, cause_of, is_refused_by_arrow, public
 from samestep.runtime.heads import within_head
+from samestep.runtime.sharing import side_by_side
 from samestep.sources import StoredFile
-from samestep_adapters.datasets import internals
+from samestep_adapters.datasets.storage.clients import client_for, is_on_a_server
 from samestep_adapters.datasets.storage.compressed import DECOMPRESSORS, Decompressed
+from samestep_adapters.datasets.storage.hub import without_commit
+from samestep_adapters.datasets.storage.listing import current_listing
 from samestep_adapters.datasets.storage.remote_file import RemoteFile, current_version
 from samestep_adapters.datasets.storage.versions import Version, sampled_digest
 
-_LIST_FOLDER_FROM = 16
 _SAMPLED_BLOCKS, _FILES_SAMPLED_AT_START = 16, 32
-_PARALLEL_REQUESTS = 32
 REMOTE_BUFFER_BYTES = 2 << 20
 _DECOMPRESSED_BUFFER_BYTES = 64 << 10
 _ERROR_TYPES = {Cause.DAMAGE: Damaged, Cause.NO_FILE: DataError, Cause.UNKNOWN: DataError}
@@ -44,11 +42,19 @@ class Storage:
     """A list of files, as fsspec chains whose last link is the stored file."""
 
     def __init__(self, paths: list[str], config: Any) -> None:
-        self.paths, self._config = paths, config
+        self.paths, self._config, self._listing = paths, config, current_listing()
         self._local_digests: dict[int, int | None] = {}
 
     def is_local(self, index: int) -> bool:
         return "://" not in self._stored(index)
+
+    @property
+    def is_remote(self) -> bool:
+        return bool(self.paths) and (is_on_a_server(self.paths[0]) or is_on_a_server(self.paths[-1]))
+
+    def each[T](self, function: Callable[[int], T], indices: Iterable[int]) -> list[T]:
+        """`function` for some of the files, side by side if they are remote."""
+        return side_by_side(function, indices) if self.is_remote else list(map(function, indices))
 
     def is_archive(self, index: int) -> bool:
         return "::" in self.paths[index] and self._compression(index) is None
@@ -58,7 +64,7 @@ class Storage:
         return "::" not in self.paths[index] and bool(self.sizes[index])
 
     def stored_files(self) -> list[StoredFile]:
-        paths = (self.name(i) if "::" in path or "://" in path else path for i, path in enumerate(self.paths))
+        paths = (without_commit(self.name(i)) if ":" in path else path for i, path in enumerate(self.paths))
         return [StoredFile(path, str(size), size) for path, size in zip(paths, self.sizes, strict=True)]
 
     def probe(self, index: int) -> int:
@@ -74,7 +80,7 @@ class Storage:
     def files(self) -> list[tuple[str, str]]:
         """Each file's name below the folder that holds them all, and its size."""
         stored = [self._stored(index) for index in range(len(self.paths))]
-        names = [public(path) if "://" in path else path for path in stored]
+        names = [without_commit(public(path)) if "://" in path else path for path in stored]
         start = common_start(names).rfind("/") + 1
         inside = [path.partition("::")[0] + "::" if self.is_archive(i) else "" for i, path in enumerate(self.paths)]
         return [(part + name[start:], str(size)) for part, name, size in zip(inside, names, self.sizes, strict=True)]
@@ -91,16 +97,10 @@ class Storage:
     @cached_property
     def _versions(self) -> list[Version]:
         stored = [self._stored(index) for index in range(len(self.paths))]
-        versions: dict[str, Version] = {}
-        folders = collections.defaultdict(list)
-        for path in dict.fromkeys(stored):
-            if "://" in path:
-                folders[path.partition("?")[0].rpartition("/")[0]].append(path)
-            else:
-                versions[path] = Version.of_local(path)
-        for folder, paths in folders.items():
-            with self.naming_errors(public(folder)):
-                versions.update(zip(paths, self._remote_versions(folder, paths), strict=True))
+        versions = {path: Version.of_local(path) for path in stored if "://" not in path}
+        if urls := [path for path in stored if "://" in path]:
+            with self.naming_errors(public(urls[0]).rpartition("/")[0]):
+                versions.update(zip(urls, self._listing.versions(urls, self._config), strict=True))
         for index in range(0, len(stored), len(stored) // _FILES_SAMPLED_AT_START + 1):
             if self.is_local(index):
                 self._local_digests[index] = self._local_digest(index, _SAMPLED_BLOCKS)
@@ -172,7 +172,7 @@ class Storage:
             self._check_local(index)
         # A `RemoteFile` checks every answer itself. Zip files, and files of unknown size, are read without one.
         elif ask_server and version.tags and (self.is_archive(index) or version.size is None):
-            version.require(current_version(*self._file_system(stored)))
+            version.require(current_version(*client_for(stored, self._config)))
 
     def _check_local(self, index: int) -> None:
         """A new time alone, as `touch` gives, is no change. Without an earlier digest nothing was read here yet."""
@@ -199,39 +199,11 @@ class Storage:
         path = self.paths[index]
         return protocol if path.count("::") == 1 and (protocol := path.partition("://")[0]) in DECOMPRESSORS else None
 
-    def _file_system(self, url: str) -> tuple[Any, str]:
-        url, options = internals.with_storage_options(url, self._config)
-        found: tuple[Any, str] = fsspec.core.url_to_fs(url, **options)
-        return found
-
     def _open_stored(self, index: int, buffer_bytes: int | None) -> Any:
         if self.is_local(index):
             return open(self._stored(index), "rb")  # noqa: PTH123
-        system, path = self._file_system(self._stored(index))
         if self.sizes[index] is None:
+            system, path = client_for(self._stored(index), self._config)
             return system.open(path, "rb")
-        file = RemoteFile(system, path, self._versions[index])
+        file = RemoteFile(self._stored(index), self._config, self._versions[index], self._listing.whole_files)
         return file if buffer_bytes == 0 else io.BufferedReader(file, buffer_bytes or REMOTE_BUFFER_BYTES)
-
-    def _remote_versions(self, folder: str, urls: list[str]) -> list[Version]:
-        system, path = self._file_system(urls[0])
-        if folder.startswith(("http://", "https://")):
-            with ThreadPool(min(len(urls), _PARALLEL_REQUESTS)) as pool:
-                return pool.map(lambda url: _remote_version(*self._file_system(url)), urls)
-        parent = path.rpartition("/")[0]
-        # A listing from earlier in this process may be out of date. On the Hub a path names its revision.
-        if system.protocol != "hf":
-            system.invalidate_cache(parent)
-        listing = system.ls(parent, detail=True) if len(urls) >= _LIST_FOLDER_FROM else []
-        listed = {entry["name"].rpartition("/")[2]: Version.of(entry) for entry in listing}
-        names = [url.rpartition("/")[2] for url in urls]
-        return [listed.get(name) or _remote_version(system, f"{parent}/{name}") for name in names]
-
-
-def _remote_version(system: Any, path: str) -> Version:
-    try:
-        return Version.of(system.info(path))
-    except FileNotFoundError as error:
-        if cause_of(error) is not Cause.NO_FILE:
-            raise
-        return Version(None, {})

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -200,10 +201,15 @@ class StreamFeed(Feed):
         else:
             phases = Weighting(self._mix, self._settings, {}, latest).phases
             found = [f"sources: the list of sources was {list(saved)!r:.300} and is now {names!r:.300}"]
+        undo = []
         for source in self._in_use(phases, index):
             if (state := saved.get(names[source])) and state.data and not state.before:
-                reading = self._readings[source]
+                reading, pins = self._readings[source], self._readings[source].pins
+                reading.pin(state.data.pins)
                 found += changed_holdout(state, reading) or reading.recogniser.differences(state.data)
+                undo.append(partial(reading.pin, pins))
+        for each in undo if found else ():
+            each()
         return found
 
     def restore(self, position: int, sources: list[SourceState], latest: Revision | None) -> None:

@@ -12,6 +12,7 @@ from samestep.feeds.stream.reading import Reading
 from samestep.order import strata
 from samestep.order.arrays import Ints, offsets_of
 from samestep.order.keys import key, permutation
+from samestep.runtime.sharing import side_by_side
 from samestep.sources import Layout
 from samestep.state.packed import packed_ints
 from samestep.state.rounds import Extent, HeldRun, PassPlan
@@ -147,16 +148,18 @@ def _cut(line: Line, reading: Reading, lanes: int, ranks: Ints) -> Line:
     """The line with its largest extents in parts. Fewer than two files for each lane are opened for that."""
     layout, kept, parts = reading.layout, np.ones(len(line.units), bool), dict(line.parts)
     added = []
-    for place, count in strata.parts_for_lanes(extent_sizes(line, reading.sizes), lanes).items():
-        extent = line.extent(place)
-        if not (extent.remnant or extent.held) and layout.is_divisible(extent.unit):
-            stop = extent.stop or int(reading.sizes[extent.unit])
-            cuts = strata.even_cuts(extent.start, stop, count, layout.borders(extent.unit))
-            added += [
-                Extent(extent.unit, *each) for each in zip([extent.start, *cuts], [*cuts, extent.stop], strict=True)
-            ]
-            kept[place] = False
-            parts.pop(place, None)
+    counts = strata.parts_for_lanes(extent_sizes(line, reading.sizes), lanes)
+    extents = {place: line.extent(place) for place in counts}
+    extents = {place: each for place, each in extents.items() if not (each.remnant or each.held)}
+    extents = {place: each for place, each in extents.items() if layout.is_divisible(each.unit)}
+    units = list({extent.unit: None for extent in extents.values()})
+    borders = dict(zip(units, (side_by_side if layout.is_remote else map)(layout.borders, units), strict=True))
+    for place, extent in extents.items():
+        stop = extent.stop or int(reading.sizes[extent.unit])
+        cuts = strata.even_cuts(extent.start, stop, counts[place], borders[extent.unit])
+        added += [Extent(extent.unit, *each) for each in zip([extent.start, *cuts], [*cuts, extent.stop], strict=True)]
+        kept[place] = False
+        parts.pop(place, None)
     kept[list(parts)] = False
     return Line.of(line.units[kept], [*parts.values(), *added], ranks) if added else line
 

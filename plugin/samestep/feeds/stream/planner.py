@@ -24,6 +24,7 @@ from samestep.rows.tables import concat
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.faults import read_error, retrying
 from samestep.runtime.progress import Stalled, Watchdog, stall_error
+from samestep.runtime.sharing import same_reads
 from samestep.sources import Stream
 from samestep.state.loader import SourceState
 
@@ -127,8 +128,9 @@ class Planner:
         """A source's next round. A new pass plan may read a little of some files."""
 
         def attempt() -> Prepared:
-            self.open(source)
-            return self.rounds[source].prepare(self._share(source))
+            with same_reads():
+                self.open(source)
+                return self.rounds[source].prepare(self._share(source))
 
         name, timeout = repr(self._readings[source].name), self._settings.timeout
         prepare = partial(retrying, attempt, self._settings.read_retries)
@@ -227,7 +229,7 @@ class Planner:
             by_lane = {lane: report for each in everyone for lane, report in each[source].items()}
             rounds.add(by_lane, list(held[source][0]), held[source][1], wanted)
             goes_on = (self._settings.repeat or rounds.next.number) and not self._is_spent(source)
-            if self._settings.num_workers and goes_on:
+            if self._readers and self._readers.reads_ahead(source) and goes_on:
                 with suppress(SamestepError):  # The round itself meets the error again, and tells the other ranks.
                     self._read_ahead(source, exchange)
 

@@ -5,12 +5,13 @@ import os
 import pickle
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
-from multiprocessing.pool import ThreadPool
+from queue import SimpleQueue
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -25,6 +26,7 @@ from samestep.runtime.progress import Stalled, Watchdog, listening, stall_error
 from samestep.runtime.workers import process_context, starting_workers, tie_to_parent
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.1, 5.0
+_REMOTE_THREADS = 32
 
 
 class Readers:
@@ -34,23 +36,30 @@ class Readers:
         self._readings, self._timeout, self._tick = readings, timeout, tick
         self._lanes, self._owner = Lanes(readings), os.getpid()
         self._watchdog = Watchdog(timeout)
-        self._workers: list[_Worker | None] = [None] * num_workers
+        self._count = num_workers
+        self._workers: dict[int, _Worker] = {}
         self._worker_of: dict[tuple[int, int], int] = {}
         self._pending: dict[tuple[int, int], tuple[_Worker, Future[Any]]] = {}
+
+    def reads_ahead(self, source: int) -> bool:
+        return self._count > 0 or self._waits_for_servers(source)
 
     def read_ahead(self, request: Request) -> None:
         """Start on what will be the lane's next request."""
         lane = (request.source, request.lane)
-        if not self._workers or lane in self._pending:
+        if lane in self._pending or not self.reads_ahead(request.source):
             return
-        number = self._worker_of.setdefault(lane, len(self._worker_of) % len(self._workers))
         # Threads share memory with the caller, but also its random generators: user code needs processes.
         kind = _Thread if all(reading.stream.pure for reading in self._readings if reading.is_open) else _Process
-        worker = self._workers[number] = self._workers[number] or kind(self._readings)
+        count = self._count
+        if self._waits_for_servers(request.source) and (kind is _Thread or not count):
+            kind, count = _Thread, max(count, _REMOTE_THREADS)
+        number = self._worker_of.setdefault(lane, len(self._worker_of) % count)
+        worker = self._workers[number] = self._workers.get(number) or kind(self._readings)
         self._pending[lane] = worker, worker.submit(request)
 
     def read(self, request: Request) -> Block | SamestepError:
-        if not self._workers:
+        if not self.reads_ahead(request.source):
             try:
                 return listening(self._tick, partial(self._watchdog.call, partial(self._lanes.read, request)))
             except Stalled:
@@ -62,7 +71,7 @@ class Readers:
             if worker.progress.value != progress:
                 progress, since = worker.progress.value, time.monotonic()
             elif time.monotonic() - since > self._timeout:
-                return stall_error("A worker", self._timeout, self._place(request))
+                return stall_error("A worker" if self._count else "The loader", self._timeout, self._place(request))
             self._tick()
         try:
             result: Block | SamestepError | bytes = future.result()
@@ -79,12 +88,16 @@ class Readers:
             return  # Only the process that made the workers may stop them; forked children run this too.
         self._watchdog.close()
         self._lanes.close()
-        workers = list(filter(None, self._workers))
+        workers = list(self._workers.values())
         for worker in workers:
             worker.interrupt()
         deadline = time.monotonic() + _GRACE_SECONDS
         for worker in workers:
             worker.join(deadline)
+
+    def _waits_for_servers(self, source: int) -> bool:
+        """Such a source's lanes get threads, also without workers, so that their requests overlap."""
+        return self._readings[source].stream.pure and self._readings[source].layout.is_remote
 
     def _place(self, request: Request) -> str:
         unit, start, *_ = request.course[request.cursor.extents_done]
@@ -95,26 +108,32 @@ class Readers:
 class _Thread:
     def __init__(self, readings: list[Reading]) -> None:
         self.progress, self._interrupted = SimpleNamespace(value=0), False
-        self._lanes = Lanes(readings)
+        self._tasks: SimpleQueue[tuple[Request, Future[Any]] | None] = SimpleQueue()
         # Not a ThreadPoolExecutor: a thread of that which hangs on storage would keep the process from ever ending.
-        self._pool = ThreadPool(1)
+        self._thread = threading.Thread(target=self._work, args=(Lanes(readings),), daemon=True)
+        self._thread.start()
 
     def submit(self, request: Request) -> Future[Any]:
         future: Future[Any] = Future()
-        read = partial(self._lanes.read, request)
-        self._pool.apply_async(listening, (self._tick, read), {}, future.set_result, future.set_exception)
+        self._tasks.put((request, future))
         return future
 
     def interrupt(self) -> None:
         self._interrupted = True
+        self._tasks.put(None)
 
     def join(self, deadline: float) -> None:
-        closed = self._pool.apply_async(self._lanes.close)
-        closed.wait(max(deadline - time.monotonic(), _POLL_SECONDS))
-        self._pool.terminate()
-        if closed.ready():
-            self._pool.join()
-        del self._pool  # Its pipe closes only with the object.
+        if self._thread is not threading.current_thread():  # The garbage collector may close a loader on any thread.
+            self._thread.join(max(deadline - time.monotonic(), 0))
+
+    def _work(self, lanes: Lanes) -> None:
+        while (task := self._tasks.get()) and not self._interrupted:
+            try:
+                task[1].set_result(listening(self._tick, partial(lanes.read, task[0])))
+            except Exception as error:
+                task[1].set_exception(error)
+            del task  # It holds the rows.
+        lanes.close()
 
     def _tick(self) -> None:
         if self._interrupted:

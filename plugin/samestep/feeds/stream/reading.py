@@ -12,6 +12,7 @@ from samestep.errors import SamestepError
 from samestep.feeds.stream.documents import packing_of
 from samestep.order.arrays import Ints
 from samestep.order.packing import Pack
+from samestep.runtime.faults import retry_limit
 from samestep.runtime.settings import Settings
 from samestep.sources import Layout, Stream, Visit
 from samestep.sources.fingerprint import Recogniser
@@ -32,6 +33,7 @@ class Reading:
         self.name, self._data, self.source_count = name, data, source_count
         self.settings = settings.model_copy(update={"collate_fn": None})  # Workers get a copy, and do not need that.
         self.holdout = settings.holdout_of(name)
+        self.pins: dict[str, str] = {}
 
     @property
     def is_open(self) -> bool:
@@ -42,9 +44,17 @@ class Reading:
 
     @cached_property
     def stream(self) -> Stream:
-        self._data = open_stream(self._data.make() if isinstance(self._data, Deferred) else self._data)
-        stream: Stream = self._data.for_loader(self.settings, self.name, self.format_1_rows(1))
-        return stream
+        with retry_limit(self.settings.read_retries):
+            self._data = open_stream(self._data.make() if isinstance(self._data, Deferred) else self._data)
+            data: Stream = self._data.pinned(self.pins) if self.pins else self._data
+        return data.for_loader(self.settings, self.name, self.format_1_rows(1))
+
+    def pin(self, pins: dict[str, str]) -> None:
+        """Read the versions that a state has saved. With none, read those that the data was opened with."""
+        is_same = pins == self.pins or (self.is_open and (pins or self._data.pins()) == self.stream.pins())
+        self.pins = pins
+        for name in () if is_same else ("stream", "layout", "sizes", "recogniser", "pack"):
+            self.__dict__.pop(name, None)
 
     def open(self) -> Stream:
         return self.stream

@@ -11,6 +11,7 @@ from samestep.state.loader import SourceState
 
 def resumed(saved: SourceState, reading: Reading) -> SourceState:
     """The state in the present format. It is refused if it is of other data."""
+    reading.pin(saved.data.pins if saved.data else {})
     if saved.data and (found := reading.recogniser.differences(saved.data) + changed_holdout(saved, reading)):
         raise Changed.in_(found)
     start, changes = saved.round, {"data": reading.recogniser.fingerprint, "is_format_1": False}

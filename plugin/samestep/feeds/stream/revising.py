@@ -29,6 +29,7 @@ from samestep.state.rounds import BadUnit, RoundStart
 def revised(saved: SourceState, reading: Reading, share: float) -> tuple[SourceState, list[str]]:
     """The state under the present data and settings, and what a user should know of that."""
     assert saved.before is not None
+    reading.pin({})
     fresh = SourceState(name=reading.name, data=reading.recogniser.fingerprint, samples=saved.samples, passes=0)
     if saved.data is None or not saved.samples:
         return fresh.model_copy(update={"holdout": chosen(reading)}), []

@@ -1,0 +1,275 @@
+"""Slow and failing servers, many ranks and the Hub, with the real client libraries on loopback."""
+
+import io
+import itertools
+import json
+import os
+import pickle
+import threading
+import time
+from collections import Counter
+from email.utils import formatdate
+from types import SimpleNamespace
+
+import datasets
+import huggingface_hub
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch.distributed as dist
+import zstandard
+
+from samestep import Loader
+from samestep.config.source import SourceConfig
+from samestep.errors import DataError, StateError
+from samestep.runtime import faults, sharing
+from samestep.runtime.torch_internals import default_store
+from tests.support.ranks import run_processes
+from tests.support.servers import REPO, SECRET, FileServer
+
+
+def content(suffix, first, count, width=20, **options):
+    rng = np.random.default_rng(first)
+    rows = [{"id": first + row, "text": "t" + rng.bytes(width).hex()} for row in range(count)]
+    if suffix == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), file := io.BytesIO(), **options)
+        return file.getvalue()
+    lines = "".join(json.dumps(row) + "\n" for row in rows).encode()
+    return zstandard.compress(lines, 1) if suffix.endswith("zst") else lines
+
+
+def corpus(suffix, files=4, rows=50, folder="data", **options):
+    return {f"{folder}/{n:02}.{suffix}": content(suffix, n * rows, rows, **options) for n in range(files)}
+
+
+def entry(server, protocol, suffix, pattern="data/*"):
+    if protocol == "hub":
+        server.commit()
+        return SourceConfig(path=REPO)
+    kind = "parquet" if suffix == "parquet" else "json"
+    return SourceConfig(**server.source(protocol, kind, f"{pattern}.{suffix}"))
+
+
+def ids(batches):
+    return [number for batch in batches for number in batch["id"].tolist()]
+
+
+def use_hub(patch, url, folder):
+    patch.setattr(datasets.config, "HF_ENDPOINT", url)
+    patch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    patch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)  # That asks another host.
+    patch.setattr(datasets.config, "HF_DATASETS_CACHE", folder)
+    patch.setattr(huggingface_hub.constants, "ENDPOINT", url)
+    patch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(folder))
+    patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    patch.setattr(
+        huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "1")  # The clients' own retries take real time.
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    with FileServer() as server:
+        use_hub(monkeypatch, server.url, tmp_path)
+        yield server
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The retries' pauses pass at once, and are added up in `now`."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now, time=time.time)
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds + 1e-9)
+    monkeypatch.setattr(faults, "time", clock)
+    return clock
+
+
+def is_range(request):
+    return "bytes=" in request
+
+
+@pytest.mark.parametrize(("protocol", "suffix"), [("http", "jsonl.zst"), ("s3", "parquet"), ("hub", "parquet")])
+def test_a_retry_goes_on_at_its_byte(server, clock, protocol, suffix):
+    server.files = corpus(suffix, files=1, rows=3000, width=4000)
+    source, answers = entry(server, protocol, suffix), itertools.cycle([None, None, (503, {}), (500, {})])
+    server.fault = lambda request: is_range(request) and next(answers)
+    assert sorted(ids(Loader(source, 100, lanes=1, read_retries=2))) == list(range(3000))
+    assert clock.now > 1 and sum(server.sent) <= 1.1 * sum(map(len, server.files.values()))
+
+
+@pytest.mark.parametrize("protocol", ["http", "s3", "hub"])
+@pytest.mark.parametrize("is_open", [False, True])
+def test_five_minutes_are_bridged_by_default(server, clock, protocol, is_open):
+    server.files = corpus("parquet", files=1)
+    source = entry(server, protocol, "parquet")
+    loader = Loader(source, 10, lanes=1) if is_open else None
+    # fsspec retries the commoner statuses itself, in real time.
+    server.fault = lambda request: clock.now < 300 and (507, {})
+    assert sorted(ids(Loader(source, 10, lanes=1) if loader is None else loader)) == list(range(50))
+    assert 300 <= clock.now < 350
+
+
+def test_an_outage_that_lasts_is_an_error_after_one_series_of_retries(server, clock):
+    server.files = corpus("jsonl.zst", files=1)
+    loader = Loader(entry(server, "http", "jsonl.zst"), 10)
+    server.fault = lambda request: (503, {})
+    with pytest.raises(DataError, match="read_retries"):
+        list(loader)
+    assert 320 < clock.now < 405
+
+
+@pytest.mark.parametrize(
+    ("protocol", "headers"),
+    [
+        ("hub", lambda: {"RateLimit": '"resolvers";r=0;t=200'}),
+        ("http", lambda: {"Retry-After": "200", "RateLimit": '"api";r=9;t=500'}),
+        ("http", lambda: {"Retry-After": formatdate(time.time() + 202, usegmt=True)}),
+        ("s3", lambda: {"Retry-After": "200"}),
+    ],
+)
+def test_the_server_says_when_to_come_back(server, clock, protocol, headers):
+    server.files = corpus("parquet", files=1)
+    loader = Loader(entry(server, protocol, "parquet"), 10, lanes=1, read_retries=1)
+    server.fault = lambda request: clock.now < 200 and (429, headers())
+    assert len(ids(loader)) == 50
+    assert 200 < clock.now < 254
+
+
+def test_pauses_longer_than_the_timeout_are_no_stall(server):
+    server.files = corpus("parquet", files=1)
+    loader, answers = Loader(entry(server, "http", "parquet"), 10, timeout=0.5), [(503, {"Retry-After": "0.8"})]
+    server.fault = lambda request: answers and answers.pop()
+    assert len(ids(loader)) == 50
+
+
+@pytest.mark.parametrize("protocol", ["http", "s3"])
+def test_a_listing_that_fails_loses_no_file_and_blames_no_spelling(server, clock, protocol):
+    server.files = {f"data/{n}/a.jsonl": content("jsonl", 10 * n, 10) for n in range(3)}
+    source = entry(server, protocol, "jsonl", "data/*/*")
+    server.fault = lambda request: "data/1/" in request and clock.now < 5 and (507, {})
+    assert sorted(ids(Loader(source, 10))) == list(range(30))
+    server.fault = lambda request: "data/1/" in request and (507, {})
+    with pytest.raises(DataError, match="The storage or the network is failing"):
+        Loader(source, 10, read_retries=1)
+    server.fault, server.files = lambda request: None, {}
+    with pytest.raises(DataError, match="No file matches"):
+        Loader(source, 10)
+
+
+def test_lanes_wait_for_a_server_side_by_side(server):
+    server.files = corpus("parquet", files=8)
+    loader, met = Loader(entry(server, "http", "parquet"), 10, lanes=8), threading.Barrier(8)
+    loader.plan()
+    server.fault = lambda request: "bytes=4-" in request and met.wait(20) and None
+    assert sorted(ids(loader)) == list(range(400))
+    assert not met.broken
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
+def test_a_server_without_ranges_sends_each_file_once(server, suffix):
+    options = {"row_group_size": 100} if suffix == "parquet" else {}
+    server.files, server.has_ranges = corpus(suffix, files=2, rows=1000, width=500, **options), False
+    loader = Loader(entry(server, "http", suffix), 10)
+    assert len(set(loader.plan()[0].readers)) == 1 and loader.plan()[0].lanes > 2
+    assert sorted(ids(loader)) == list(range(2000))
+    assert sum(server.sent) == sum(map(len, server.files.values()))
+
+
+def hub_data(way):
+    pattern = f"hf://datasets/{REPO}/data/*.parquet"
+    return {
+        "name": lambda: SourceConfig(path=REPO),
+        "pattern": lambda: SourceConfig(path="parquet", data_files=pattern),
+        "script": lambda: datasets.load_dataset(REPO, split="train", streaming=True).shuffle(seed=1),
+        "script's pattern": lambda: datasets.load_dataset("parquet", data_files=pattern, split="train", streaming=True),
+    }[way]()
+
+
+@pytest.mark.parametrize("way", ["name", "pattern", "script", "script's pattern"])
+def test_a_resume_reads_the_saved_commit_and_a_revision_the_latest(server, way):
+    server.files, options = corpus("parquet"), {"shuffle_buffer": 16, "lanes": 2}
+    first = server.commit()
+    with Loader(hub_data(way), 10, **options) as loader:
+        trained = ids(itertools.islice(batches := iter(loader), 3))
+        state, rest = json.loads(json.dumps(loader.state_dict())), ids(batches)
+    assert first in repr(state)
+    server.files |= {"data/04.parquet": content("parquet", 200, 50)}
+    second = server.commit()
+    huggingface_hub.HfFileSystem.clear_instance_cache()  # As after a restart.
+    resumed = Loader(hub_data(way), 10, **options)
+    resumed.load_state_dict(state)
+    assert first in repr(resumed.state_dict())
+    assert ids(pickle.loads(pickle.dumps(resumed))) == ids(resumed) == rest
+    revised = Loader(hub_data(way), 10, revise_at=30, **options)
+    revised.load_state_dict(state)
+    assert second in repr(revised.state_dict()) and first not in repr(revised.state_dict())
+    assert sorted(trained + ids(revised)) == list(range(250))
+
+
+def test_a_file_that_a_later_commit_removes_is_found_or_the_commit_is_named(server):
+    server.files = corpus("parquet")
+    first, loaders = server.commit(), [Loader(hub_data(way), 10) for way in ("name", "script")]
+    del server.files["data/00.parquet"]
+    server.commit()
+    (resumed := Loader(hub_data("name"), 10)).load_state_dict(loaders[0].state_dict())
+    assert ids(resumed) == ids(loaders[0])
+    with pytest.raises(StateError, match=f"set `revision` to the commit {first}"):
+        Loader(hub_data("script"), 10).load_state_dict(state := loaders[1].state_dict())
+    data = datasets.load_dataset(REPO, split="train", streaming=True, revision=first).shuffle(seed=1)
+    Loader(data, 10).load_state_dict(state)
+
+
+def _start(url, folder, sources):
+    """Opens each source and plans its first pass."""
+    use_hub(pytest.MonkeyPatch(), url, folder / str(os.getpid()))
+    loaders = [Loader(source, 2) for source in sources]
+    return [(loader.plan()[0].lanes, loader.state_dict()["checksum"]) for loader in loaders]
+
+
+def _start_and_share(url, folder, sources):
+    sent, publish = [], sharing._Turn._publish
+    sharing._Turn._publish = lambda turn, answer: sent.append(answer) or publish(turn, answer)
+    started = _start(url, folder, sources)
+    assert not any(SECRET.encode() in answer for answer in sent)
+    rank, calls = dist.get_rank(), []
+
+    def ask(question, answer):
+        return sharing.shared(question, lambda: calls.append(question) or answer)
+
+    assert ask("large", bytes(9 << 20)) == bytes(9 << 20)
+    again = [ask("again", f"{turn} {rank}".encode()) for turn in range(2)]
+    assert [each[:1] for each in again] == [b"0", b"1"]
+    if rank == 0:
+        ask("alone", b"old")
+    dist.barrier()
+    time.sleep(0.05 * (rank == 0))
+    assert ask("alone", b"new") == b"new"
+    sharing._DEAD_AFTER_SECONDS = 0.2
+    if rank == 0:
+        with pytest.raises(ZeroDivisionError):
+            sharing.shared("fails", lambda: 1 / 0)
+        assert sharing._Turn(default_store(), "dies").is_mine
+        default_store().set("rank 0 was first", "")
+    else:
+        default_store().wait(["rank 0 was first"])
+        assert (ask("fails", b"own"), ask("dies", b"own")) == (b"own", b"own")
+    return started, again, calls
+
+
+def test_requests_at_the_start_do_not_grow_with_the_ranks(server, tmp_path):
+    server.files = corpus("parquet", 20, row_group_size=10, width=2000) | corpus("jsonl", 3, 400, "text", width=500)
+    server.commit()
+    sources = [entry(server, "s3", "parquet"), entry(server, "http", "jsonl", "text/*")]
+    sources.append(SourceConfig(path=REPO, data_files="data/*.parquet", token=SECRET))
+    (alone,) = run_processes(1, _start, server.url, tmp_path, sources)
+    requests, server.requests = server.requests, []
+    started, again, calls = zip(*run_processes(3, _start_and_share, server.url, tmp_path, sources), strict=True)
+    assert list(started) == [alone] * 3 and list(again) == [again[0]] * 3
+    assert Counter(itertools.chain(*calls)) == {"large": 1, "again": 2, "alone": 2, "fails": 2, "dies": 2}
+    # A rank that has not listed the Hub's files itself may be the one that asks for their sizes.
+    assert sum(map(is_range, server.requests)) == sum(map(is_range, requests)) > 20
+    assert len(server.requests) <= len(requests) + 3
