@@ -6,7 +6,7 @@ from string import Template
 
 from benchmarks.order_tables import BESIDE_PEERS, COSTS, FAIRNESS, SHUFFLERS
 from benchmarks.ratios import Figure
-from benchmarks.tables import BALANCING, INTERFACES, LOADERS, MODELLED, MODELLED_PEERS, ROWS, TARGETS
+from benchmarks.tables import BALANCING, INTERFACES, LOADERS, MODELLED, MODELLED_PEERS, REMOTE, ROWS, TARGETS
 
 HERE = Path(__file__).parent
 _HEADER = ["work", "samestep", "compared with", "ratio", "target", "holds"]
@@ -37,6 +37,7 @@ def render(results, explanations):
         shufflers=_shufflers(runs),
         costs=_comparisons(COSTS, runs),
         interfaces=_comparisons(INTERFACES, runs),
+        remote=_comparisons(REMOTE, runs),
         balancing=_comparisons(BALANCING, runs),
         modelled=_modelled(runs),
         loaders=_loaders(runs),

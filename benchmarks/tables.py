@@ -206,4 +206,20 @@ def _modelled(data, ranks):
 
 MODELLED = [_modelled(data, ranks) for data in MODELLED_DATA for ranks in MODELLED_RANKS]
 
-ROWS = TARGETS + FAIRNESS + COSTS + INTERFACES + BALANCING + MODELLED
+_SLOW_SERVERS = {
+    "parquet": "256 small Parquet files on S3",
+    "large": "8 large Parquet files on S3",
+    "jsonl": "64 JSON Lines files over HTTP",
+    "mapped": "256 small Parquet files on S3, with a `map`",
+}
+REMOTE = [
+    *(
+        own(f"{work}: {what}", f"remote.{case}", key, ("<", most))
+        for case, work in _SLOW_SERVERS.items()
+        for what, key, most in [("first batch", "first_seconds", 2), ("waiting", "share", 0.02)]
+    ),
+    own("One `.jsonl.zst` file, 10% of requests fail: fetched", "remote.failing_zstd", "times_read", ("≤", 1.3)),
+    own("One Parquet row group, 10% of requests fail: fetched", "remote.failing_parquet", "times_read", ("≤", 1.3)),
+]
+
+ROWS = TARGETS + REMOTE + FAIRNESS + COSTS + INTERFACES + BALANCING + MODELLED

@@ -63,6 +63,7 @@ def use_hub(patch, url, folder):
     patch.setattr(huggingface_hub.constants, "ENDPOINT", url)
     patch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(folder))
     patch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+    patch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 10)
     patch.setattr(
         huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
     )

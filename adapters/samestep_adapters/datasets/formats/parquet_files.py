@@ -290,7 +290,7 @@ def _read_footer(file: Any, expected_bytes: int) -> Any:
     if not isinstance(file, RemoteFile):
         return pq.read_metadata(file)
     # Arrow would fetch the last 64 KiB, whatever the footer's length.
-    file.hold(max(file.size - 8 - expected_bytes - expected_bytes // 8, 0), file.size)
+    file.hold(max(file.size - 8 - expected_bytes - expected_bytes // 32, 0), file.size)
     file.seek(max(file.size - 8, 0))
     tail = file.read()
     length = int.from_bytes(tail[:4], "little") if tail.endswith(b"PAR1") else 0
