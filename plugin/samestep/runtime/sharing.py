@@ -22,7 +22,6 @@ _FRESH_SECONDS = 120.0
 _BEAT_SECONDS, _DEAD_AFTER_SECONDS = 1.0, 20.0
 _PART_BYTES = 4 << 20
 """The store refuses a value of more than 8 MiB."""
-_THREADS = 32
 _FAILED = b"failed"
 _same_reads = ContextVar("same_reads", default=False)
 _own_stores: list[Store | None] = []
@@ -67,7 +66,7 @@ def shared(question: str, ask: Callable[[], bytes]) -> bytes:
     return turn.answer(ask) if turn and turn.is_mine else ask()
 
 
-def side_by_side[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R]:
+def side_by_side[T, R](function: Callable[[T], R], items: Iterable[T], threads: int = 32) -> list[R]:
     """`map` in threads, for calls that wait for a server. They have the caller's context, and their ticks reach it."""
     items, ticked, given_up = list(items), threading.Event(), threading.Event()
     if len(items) < 2:
@@ -84,7 +83,7 @@ def side_by_side[T, R](function: Callable[[T], R], items: Iterable[T]) -> list[R
         return result
 
     # Not a ThreadPoolExecutor: a thread of that which hangs on storage would keep the process from ever ending.
-    with ThreadPool(min(len(items), _THREADS)) as pool:
+    with ThreadPool(min(len(items), threads)) as pool:
         try:
             results = [pool.apply_async(call, (copy_context(), item)) for item in items]
             for result in results:
@@ -113,9 +112,11 @@ class _Turn:
     def answer(self, ask: Callable[[], bytes]) -> bytes:
         done, answer = threading.Event(), None
         threading.Thread(target=self._beat, args=(done,), daemon=True).start()
+        token = _same_reads.set(False)  # The other ranks need only the answer.
         try:
             answer = ask()
         finally:
+            _same_reads.reset(token)
             done.set()
             with suppress(RuntimeError):
                 self._publish(answer)

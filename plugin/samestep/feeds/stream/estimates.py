@@ -63,7 +63,12 @@ class Size(NamedTuple):
 
 def estimate(readings: list[Reading], exchange: Exchange) -> list[Size]:
     """Each source's size. All ranks call it together, share the reading, and get the same numbers or error."""
-    return [_estimate(_Sizer(reading, partial(_among_ranks, exchange), exchange)) for reading in readings]
+
+    def size_of(reading: Reading) -> Size:
+        return _estimate(_Sizer(reading, partial(_among_ranks, exchange), exchange))
+
+    # At a revision each rank is here on its own.
+    return [size_of(each) if exchange.size > 1 else each.once("the size", partial(size_of, each)) for each in readings]
 
 
 def count(readings: list[Reading], processes: int) -> list[Size]:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from samestep.errors import StateError
-from samestep.sources import PIECE_BYTES, Piece, Stream, Trace, Visit
+from samestep.sources import PIECE_BYTES, Layout, Piece, Stream, Trace, Visit
 from samestep.state.rounds import Held, HeldRun
 
 _PIECE_ROWS = 64
@@ -57,6 +57,11 @@ class HeldRows(Stream):
     def unit_name(self, unit: int) -> str:
         run = self._runs[unit]
         return self._stream.unit_name(run.unit or 0) + f", from byte {run.start}" * bool(run.start)
+
+    def layout(self) -> Layout:
+        layout = Layout(None)
+        layout.is_remote = self._stream.layout().is_remote
+        return layout
 
     def to_rows(self, table: pa.Table) -> list[Any]:
         return self._stream.to_rows(table)

@@ -20,6 +20,7 @@ from samestep.rows.filters import FILTERS
 from samestep.runtime.faults import is_damage, read_error, retrying
 from samestep.runtime.progress import tick
 from samestep.runtime.seeding import seeded_call
+from samestep.runtime.sharing import side_by_side
 from samestep.runtime.workers import in_one_worker
 from samestep.sources import PIECE_BYTES, Stream, Visit
 from samestep.sources.file_lists import FileChanges
@@ -27,14 +28,15 @@ from samestep.sources.held_rows import HOLDOUT, too_few_rows
 from samestep.state.loader import Fingerprint, Holdout, SourceState
 from samestep.state.rounds import Held, HeldRun
 
-_PLACES = 64
+_PLACES, _OPEN_AT_ONCE = 64, 8
 
 
 def chosen(reading: Reading) -> Holdout | None:
     """None if the source has no holdout, or keeps it by itself. The choice depends on the data alone."""
     if not reading.holdout or reading.stream.held_out():
         return None
-    return Holdout(rows=reading.holdout, runs=_isolated(reading, partial(_choose, reading)))
+    runs = reading.once("the held-out rows", partial(_isolated, reading, partial(_choose, reading)))
+    return Holdout(rows=reading.holdout, runs=runs)
 
 
 def changed_holdout(saved: SourceState, reading: Reading) -> list[str]:
@@ -207,4 +209,6 @@ def _each[T, R](reading: Reading, function: Callable[[T], R], items: list[T]) ->
         except Exception as error:
             raise read_error(f"the held-out rows of {reading.name!r}", error, "Remove the cause.") from None
 
+    if reading.stream.pure and reading.layout.is_remote:
+        return side_by_side(attempt, items, _OPEN_AT_ONCE)
     return list(map(attempt, items))

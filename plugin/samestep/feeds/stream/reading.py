@@ -1,10 +1,11 @@
 """One source of a loader, opened when it is first needed."""
 
 import copy
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from samestep.order.arrays import Ints
 from samestep.order.packing import Pack
 from samestep.runtime.faults import retry_limit
 from samestep.runtime.settings import Settings
+from samestep.runtime.sharing import has_other_ranks, shared
 from samestep.sources import Layout, Stream, Visit
 from samestep.sources.fingerprint import Recogniser
 from samestep.sources.opening import open_stream
@@ -46,8 +48,8 @@ class Reading:
     def stream(self) -> Stream:
         with retry_limit(self.settings.read_retries):
             self._data = open_stream(self._data.make() if isinstance(self._data, Deferred) else self._data)
-            data: Stream = self._data.pinned(self.pins) if self.pins else self._data
-        return data.for_loader(self.settings, self.name, self.format_1_rows(1))
+            self._pinned: Stream = self._data.pinned(self.pins) if self.pins else self._data
+        return self._pinned.for_loader(self.settings, self.name, self.format_1_rows(1))
 
     def pin(self, pins: dict[str, str]) -> None:
         """Read the versions that a state has saved. With none, read those that the data was opened with."""
@@ -62,7 +64,14 @@ class Reading:
     def under(self, name: str, settings: Settings, source_count: int) -> "Reading":
         """The same data as another loader read it."""
         self.open()
-        return Reading(name, self._data, settings.model_copy(update={"holdout": self.holdout}), source_count)
+        return Reading(name, self._pinned, settings.model_copy(update={"holdout": self.holdout}), source_count)
+
+    def once[T](self, question: str, answer: Callable[[], T]) -> T:
+        """`answer()`, which depends on the data alone. If that is remote, one rank finds it for all."""
+        if not (self.layout.is_remote and has_other_ranks()):
+            return answer()
+        data = self.name, self.recogniser.fingerprint, self.pack, self.holdout, self.allowance(1 / self.source_count)
+        return cast(T, pickle.loads(shared(f"{question} of {data}", lambda: pickle.dumps(answer()))))
 
     def viewed(self, view: dict[str, Any] | None) -> "Reading":
         """With the units that a plan was made for."""
