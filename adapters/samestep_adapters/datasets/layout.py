@@ -28,6 +28,11 @@ class DatasetLayout(Layout):
         leaf, inner = self._leaf_of(unit)
         return leaf.borders(inner) if isinstance(leaf, Files) else ()
 
+    def prefetch(self, visit: Visit) -> None:
+        leaf, inner = self._leaf_of(visit.unit)
+        if isinstance(leaf, Files):
+            leaf.prefetch(visit._replace(unit=inner))
+
     def open_bytes(self) -> int:
         sample = self._leaves[:: -(-len(self._leaves) // 8)]
         return max(leaf.open_bytes() if isinstance(leaf, Files) else 0 for leaf in sample)

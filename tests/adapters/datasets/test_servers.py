@@ -5,6 +5,8 @@ import itertools
 import json
 import os
 import pickle
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -161,13 +163,59 @@ def test_a_listing_that_fails_loses_no_file_and_blames_no_spelling(server, clock
         Loader(source, 10)
 
 
-def test_lanes_wait_for_a_server_side_by_side(server):
+@pytest.mark.parametrize(("has_map", "workers"), [(False, 0), (True, 0), (True, 1)])
+def test_lanes_wait_for_a_server_side_by_side(server, has_map, workers):
     server.files = corpus("parquet", files=8)
-    loader, met = Loader(entry(server, "http", "parquet"), 10, lanes=8), threading.Barrier(8)
+    data = datasets.load_dataset(**server.source("s3", "parquet", "data/*"), split="train", streaming=True)
+    loader = Loader(data.map(lambda row: {}) if has_map else data, 10, lanes=8, num_workers=workers)
     loader.plan()
-    server.fault = lambda request: "bytes=4-" in request and met.wait(20) and None
+    met, server.sent = threading.Barrier(8), []
+    server.fault = lambda request: met.wait(20) and None
     assert sorted(ids(loader)) == list(range(400))
-    assert not met.broken
+    assert not met.broken and sorted(server.sent) == sorted(map(len, server.files.values()))
+
+
+_GOOGLE = """
+import contextlib, json, sys
+import datasets, fsspec, fsspec.asyn, grpc
+from samestep import Loader
+
+entry = json.loads(sys.argv[1])
+data = datasets.load_dataset(**entry, split="train", streaming=True)
+
+async def use_grpc():
+    # gcsfs keeps such a channel, except to an endpoint without TLS.
+    system.channel = grpc.aio.insecure_channel(entry["storage_options"]["endpoint_url"].removeprefix("http://"))
+    with contextlib.suppress(grpc.RpcError):
+        await system.channel.unary_unary("/no/method")(b"", timeout=1)
+
+system = fsspec.filesystem("gs", **entry["storage_options"])
+fsspec.asyn.sync(system.loop, use_grpc)
+data = data.map(lambda row: {"client": fsspec.get_filesystem_class("gs").__module__})
+rows = [row for batch in Loader(data, 10, num_workers=2, collate_fn=list, timeout=30) for row in batch]
+print(json.dumps([sorted(row["id"] for row in rows), sorted({row["client"] for row in rows})]))
+"""
+
+
+def test_workers_read_from_google_beside_a_grpc_channel(server):
+    server.files = corpus("parquet")
+    command = [sys.executable, "-c", _GOOGLE, json.dumps(server.source("gs", "parquet", "data/*.parquet"))]
+    environment = os.environ | {"STORAGE_EMULATOR_HOST": server.url, "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=90, env=environment)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout) == [list(range(200)), ["gcsfs.core"]]
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"),
+    [(401, "NO_PERMISSION"), (403, "NO_PERMISSION"), (404, "NO_FILE"), *((n, "TRANSIENT") for n in (429, 502, 503))],
+)
+def test_the_errors_of_gcsfs_are_sorted_by_status(status, cause):
+    from gcsfs.retry import validate_response
+
+    with pytest.raises(Exception) as caught:
+        validate_response(status, b'{"error": {"message": "No"}}', "bucket/a")
+    assert faults.cause_of(caught.value) is faults.Cause[cause]
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])

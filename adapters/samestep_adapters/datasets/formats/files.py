@@ -51,7 +51,7 @@ class Files(Part):
         """The stored rows, in pieces of `size` or fewer."""
 
     def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
-        with self.storage.naming_errors(self.name(visit.unit)):
+        with self.storage.naming_errors(self.name(visit.unit)), self.storage.prefetched.used(visit[:3]):
             pieces = numbered(lambda inner: self.pieces(visit, inner, size), visit, mark)
             yield from self.storage.unchanged(visit.unit, map(self.finished, pieces))
 
@@ -71,6 +71,10 @@ class Files(Part):
 
     def stored_files(self) -> list[StoredFile]:
         return self.storage.stored_files()
+
+    def prefetch(self, visit: Visit) -> None:
+        if self.storage.is_remote and not self.storage.is_archive(visit.unit):
+            self.storage.prefetched.start(visit[:3], lambda: next(self.pieces(visit, None, 1), None))
 
     def is_divisible(self, unit: int) -> bool:
         return False

@@ -20,7 +20,7 @@ from samestep_adapters.datasets.formats.files import CHUNK_BYTES, Files
 from samestep_adapters.datasets.formats.schemas import has_unknown_type, merged
 from samestep_adapters.datasets.parts.pieces import cut
 from samestep_adapters.datasets.parts.traces import trace_after
-from samestep_adapters.datasets.storage import Storage
+from samestep_adapters.datasets.storage import FIRST_REQUEST_BYTES, Storage
 from samestep_adapters.datasets.storage.remote_file import RemoteFile
 
 # These decided the units of format 1.
@@ -133,6 +133,9 @@ class ParquetFiles(Files):
             return
         try:
             with self._open(unit) as file:
+                is_all = not (visit.start or visit.stop or self._row_groups[unit] or self.columns or self.declared)
+                if is_all and isinstance(file, RemoteFile) and file.size <= FIRST_REQUEST_BYTES:
+                    file.hold(0, file.size)
                 footer = self._footers.get(unit) or _read_footer(file, self._footer_bytes)
                 groups, starts = self._groups(visit, footer), self._starts(unit, footer)
                 ends = list(accumulate(footer.row_group(group).num_rows for group in groups))
@@ -214,7 +217,9 @@ class ParquetFiles(Files):
         # Arrow keeps buffers as large as a batch for each open file, so long rows are decoded a few at a time.
         batch_rows = min(max(2 * CHUNK_BYTES * first.num_rows // max(first.total_byte_size, 1), 1), 8 * size)
         batch_rows = 1 << (batch_rows.bit_length() - 1)
-        for run in _runs(left, lambda group: footer.row_group(group).total_byte_size, _REQUEST_BYTES):
+        sizes = {group: footer.row_group(group).total_byte_size for group in left}
+        runs = _runs(left, sizes.__getitem__, FIRST_REQUEST_BYTES)[:1] if remote else []
+        for run in runs + _runs(left[sum(map(len, runs)) :], sizes.__getitem__, _REQUEST_BYTES):
             if remote:
                 _hold(file, footer, run, columns)
             batches = _batches(reader, batch_rows, run, columns)

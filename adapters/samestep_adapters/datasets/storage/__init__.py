@@ -19,11 +19,14 @@ from samestep_adapters.datasets.storage.clients import client_for, is_on_a_serve
 from samestep_adapters.datasets.storage.compressed import DECOMPRESSORS, Decompressed
 from samestep_adapters.datasets.storage.hub import without_commit
 from samestep_adapters.datasets.storage.listing import current_listing
+from samestep_adapters.datasets.storage.prefetching import Prefetched
 from samestep_adapters.datasets.storage.remote_file import RemoteFile, current_version
 from samestep_adapters.datasets.storage.versions import Version, sampled_digest
 
 _SAMPLED_BLOCKS, _FILES_SAMPLED_AT_START = 16, 32
 REMOTE_BUFFER_BYTES = 2 << 20
+FIRST_REQUEST_BYTES = 384 << 10
+"""The first batch waits for every lane's first request, so that is a small one."""
 _DECOMPRESSED_BUFFER_BYTES = 64 << 10
 _ERROR_TYPES = {Cause.DAMAGE: Damaged, Cause.NO_FILE: DataError, Cause.UNKNOWN: DataError}
 
@@ -43,6 +46,7 @@ class Storage:
 
     def __init__(self, paths: list[str], config: Any) -> None:
         self.paths, self._config, self._listing = paths, config, current_listing()
+        self.prefetched = Prefetched()
         self._local_digests: dict[int, int | None] = {}
 
     def is_local(self, index: int) -> bool:
@@ -137,8 +141,8 @@ class Storage:
     def open_until(self, index: int, stop: int | None) -> Any:
         """A plain file, of which little is needed past a byte."""
         file = self._open_stored(index, None)
-        if stop and isinstance(getattr(file, "raw", None), RemoteFile):
-            file.raw.wanted_until = stop
+        if isinstance(getattr(file, "raw", None), RemoteFile):
+            file.raw.wanted_until, file.raw.next_request_bytes = stop or file.raw.size, FIRST_REQUEST_BYTES
         return file
 
     @contextmanager
@@ -205,5 +209,7 @@ class Storage:
         if self.sizes[index] is None:
             system, path = client_for(self._stored(index), self._config)
             return system.open(path, "rb")
-        file = RemoteFile(self._stored(index), self._config, self._versions[index], self._listing.whole_files)
+        file = RemoteFile(
+            self._stored(index), self._config, self._versions[index], self._listing.whole_files, self.prefetched
+        )
         return file if buffer_bytes == 0 else io.BufferedReader(file, buffer_bytes or REMOTE_BUFFER_BYTES)

@@ -17,6 +17,7 @@ from samestep.runtime.progress import tick
 from samestep.runtime.sharing import in_same_reads, shared
 from samestep_adapters.datasets.storage import hub
 from samestep_adapters.datasets.storage.clients import client_for, is_on_a_server
+from samestep_adapters.datasets.storage.prefetching import Prefetched
 from samestep_adapters.datasets.storage.versions import Version
 
 _LEAST_TAIL_BYTES = 1024
@@ -26,11 +27,13 @@ _MOST_WHOLE_FILES = 64
 class RemoteFile(io.RawIOBase):
     """Each read is one range request, and is retried alone. fsspec's own files read megabytes ahead."""
 
-    def __init__(self, url: str, config: Any, version: Version, whole_files: "WholeFiles") -> None:
+    def __init__(self, url: str, config: Any, version: Version, whole_files: "WholeFiles", early: Prefetched) -> None:
         assert version.size is not None
         self._url, self._config, self._version, self.size = url, config, version, version.size
         self._whole_files, self._whole = whole_files, whole_files.get(url)
-        self._position, self._held_from, self._held = 0, 0, b""
+        self._early, self._position, self._held_from, self._held = early, 0, 0, b""
+        self.next_request_bytes = self.size
+        """The most that fills a buffer. It grows with each request."""
         self.wanted_until = self.size
         """A buffer is filled only a little past this byte, and then in ever larger steps."""
 
@@ -46,7 +49,8 @@ class RemoteFile(io.RawIOBase):
 
     def hold(self, start: int, stop: int) -> None:
         """Fetch in one request a range that will be read in many small parts."""
-        self._held, self._held_from = self._fetch(start, stop), start
+        if not self._held_from <= start <= stop <= self._held_from + len(self._held):
+            self._held, self._held_from = self._fetch(start, stop), start
 
     def read(self, size: int | None = -1) -> bytes:
         stop = self.size if size is None or size < 0 else min(self._position + size, self.size)
@@ -58,7 +62,9 @@ class RemoteFile(io.RawIOBase):
         return self.read()
 
     def readinto(self, buffer: Any) -> int:
-        data = self.read(min(len(buffer), abs(self.wanted_until - self._position) + _LEAST_TAIL_BYTES))
+        most = min(len(buffer), self.next_request_bytes)
+        data = self.read(min(most, abs(self.wanted_until - self._position) + _LEAST_TAIL_BYTES))
+        self.next_request_bytes = min(2 * self.next_request_bytes, self.size)
         buffer[: len(data)] = data
         return len(data)
 
@@ -68,7 +74,7 @@ class RemoteFile(io.RawIOBase):
         fetch = partial(retrying, partial(self._attempt, start, stop))
         if in_same_reads() and is_on_a_server(self._url):
             return shared(f"the bytes {start} to {stop} of {self._url} at {self._version}", fetch)
-        return fetch()
+        return self._early.fetched((self._url, start, stop), fetch)
 
     def _attempt(self, start: int, stop: int) -> bytes:
         with self._whole_files.lock(self._url):

@@ -27,6 +27,9 @@ from samestep.runtime.seeding import borrowing_call
 from samestep.sources import Piece
 from samestep.state.rounds import BadUnit, Cursor, Pace, Remnant
 
+_MOST_PREFETCHED, _PREFETCH_WITHIN_BYTES = 3, 512 << 10
+"""A lane may go through several small extents in one round."""
+
 
 class Lanes:
     """The lanes that one thread reads. A lane stays open between requests that follow each other."""
@@ -55,6 +58,19 @@ class Lanes:
             raise
         self._open[name] = lane
         return block
+
+    def prefetch(self, requests: list[Request]) -> None:
+        """Let the storage begin on the extents that these requests will open. Pure streams have threads instead."""
+        for request in requests:
+            reading, (place, *_) = self._readings[request.source], request.cursor
+            if reading.stream.pure or not reading.layout.is_remote:
+                continue
+            reading, course, stored = reading.viewed(request.trip.view), request.course, 0
+            for each in range(place, min(place + _MOST_PREFETCHED, len(course))):
+                extent = course[each]
+                if stored < _PREFETCH_WITHIN_BYTES and (each > place or request.cursor == Cursor(place)):
+                    reading.layout.prefetch(request.trip.task(reading, course, each).visit)
+                stored += (extent.stop or int(reading.sizes[extent.unit])) - extent.start
 
     def close(self) -> None:
         while self._open:

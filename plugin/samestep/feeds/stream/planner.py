@@ -243,8 +243,7 @@ class Planner:
         mine = rounds.requests(
             source, self._share(source), lambda lane: self.reader(source, lane, exchange.size) == rank
         )
-        for request in mine:
-            self._readers.read_ahead(request)
+        self._readers.read_ahead(mine)
         return mine
 
     def _read(

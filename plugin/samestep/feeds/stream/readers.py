@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future, ProcessPoolExecutor, wait
 from contextlib import suppress
@@ -26,7 +27,7 @@ from samestep.runtime.progress import Stalled, Watchdog, listening, stall_error
 from samestep.runtime.workers import process_context, starting_workers, tie_to_parent
 
 _POLL_SECONDS, _GRACE_SECONDS = 0.1, 5.0
-_REMOTE_THREADS = 32
+_REMOTE_THREADS = 64
 
 
 class Readers:
@@ -44,19 +45,19 @@ class Readers:
     def reads_ahead(self, source: int) -> bool:
         return self._count > 0 or self._waits_for_servers(source)
 
-    def read_ahead(self, request: Request) -> None:
-        """Start on what will be the lane's next request."""
-        lane = (request.source, request.lane)
-        if lane in self._pending or not self.reads_ahead(request.source):
-            return
-        # Threads share memory with the caller, but also its random generators: user code needs processes.
-        kind = _Thread if all(reading.stream.pure for reading in self._readings if reading.is_open) else _Process
-        count = self._count
-        if self._waits_for_servers(request.source) and (kind is _Thread or not count):
-            kind, count = _Thread, max(count, _REMOTE_THREADS)
-        number = self._worker_of.setdefault(lane, len(self._worker_of) % count)
-        worker = self._workers[number] = self._workers.get(number) or kind(self._readings)
-        self._pending[lane] = worker, worker.submit(request)
+    def read_ahead(self, requests: list[Request]) -> None:
+        """Start on what will be these lanes' next requests."""
+        new = [each for each in requests if (each.source, each.lane) not in self._pending]
+        self._lanes.prefetch([each for each in new if not self.reads_ahead(each.source)])
+        by_worker = defaultdict(list)
+        for request in new:
+            if self.reads_ahead(request.source):
+                by_worker[self._worker_for(request)].append(request)
+        for worker, own in by_worker.items():
+            if isinstance(worker, _Process):
+                worker.prefetch(own)
+            for request in own:
+                self._pending[request.source, request.lane] = worker, worker.submit(request)
 
     def read(self, request: Request) -> Block | SamestepError:
         if not self.reads_ahead(request.source):
@@ -64,7 +65,7 @@ class Readers:
                 return listening(self._tick, partial(self._watchdog.call, partial(self._lanes.read, request)))
             except Stalled:
                 return stall_error("The loader", self._timeout, self._place(request))
-        self.read_ahead(request)
+        self.read_ahead([request])
         worker, future = self._pending.pop((request.source, request.lane))
         progress, since = worker.progress.value, time.monotonic()
         while not future.done() and not wait([future], _POLL_SECONDS).done:
@@ -94,6 +95,17 @@ class Readers:
         deadline = time.monotonic() + _GRACE_SECONDS
         for worker in workers:
             worker.join(deadline)
+
+    def _worker_for(self, request: Request) -> "_Worker":
+        # Threads share memory with the caller, but also its random generators: user code needs processes.
+        kind = _Thread if all(reading.stream.pure for reading in self._readings if reading.is_open) else _Process
+        count = self._count
+        if self._waits_for_servers(request.source) and (kind is _Thread or not count):
+            kind, count = _Thread, max(count, _REMOTE_THREADS)
+        number = self._worker_of.setdefault((request.source, request.lane), len(self._worker_of) % count)
+        if number not in self._workers:
+            self._workers[number] = kind(self._readings)
+        return self._workers[number]
 
     def _waits_for_servers(self, source: int) -> bool:
         """Such a source's lanes get threads, also without workers, so that their requests overlap."""
@@ -143,7 +155,7 @@ class _Thread:
 
 class _Process:
     def __init__(self, readings: list[Reading]) -> None:
-        self.progress = multiprocessing.RawValue("q")
+        self._readings, self.progress = readings, multiprocessing.RawValue("q")
         arguments = readings, self.progress, os.getpid()
         self._executor = cast(Any, ProcessPoolExecutor(1, process_context(), _start_process, arguments))
         with starting_workers():
@@ -157,6 +169,11 @@ class _Process:
                 fcntl.fcntl(results.fileno(), fcntl.F_SETPIPE_SZ, 1 << 20)
         # While this end is open, the executor waits for ever for the rest of a result whose sender was killed.
         results.close()
+
+    def prefetch(self, requests: list[Request]) -> None:
+        if requests := [each for each in requests if self._readings[each.source].layout.is_remote]:
+            with suppress(BrokenExecutor):  # `submit` reports that.
+                self._executor.submit(_prefetch_in_process, requests)
 
     def submit(self, request: Request) -> Future[Any]:
         future: Future[Any] = Future()
@@ -177,6 +194,7 @@ class _Process:
 _Worker = _Thread | _Process
 """A pool of one, so that a lane always comes back to the worker that has it open."""
 
+_lanes: Lanes
 _read: Callable[[Request], Block | SamestepError]
 
 
@@ -185,13 +203,17 @@ def _start_process(readings: list[Reading], progress: Any, parent: int) -> None:
         progress.value += 1
 
     def read(request: Request) -> Block | SamestepError:
-        return listening(tick, partial(lanes.read, request))
+        return listening(tick, partial(_lanes.read, request))
 
-    global _read
-    lanes, _read = Lanes(readings), read
+    global _lanes, _read
+    _lanes, _read = Lanes(readings), read
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # On Ctrl-C the parent ends its workers.
     torch.set_num_threads(1)
     tie_to_parent(parent)
+
+
+def _prefetch_in_process(requests: list[Request]) -> None:
+    _lanes.prefetch(requests)
 
 
 def _read_in_process(request: Request) -> bytes:
