@@ -29,11 +29,15 @@ _FOLDER_FORMATS = ("audiofolder", "imagefolder", "videofolder")
 _LOAD_ARGUMENTS = set(inspect.signature(datasets.load_dataset_builder).parameters) - {"config_kwargs"}
 
 
-def open_source(path: str, arguments: dict[str, Any], filters: Filters | None = None, pins: dict[str, str] | None = None) -> DatasetStream:
+def open_source(
+    path: str, arguments: dict[str, Any], filters: Filters | None = None, pins: dict[str, str] | None = None
+) -> DatasetStream:
     """The stream of `load_dataset(path, **arguments)`. `pins` are the Hub commits of a saved state."""
     commits = Commits(pins)
     try:
-        load = partial(load_once, lambda own: _load(path, dict(own), filters), path, arguments, commits, filters and filters.groups)
+        load = partial(
+            load_once, lambda own: _load(path, dict(own), filters), path, arguments, commits, filters and filters.groups
+        )
         return open_stream(load, commits, partial(open_source, path, arguments, filters))
     except SamestepError:
         raise
