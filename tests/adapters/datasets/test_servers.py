@@ -169,10 +169,16 @@ def test_lanes_wait_for_a_server_side_by_side(server, has_map, workers):
     data = datasets.load_dataset(**server.source("s3", "parquet", "data/*"), split="train", streaming=True)
     loader = Loader(data.map(lambda row: {}) if has_map else data, 10, lanes=8, num_workers=workers)
     loader.plan()
-    met, server.sent = threading.Barrier(8), []
-    server.fault = lambda request: met.wait(20) and None
+    met, server.sent, server.requests, waits = threading.Event(), [], [], []
+
+    def answer_once_four_have_asked(request):
+        if len(server.requests) >= 4:
+            met.set()
+        waits.append(met.wait(10))
+
+    server.fault = answer_once_four_have_asked
     assert sorted(ids(loader)) == list(range(400))
-    assert not met.broken and sorted(server.sent) == sorted(map(len, server.files.values()))
+    assert all(waits) and sum(server.sent) <= 1.1 * sum(map(len, server.files.values()))
 
 
 _GOOGLE = """

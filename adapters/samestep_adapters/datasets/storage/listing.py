@@ -13,7 +13,7 @@ from typing import Any
 from datasets.data_files import resolve_pattern
 
 from samestep.runtime.faults import Cause, cause_of, retrying
-from samestep.runtime.sharing import shared, side_by_side
+from samestep.runtime.sharing import in_same_reads, shared, side_by_side
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.storage.clients import client_for, is_on_a_server
 from samestep_adapters.datasets.storage.remote_file import WholeFiles
@@ -39,7 +39,8 @@ class Listing:
                 return json.dumps(_versions(new, config)).encode()
 
             question = f"the versions of {new} under {described(config.storage_options)}"
-            answer = shared(question, ask) if all(map(is_on_a_server, new)) else ask()
+            is_shared = (self is _current.get() or in_same_reads()) and all(map(is_on_a_server, new))
+            answer = shared(question, ask) if is_shared else ask()
             self._versions.update(zip(new, map(Version._make, json.loads(answer)), strict=True))
         return [self._versions[url] for url in urls]
 

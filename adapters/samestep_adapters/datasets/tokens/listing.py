@@ -1,5 +1,6 @@
 """Finds the token files that a source names, and the files that belong to them."""
 
+import json
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -7,6 +8,9 @@ from datasets.data_files import resolve_pattern
 
 from samestep.errors import ConfigError, DataError
 from samestep.runtime.faults import public
+from samestep.runtime.sharing import shared
+from samestep_adapters.datasets.storage.clients import is_on_a_server
+from samestep_adapters.datasets.storage.listing import described, matches
 from samestep_adapters.datasets.storage.paths import literal_files
 
 _COMPANIONS = (".idx", ".index", ".loss", ".metadata", ".csv.gz")
@@ -54,6 +58,11 @@ def _matches(pattern: str, config: Any) -> list[str]:
 
 
 def _resolved(pattern: str, config: Any) -> list[str]:
+    if is_on_a_server(pattern):
+        question = f"the files of {pattern} under {described(config.storage_options)}"
+        if pattern.startswith(("http://", "https://")) and "*" not in pattern:  # Its query may hold credentials.
+            return matches([pattern], config)[0]
+        return sorted(json.loads(shared(question, lambda: json.dumps(matches([pattern], config)[0]).encode())))
     base = Path.cwd()
     try:
         forms = literal_files(pattern, base)

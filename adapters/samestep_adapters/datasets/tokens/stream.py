@@ -1,8 +1,8 @@
 """Token files as a stream. A unit is a file, and a range of its bytes holds the rows that begin in it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import IO, Any
 
 import numpy as np
@@ -17,8 +17,11 @@ from samestep.rows.filters import Filters
 from samestep.rows.spans import list_array
 from samestep.runtime.faults import retrying
 from samestep.runtime.settings import Settings
+from samestep.runtime.sharing import same_reads
 from samestep.sources import ROW_OPTIONS, Layout, Piece, Stream, Trace, Visit
 from samestep_adapters.datasets.storage import Storage, redacted
+from samestep_adapters.datasets.storage.hub import Commits
+from samestep_adapters.datasets.storage.listing import one_listing
 from samestep_adapters.datasets.tokens import headers
 from samestep_adapters.datasets.tokens.arrays import StoredArray
 from samestep_adapters.datasets.tokens.borders import Borders, Ended, evenly
@@ -29,19 +32,27 @@ _ROW_TOKENS = 32768
 _LARGEST_VOCABULARY = 1 << 24
 _TOKEN_BYTES = 4
 """What a token counts in `value_bytes`."""
-_RETRIES, _SAMPLED_FILES, _FILES_TRIED = 3, 4, 8
+_SAMPLED_FILES, _FILES_TRIED = 4, 8
 _MOST_SCANNED_BYTES = 1 << 30
 
 
-def open_token_files(arguments: dict[str, Any], filters: Filters | None) -> "TokenStream":
+def open_token_files(
+    arguments: dict[str, Any], filters: Filters | None, pins: dict[str, str] | None = None
+) -> "TokenStream":
     options = TokenOptions.of(arguments, "The source of token files is not valid.")
     if filters and filters.names != ["length"]:
         raise ConfigError(f'Token files can be filtered by "length" alone, but the filters name {filters.names}.')
     config = DownloadConfig(token=options.token, storage_options=options.storage_options or {})
     try:
-        paths = retrying(lambda: token_paths(options.patterns, config), _RETRIES)
-        stream = retrying(lambda: TokenStream(Storage(paths, config), config, options, filters), _RETRIES)
-        retrying(stream.identity, _RETRIES)
+        commits = Commits(pins)
+        with one_listing():
+            patterns = [commits.in_pattern(pattern, config) for pattern in options.patterns]
+            paths = retrying(lambda: token_paths(patterns, config))
+            storage = Storage(paths, config)
+        with same_reads():
+            stream = retrying(lambda: TokenStream(storage, config, options, filters))
+            retrying(stream.identity)
+        stream.origin = commits.found, partial(open_token_files, arguments, filters)
     except SamestepError:
         raise
     except Exception as error:
@@ -54,6 +65,8 @@ class TokenStream(Stream):
     """Rows of `input_ids`. A mark is a row's number in the range that is read, and the token at which it begins."""
 
     pure = marks_fit_any_size = True
+    origin: tuple[dict[str, str], Callable[[dict[str, str]], Stream]]
+    """The Hub commits that it reads, and how to open it at others."""
 
     def __init__(self, storage: Storage, config: Any, options: TokenOptions, filters: Filters | None) -> None:
         self.storage, self._config, self._options, self._filters = storage, config, options, filters
@@ -66,6 +79,12 @@ class TokenStream(Stream):
         self._has_borders = header.format in (headers.MEGATRON, headers.DATATROVE) or header.row_tokens is not None
         if self._has_borders and (unused := options.given("eos_token_id", "row_tokens")):
             raise ConfigError(f"{unused[0]!r} has no effect on files that have borders of their own. Remove it.")
+
+    def pins(self) -> dict[str, str]:
+        return dict(self.origin[0])
+
+    def pinned(self, pins: dict[str, str]) -> Stream:
+        return self if pins.items() <= self.pins().items() else self.origin[1](pins)
 
     def identity(self) -> dict[str, Any]:
         assert self._first is not None
@@ -237,7 +256,7 @@ class TokenStream(Stream):
 class _TokenLayout(Layout):
     def __init__(self, stream: TokenStream) -> None:
         super().__init__(stream.storage.stored_files())
-        self._stream = stream
+        self._stream, self.is_remote = stream, stream.storage.is_remote
         self._rows_before: dict[Visit, int | None] = {}
 
     def is_divisible(self, unit: int) -> bool:

@@ -49,7 +49,8 @@ class Reading:
         with retry_limit(self.settings.read_retries):
             self._data = open_stream(self._data.make() if isinstance(self._data, Deferred) else self._data)
             self._pinned: Stream = self._data.pinned(self.pins) if self.pins else self._data
-        return self._pinned.for_loader(self.settings, self.name, self.format_1_rows(1))
+        stream: Stream = self._pinned.for_loader(self.settings, self.name, self.format_1_rows(1))
+        return stream
 
     def pin(self, pins: dict[str, str]) -> None:
         """Read the versions that a state has saved. With none, read those that the data was opened with."""
