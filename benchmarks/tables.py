@@ -130,6 +130,8 @@ INTERFACES = [
         compare(f"`samestep {name}`", f"commands.{name}", "commands.script", "script on a bare Loader", "seconds")
         for name in ("check", "show", "state")
     ),
+    own("`samestep plan`: largest error of a size", "estimates.worst", "share", ("≤", 0.03)),
+    own("`samestep plan`: longest estimate", "estimates.worst", "seconds"),
     own("`import samestep`, after torch", "commands.import", "seconds", ("<", 0.1)),
     own("`from samestep import Loader`, after torch", "commands.import_loader", "seconds"),
     *(

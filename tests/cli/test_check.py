@@ -218,3 +218,12 @@ def test_long_rows_need_no_more_memory_than_a_round_may_hold(cli, tmp_path):
     (source,) = cli.json("check", deepspeed_config({"data": {"books": entry}}, 2), "--ranks", 1)["sources"]
     assert source["row_bytes"] * source["round_rows"] > 1500 << 20
     assert source["round_bytes"] == pytest.approx(96 << 20, rel=0.01)
+
+
+def test_it_reads_the_validation_data(cli, tmp_path):
+    section = numbers(tmp_path)
+    entry = section["data"]["numbers"]
+    held = deepspeed_config(section | {"data": {"numbers": entry | {"holdout": 5}}})
+    assert "numbers is validated on 5 held-out rows" in cli.text("check", held, "--ranks", 2)
+    entry["validation"] = str(tmp_path / "typo.jsonl")
+    assert "typo.jsonl" in cli.error("check", deepspeed_config(section), "--ranks", 2)

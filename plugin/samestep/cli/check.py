@@ -44,6 +44,7 @@ def report(options: Namespace) -> dict[str, Any]:
         **batches,
         "sources": [],
         "readers": [],
+        "validation": {},
         "checkpoint": _checkpoint(job),
         "revision": None,
     }
@@ -55,7 +56,7 @@ def report(options: Namespace) -> dict[str, Any]:
         plans, revisions = loader.plan(), loader.revisions
         shares, saved = loader.shares(), loader.state_dict()["sources"]
         unread = _read_from_each(loader, [plan.name for plan in plans])
-        stats = loader.stats()
+        stats, validated = loader.stats(), _read_validation(loader)
     if job.saved and len(revisions) > len(job.saved.revisions):
         result["revision"] = revisions[-1][1]
     in_format_1 = {source["name"] for source in saved if source["round"] and source["round"]["order"] == 1}
@@ -67,6 +68,11 @@ def report(options: Namespace) -> dict[str, Any]:
         facts = {"share": shares[plan.name], "read": plan.name not in unread, "places": spread.places}
         advice = [_FORMAT_1.format(_position(job))] if buffer is None else _advice(job, readers[-1])
         result["sources"].append(_source(plan, stats) | footprint._asdict() | facts | {"advice": advice})
+    result["validation"] = {
+        name: {"holdout": entry.holdout or 0, "own_data": entry.validation is not None}
+        for name, entry in config.data.items()
+        if name in validated or (validated and len(config.data) == 1)
+    }
     result["without_weight"] = [name for name, share in shares.items() if not share]
     result["readers"] = list(_ranks(readers, shares, ranks))
     result["reading_ranks"] = sum(any(reader["lanes"].values()) for reader in result["readers"])
@@ -154,6 +160,15 @@ def _read_from_each(loader: Loader, names: list[str]) -> set[str]:
     return unread
 
 
+def _read_validation(loader: Loader) -> list[str]:
+    """Take a batch of each source's validation data, which training would first open hours later. Gives the names."""
+    loaders = loader.validation()
+    for each in loaders.values():
+        with each:
+            next(iter(each), None)
+    return list(loaders)
+
+
 def _source(plan: SourcePlan, stats: dict[str, float]) -> dict[str, Any]:
     stream = plan.stream
     return {
@@ -196,6 +211,9 @@ def lines(report: dict[str, Any], options: Namespace) -> Iterator[str]:
             "Of the first {examples:,} examples of {name}, {truncated:,} were truncated to fit a sample, and "
             "{left_out:,} were left out."
         ).format(**source)
+    for name, each in report["validation"].items():
+        kinds = [counted(each["holdout"], "held-out row")] * bool(each["holdout"]) + ["its own data"] * each["own_data"]
+        yield f"{name} is validated on {' and '.join(kinds)}. The first batch was read."
     if unread := [source["name"] for source in sources if not source["read"]]:
         yield f"The next steps take nothing from {', '.join(unread)}, so those rows were not compared or packed."
     if report["revision"] is not None:

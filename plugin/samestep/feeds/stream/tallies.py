@@ -17,9 +17,8 @@ from samestep.rows.spans import spans_of
 from samestep.rows.tables import concat, take
 from samestep.runtime.progress import tick
 from samestep.sources import Piece
-from samestep.transforms.text import IDS, KeepIds, TokenizeText
-from samestep.transforms.tokenizing import Tokenized
-from samestep.transforms.transform import BadRow
+from samestep.transforms.text import IDS, TokenizeText
+from samestep.transforms.transform import BadRow, Transform, Transformed
 
 _BATCH_BYTES, _ROW_BYTES, _KEPT_LENGTHS = 8 << 20, 128, 2048
 _SLICE_CHARACTERS, _CONTEXT_CHARACTERS = 1024, 32
@@ -49,12 +48,11 @@ class Tallier:
     """Reads a source beneath its tokenizer, and tokenizes as much as it is asked to."""
 
     def __init__(self, reading: Reading) -> None:
-        self.reading, stream = reading, reading.stream
-        is_costly = isinstance(stream, Tokenized) and not (
-            isinstance(stream.transform, KeepIds) or stream.source.decodes
-        )
-        self.stream = stream.source if isinstance(stream, Tokenized) and is_costly else stream
-        self.tokenizer = stream.transform if isinstance(stream, Tokenized) and is_costly else None
+        self.reading, self.stream = reading, reading.stream
+        self.tokenizer: Transform | None = None
+        top = self.stream
+        if isinstance(top, Transformed) and "tokenizer" in top.transform.identity() and not top.source.decodes:
+            self.stream, self.tokenizer = top.source, top.transform
 
     def tally(self, pieces: Iterable[Piece], quota: float, seed: int) -> Tally:
         """About `quota` bytes are tokenized, and a little more for each further batch."""
