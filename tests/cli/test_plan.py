@@ -81,6 +81,6 @@ def test_stats_gives_the_share_of_the_first_pass_but_the_epoch_stays_0(tmp_path)
         source(tmp_path, f"part{number}", rows)
     data = {"web": {"path": "json", "data_files": str(tmp_path / "part*.jsonl")}}
     with loader_of({"data": data, "lanes": 4, "shuffle_buffer": 64}) as loader:
-        for done in (0.25, 0.5, 0.75):
-            assert take(loader, 500)["data/passes"] == pytest.approx(done, abs=0.03)
+        for samples, done in [(20, 0.01), (480, 0.25), (1000, 0.75)]:
+            assert take(loader, samples)["data/passes"] == pytest.approx(done, abs=0.03)
             assert loader.fractional_epoch == 0

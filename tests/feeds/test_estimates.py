@@ -84,6 +84,14 @@ def test_it_says_how_much_of_one_long_compressed_file_it_has_not_seen(tmp_path, 
     assert size.unseen > 0.5 and size.rows == pytest.approx(len(texts), 0.7)
 
 
+def test_truncation_and_the_padding_of_best_fit_are_in_the_size():
+    rows = [{"input_ids": [1] * length, "labels": [-100, -100, *[1] * (length - 2)]} for length in [40, 100, 20] * 900]
+    pack = samestep.Pack(64, method="best_fit", overflow="truncate")
+    (size,) = estimate(reading(rows, pack=pack), LocalExchange())
+    assert (size.samples, size.tokens) == pytest.approx((1800, 900 * 124), 0.03)
+    assert size.truncated == pytest.approx(900, 0.1)
+
+
 def test_indexed_data_has_its_length():
     assert estimate(reading(list(range(100_003))), LocalExchange())[0][:3] == (100_003, None, 100_003)
 

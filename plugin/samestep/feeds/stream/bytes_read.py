@@ -14,6 +14,8 @@ def share_read(start: RoundStart, courses: Courses, sizes: Ints) -> float:
         if cursor:
             course = courses[lane]
             ahead = extent_sizes(Line(course.units, course.parts), sizes)[cursor.extents_done :]
-            into = bytes_into_extent(start, lane) or (cursor.reach or 0) - course[cursor.extents_done].start
+            # Only strata keep count. Other lanes know no more than the end of their open block or row group.
+            reached = (cursor.reach or 0) - course[cursor.extents_done].start
+            into = bytes_into_extent(start, lane) if courses.plan.borders else reached
             left += int(ahead.sum()) - min(max(into, 0), int(ahead[0]))
     return max(1 - left / int(sizes.sum()), 0.0)
