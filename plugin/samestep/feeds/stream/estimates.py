@@ -31,9 +31,9 @@ from samestep.runtime.workers import in_one_worker, in_workers
 from samestep.sources import Visit
 
 _FIGURES = "rows", "tokens", "truncated", "left_out"
-_FIRST_POINTS, _FIRST_LINE_POINTS, _MOST_POINTS = 64, 256, 4096
+_LEAST_POINTS, _FIRST_POINTS, _FIRST_LINE_POINTS, _MOST_POINTS = 8, 64, 256, 4096
 _WANTED_MARGIN, _LEAST_MARGIN = 0.02, 0.01
-_TOKENIZED_BYTES, _WORK_FOR_MORE = 2 << 20, 160 << 20
+_TOKENIZED_BYTES, _WORK_FOR_MORE, _OPENED_BYTES = 2 << 20, 160 << 20, 4 << 30
 _SMALL_STORED_BYTES, _SMALL_TEXT_WORK, _SMALL_WORK = 256 << 10, 4 << 20, 64 << 20
 _WINDOW_BYTES, _MOST_WINDOW_BYTES, _EXTENT_BYTES = 32 << 10, 2 << 20, 16 << 20
 
@@ -81,8 +81,7 @@ def _estimate(sizer: "_Sizer") -> Size:
     has_bytes = any(file.size for file in layout.files or ())
     if not sizer.is_indexed and (total <= _SMALL_STORED_BYTES if has_bytes else len(sizer.sizes) <= _FIRST_POINTS):
         return sizer.counted(MOST_WORK)
-    points, quota = _FIRST_LINE_POINTS if sizer.has_lines else _FIRST_POINTS, _TOKENIZED_BYTES
-    window = _WINDOW_BYTES
+    points, window, quota = sizer.first_points, _WINDOW_BYTES, _TOKENIZED_BYTES
     while True:
         spots = sizer.spots(points, window, quota / points)
         size = _from_spots(sizer.reading, spots, total)
@@ -123,7 +122,9 @@ class _Sizer:
         self._spots, self.sizes = Spots(tallier, self.is_indexed), reading.sizes
         if view and self.is_indexed:
             self.sizes = np.diff(np.arange(reading.stream.units + 1) * view["legs"][0][1] // reading.stream.units)
-        self.has_lines = layout.is_divisible(0) and isinstance(layout.borders(0), range)
+        has_lines = layout.is_divisible(0) and isinstance(layout.borders(0), range)
+        affordable = max(_OPENED_BYTES // max(layout.open_bytes(), 1), _LEAST_POINTS)
+        self.first_points = min(_FIRST_LINE_POINTS if has_lines else _FIRST_POINTS, affordable)
 
     def spots(self, count: int, window: int, quota: float) -> list[Spot]:
         """One from each of so many strata, in their order."""

@@ -57,9 +57,10 @@ class Spots:
         else:
             ends = [*borders, size]
             ranges = Counter((ends[(after := bisect_right(borders, point)) - 1], ends[after]) for point in points)
-        spots = []
+        # Opening a huge row group may decode all of it, and then it is as cheap to count it all.
+        spots, group_work = [], max(_GROUP_WORK, layout.open_bytes() // 2)
         for (start, stop), count in ranges.items():
-            most = math.inf if isinstance(borders, range) else count * _GROUP_WORK
+            most = math.inf if isinstance(borders, range) else count * group_work
             tally = self._tally(Visit(unit, start, stop), quota * count, most)
             seen = min(tally.stored / (stop - start), 1) if tally.work >= most and tally.stored else 1
             spots += [Spot(tally, seen * (stop - start), isinstance(borders, range), 1 - seen)] * count
