@@ -378,6 +378,12 @@ def with_storage_options(path: str, config: Any) -> tuple[str, dict[str, Any]]:
     return prepared
 
 
+def add_http_login(system: Any, url: str, options: dict[str, Any]) -> None:
+    """Newer releases of fsspec keep the `auth` of `client_kwargs` out of the session, and add it to each request."""
+    if hasattr(system, "_set_request_auth"):
+        system._set_request_auth(url, options)
+
+
 def config_class(format_name: str) -> Any:
     """The dataclass of the options of a builder that comes with `datasets`."""
     return load.import_main_class(packaged_modules._PACKAGED_DATASETS_MODULES[format_name][0]).BUILDER_CONFIG_CLASS

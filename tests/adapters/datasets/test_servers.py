@@ -315,6 +315,24 @@ def _start_and_share(url, folder, sources):
     return started, again, calls
 
 
+def _read_in_workers(entry):
+    """A forked worker reads the first rows that the ranks compare, and chooses the held-out ones."""
+    data = datasets.load_dataset(**entry, split="train", streaming=True).filter(lambda row: row["id"] % 2)
+    with Loader(data, 5, num_workers=1, holdout=20, lanes=2) as loader:
+        return ids(loader)
+
+
+def test_forked_workers_share_their_requests_too(server):
+    server.files = corpus("parquet")
+    entry = server.source("s3", "parquet", "data/*")
+    (alone,) = run_processes(1, _read_in_workers, entry)
+    requests, server.requests = server.requests, []
+    assert sorted(itertools.chain(*run_processes(2, _read_in_workers, entry))) == sorted(alone)
+    assert len(alone) == 80
+    # Each rank's own call of load_dataset reads a footer.
+    assert sum(map(is_range, server.requests)) <= sum(map(is_range, requests)) + 2
+
+
 def test_requests_at_the_start_do_not_grow_with_the_ranks(server, tmp_path):
     server.files = corpus("parquet", 20, row_group_size=10, width=2000) | corpus("jsonl", 3, 400, "text", width=500)
     server.commit()

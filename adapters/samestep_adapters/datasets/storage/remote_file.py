@@ -15,6 +15,7 @@ from fsspec.asyn import sync
 from samestep.runtime.faults import retrying
 from samestep.runtime.progress import tick
 from samestep.runtime.sharing import in_same_reads, shared
+from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.storage import hub
 from samestep_adapters.datasets.storage.clients import client_for, is_on_a_server
 from samestep_adapters.datasets.storage.prefetching import Prefetched
@@ -162,10 +163,12 @@ def _from_s3(system: Any, path: str, span: str) -> tuple[bytes, Version]:
 def _from_http(system: Any, url: str, span: str) -> tuple[bytes, Version]:
     # A server gives a compressed answer another ETag.
     headers = system.kwargs.get("headers", {}) | {"Range": span, "Accept-Encoding": "identity"}
+    options = system.kwargs | {"headers": headers}
+    internals.add_http_login(system, url, options)
 
     async def get() -> tuple[bytes, Version]:
         session = await system.set_session()
-        async with session.get(system.encode_url(url), **system.kwargs | {"headers": headers}) as answer:
+        async with session.get(system.encode_url(url), **options) as answer:
             answer.raise_for_status()
             return await answer.read(), Version.of(answer.headers)
 
