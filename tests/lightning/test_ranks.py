@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.strategies import ModelParallelStrategy
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy as ShardingStrategy
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
@@ -33,7 +34,7 @@ def counted():
 
 LOADERS = {
     "sized": lambda: samestep.Loader(ROWS, 1),
-    "stream": stream,
+    "sharded stream": stream,
     "counted": counted,
     "mix": lambda: samestep.Loader(samestep.mix({"a": (ROWS[:20], 3), "b": (ROWS[20:], 1)}), 1, repeat=True),
     "foreign": lambda: samestep.prepare(DataLoader(ROWS, shuffle=True)),
@@ -46,8 +47,12 @@ class Module(lightning.LightningModule):
         self.layer, self.folder, self.kind, self.pause = torch.nn.Linear(1, 1), folder, kind, pause
         self.validations = []
 
+    def configure_model(self):
+        if isinstance(self.trainer.strategy, ShardingStrategy):
+            fully_shard(self.layer, mesh=self.device_mesh["data_parallel"])
+
     def train_dataloader(self):
-        return LOADERS[self.kind]()
+        return stream() if self.kind == "stream" else LOADERS[self.kind]()
 
     def training_step(self, batch, _):
         if self.pause and self.global_step == 7:
@@ -66,13 +71,15 @@ class Module(lightning.LightningModule):
         self.validations[-1][1].extend(self.validation.gather(batch["id"]).tolist())
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters())
+        return torch.optim.SGD(self.parameters(), momentum=0.9)
 
 
 def fit(module, resume=None, saves=None, loader=None, ranks=1, accumulation=None, **options):
     saves = [] if saves is None else [ModelCheckpoint(module.folder, "{step}", save_top_k=-1, **saves)]
     options = ({"max_steps": 13} if module.kind == "mix" else {"max_epochs": 3}) | options
     options |= {"devices": ranks, "accumulate_grad_batches": accumulation or 6 // ranks, "num_sanity_val_steps": 0}
+    if module.kind == "sharded stream" and ranks > 1:
+        options["strategy"] = ShardingStrategy(ranks, 1)
     trainer = lightning.Trainer(callbacks=saves, enable_checkpointing=bool(saves), **QUIET, **options)
     if loader:
         module.train_dataloader = lambda: loader
@@ -100,9 +107,10 @@ def resume_all(folder):
     return {kind: module.validations for kind, module in modules.items()}
 
 
-def test_a_killed_fit_goes_on_with_the_same_steps_and_epochs_on_other_ranks(tmp_path):
+def test_a_killed_fit_goes_on_with_the_same_steps_and_epochs_on_other_ranks(cli, tmp_path):
     run_killed(2, all_under_way, partial(train_until_killed, tmp_path), list(LOADERS))
     killed = {kind: take_notes(tmp_path / kind) for kind in LOADERS}
+    assert cli.json("state", tmp_path / "sharded stream/step=6.ckpt")["position"] == 36
     results = run_processes(3, resume_all, tmp_path)[0]
     for kind in LOADERS:
         fit(Module(tmp_path / "unbroken", kind))
@@ -133,7 +141,7 @@ MOMENTS = {
 def test_a_checkpoint_at_an_epochs_end_resumes_with_the_next_epoch(tmp_path, kind, moment, limit):
     fit(Module(tmp_path, kind), saves=MOMENTS[moment], **limit)
     unbroken = take_notes(tmp_path)
-    for step in 4, 9:
+    for step in [4, 9] if kind == "sized" else [9]:  # The first epoch is shorter than the second.
         loader = stream(2) if kind == "stream" else samestep.Loader(ROWS, 2)
         fit(Module(tmp_path, kind), step, loader=loader, accumulation=3, **limit)
         assert take_notes(tmp_path) == after(unbroken, step)

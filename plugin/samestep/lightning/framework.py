@@ -10,6 +10,8 @@ from samestep.hooks.resume import Checkpoint
 
 class LightningFramework(Framework):
     def find_checkpoints(self, file: Path) -> list[Checkpoint]:
+        if file.suffix == self.checkpoint_suffix and file.is_dir():
+            file /= "meta.pt"  # A sharded checkpoint is a folder, and this holds all but its tensors.
         if not file.is_file():
             return []
         try:
