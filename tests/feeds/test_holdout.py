@@ -8,7 +8,7 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from datasets import load_dataset
+from datasets import concatenate_datasets, interleave_datasets, load_dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -205,3 +205,31 @@ def test_a_stream_that_shuffles_itself_is_refused():
 
     with pytest.raises(ConfigError, match="begins with other rows each time"):
         next(iter(loader_of(Shuffling(), holdout=10)))
+
+
+@pytest.mark.parametrize(
+    "repeated",
+    [
+        lambda data: data.repeat(3),
+        lambda data: data.repeat(None).take(500),
+        lambda data: concatenate_datasets([data, data]),
+        lambda data: interleave_datasets([data.take(20), data.skip(20)], stopping_strategy="all_exhausted"),
+    ],
+    ids=["repeat", "endless", "listed twice", "oversampled"],
+)
+def test_a_stream_that_repeats_rows_within_a_pass_is_refused(repeated, tmp_path):
+    with pytest.raises(ConfigError, match="a pass over it repeats rows"):
+        next(iter(loader_of(repeated(corpus(tmp_path, ".jsonl", [50, 50])), holdout=10)))
+
+
+def test_a_file_that_returns_with_more_rows_keeps_its_held_out_ones(tmp_path):
+    loader = loader_of(corpus(tmp_path, ".jsonl", [500, 400]), holdout=150)
+    validation = held(loader)
+    some(loader, 2)
+    (tmp_path / "01.jsonl").unlink()
+    some(loader := revised(loader, opened(tmp_path, ".jsonl")), 2)
+    write(tmp_path / "01.jsonl", range(500, 950))
+    loader = revised(loader, opened(tmp_path, ".jsonl"))
+    assert held(loader) == validation
+    assert not set(ids(loader)) & set(validation)
+    assert sorted(ids(loader) + validation) == list(range(950))

@@ -90,6 +90,7 @@ class DatasetStream(Stream):
         part = Filtered(part, self._filters, list(dropped)) if self._filters else part
         self._part, self.units = part, part.units
         self.shuffled, self.endless = builder.shuffled, builder.endless
+        self.repeats_rows = any(each.repeats_rows for each in part.walk())
         self._guessed_at_joins = builder.guesses.any_at_joins
         decodes_now = self._decodes and not self.decodes
         self.pure = not (decodes_now or any(each.runs_user_code for each in part.walk()))

@@ -200,6 +200,8 @@ class Stream(Source):
     """True if the user had shuffled the stream, and that shuffle was left to samestep."""
     endless: bool = False
     """True if the user had made the stream repeat for ever, and the repeating was left to samestep."""
+    repeats_rows: bool = False
+    """True if a pass is known to give some stored rows more than once. Such a stream cannot have a holdout."""
     marks_fit_any_size: bool = False
     """True if `read` can go on from a mark with another `size`. The good rows just before damage are then kept too."""
 

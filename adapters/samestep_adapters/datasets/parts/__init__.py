@@ -32,6 +32,7 @@ class Part(ABC):
     label: str = ""
     """What this part adds to the stream's identity."""
     runs_user_code: bool = False
+    repeats_rows: bool = False
     may_split_by_rank: bool = False
     values_changed_since_format_1: bool = False
     storage: Storage | None = None

@@ -36,6 +36,7 @@ class Interleaved(Part):
     ) -> None:
         self.children, self._strategy, self._turn_rows = children, strategy, turn_rows
         self._probabilities, self._generator = probabilities, generator
+        self.repeats_rows = strategy == "all_exhausted"
         draws = f", {list(map(float, probabilities))}, {_draws_of(generator)}" if probabilities is not None else ""
         self.label = f"interleave({strategy}{draws})"
 

@@ -53,6 +53,7 @@ class Repeated(Part):
 
     def __init__(self, child: Part, times: int) -> None:
         self.children, self.label, self.units = [child], f"repeat({times})", child.units * max(times, 0)
+        self.repeats_rows = times > 1
 
     def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         return self.children[0].read(visit._replace(unit=visit.unit % self.children[0].units), mark, size, seed)
@@ -70,6 +71,7 @@ class Joined(Part):
 
     def __init__(self, child: Part, *, endless: bool = False) -> None:
         self.children, self.label, self._endless = [child], "repeat(None)" if endless else "", endless
+        self.repeats_rows = endless
 
     def read(self, visit: Visit, mark: Any, size: int, seed: int) -> Iterator[Piece]:
         child = self.children[0]

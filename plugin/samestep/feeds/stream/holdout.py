@@ -22,7 +22,7 @@ from samestep.runtime.progress import tick
 from samestep.runtime.seeding import seeded_call
 from samestep.runtime.sharing import side_by_side
 from samestep.runtime.workers import in_one_worker
-from samestep.sources import PIECE_BYTES, Stream, Visit
+from samestep.sources import PIECE_BYTES, StoredFile, Stream, Visit
 from samestep.sources.file_lists import FileChanges
 from samestep.sources.held_rows import HOLDOUT, too_few_rows
 from samestep.state.loader import Fingerprint, Holdout, SourceState
@@ -35,6 +35,7 @@ def chosen(reading: Reading) -> Holdout | None:
     """None if the source has no holdout, or keeps it by itself. The choice depends on the data alone."""
     if not reading.holdout or reading.stream.held_out():
         return None
+    _require_each_row_once(reading)
     runs = reading.once("the held-out rows", partial(_isolated, reading, partial(_choose, reading)))
     return Holdout(rows=reading.holdout, runs=runs)
 
@@ -61,13 +62,21 @@ def carried_over(saved: SourceState, reading: Reading, files: FileChanges | None
     assert saved.data is not None
     if saved.holdout is None:
         return None, []
-    runs = [_moved(run, reading, files) for run in saved.holdout.runs]
-    changed = set(files.changed if files else ())
-    doubtful = [run for run in runs if run.unit is not None and (run.unit in changed or run.held.stored is None)]
-    _isolated(reading, partial(_require_same_rows, reading, doubtful, saved.data))
+    _require_each_row_once(reading)
+    runs = _isolated(reading, partial(_found_again, reading, saved.holdout.runs, saved.data, files))
     gone = sum(run.held.rows for run in runs if run.unit is None)
     note = f"{gone:,} held-out rows are in files that are gone, and stay held out if those files return"
     return saved.holdout.model_copy(update={"runs": runs}), [note] if gone else []
+
+
+def _require_each_row_once(reading: Reading) -> None:
+    paths = [file.path for file in reading.layout.files or ()]
+    if reading.stream.untransformed().repeats_rows or len(set(paths)) < len(paths):
+        raise ConfigError(
+            f"{reading.name!r} cannot have a holdout: a pass over it repeats rows, so copies of the held-out ones "
+            'would be trained on. Remove any repeat(), stopping_strategy="all_exhausted" or file that is listed twice, '
+            'and use the weights of a mix instead. Or give the source "validation" data of its own.'
+        )
 
 
 def _choose(reading: Reading) -> list[HeldRun]:
@@ -127,7 +136,7 @@ def _run_at(reading: Reading, visit: Visit, count: int) -> HeldRun | None:
     stop = stop and min(stop, visit.stop or stop)
     size, held = int(reading.sizes[visit.unit]), Held(rows, stored if is_numbered else None)
     run = HeldRun(visit.unit, visit.start, stop if stop and stop < size else None, held, _file(reading, visit.unit), "")
-    run = run._replace(digest=_digest(stream, run, 0))
+    run = run._replace(digest=_digest(stream, run))
     if not is_numbered and run.digest != _digest(stream, run, 1):
         raise ConfigError(
             f"{reading.name!r} cannot have a holdout: {stream.unit_name(visit.unit)} begins with other rows each time "
@@ -146,9 +155,9 @@ def _until_damage(reading: Reading) -> Iterator[None]:
             raise
 
 
-def _digest(stream: Stream, run: HeldRun, pass_index: int) -> str:
-    """Rows without numbers are checked at each revision, and must pass under another tokenizer."""
-    stream = stream if run.held.stored else stream.untransformed()
+def _digest(stream: Stream, run: HeldRun, pass_index: int = 0) -> str:
+    """Of the rows before any transform, so that it holds under another tokenizer."""
+    stream = stream.untransformed()
 
     def read() -> list[str]:
         pieces = only_held(stream, run, pass_index)
@@ -158,27 +167,57 @@ def _digest(stream: Stream, run: HeldRun, pass_index: int) -> str:
 
 
 def _file(reading: Reading, unit: int) -> str:
-    """Tells a file again that was gone for a while, or has got another name."""
+    """Tells a file again that was gone for a while: its size, its content where that is cheap, and its name."""
     if not (files := reading.layout.files):
         return ""
-    path, signature, _ = files[unit]
-    return f"{signature} {key(reading.layout.probe(unit) or path.rpartition('/')[2]):x}"
+    return f"{files[unit].signature} {reading.layout.probe(unit):x} {_name(files[unit])}"
 
 
-def _moved(run: HeldRun, reading: Reading, files: FileChanges | None) -> HeldRun:
-    if files is None:
-        return run
+def _name(file: StoredFile) -> str:
+    return f"{key(file.path.rpartition('/')[2]):x}"
+
+
+def _found_again(reading: Reading, runs: list[HeldRun], saved: Fingerprint, files: FileChanges | None) -> list[HeldRun]:
+    changed = set(files.changed if files else ())
+    if files:
+        runs = [_moved(run, reading, files) for run in runs]
+        homes = {file: _new_homes(file, reading, files) for file in {run.file for run in runs if run.unit is None}}
+        runs = _each(reading, lambda run: _returned(run, reading, *homes[run.file]) if run.unit is None else run, runs)
+    doubtful = [run for run in runs if run.unit is not None and (run.unit in changed or run.held.stored is None)]
+    _require_same_rows(reading, doubtful, saved)
+    return runs
+
+
+def _moved(run: HeldRun, reading: Reading, files: FileChanges) -> HeldRun:
     if run.unit is not None and run.unit >= len(files.places):
         raise StateError("The state is damaged: its holdout does not fit the data. Use another checkpoint.")
-    if run.unit is not None and (unit := int(files.places[run.unit])) >= 0:
-        return run._replace(unit=unit, file=_file(reading, unit) if unit in files.changed else run.file)
-    alike = (unit for unit in files.new.tolist() if files.files[unit].signature == run.file.rpartition(" ")[0])
-    return run._replace(unit=next((unit for unit in alike if _file(reading, unit) == run.file), None))
+    if run.unit is None or (unit := int(files.places[run.unit])) < 0:
+        return run._replace(unit=None)
+    return run._replace(unit=unit, file=_file(reading, unit) if unit in files.changed else run.file)
+
+
+def _new_homes(file: str, reading: Reading, files: FileChanges) -> tuple[int | None, list[int]]:
+    """Among the new files, the one that is a file that was gone. Also all that have its name."""
+    new = {unit: files.files[unit] for unit in files.new.tolist()}
+    content, _, name = file.rpartition(" ")
+    signature, _, probe = content.rpartition(" ")
+    namesakes = [unit for unit, each in new.items() if _name(each) == name]
+    alike = (unit for unit in (namesakes if probe == "0" else new) if new[unit].signature == signature)
+    return next((unit for unit in alike if f"{reading.layout.probe(unit):x}" == probe), None), namesakes
+
+
+def _returned(run: HeldRun, reading: Reading, same_file: int | None, namesakes: list[int]) -> HeldRun:
+    """A file may have been repaired or have grown while it was gone. Then only the rows tell."""
+    for unit in namesakes if same_file is None else [same_file]:
+        found = run._replace(unit=unit, file=_file(reading, unit))
+        if unit == same_file or _digest(reading.stream, found) == run.digest:
+            return found
+    return run
 
 
 def _require_same_rows(reading: Reading, runs: list[HeldRun], saved: Fingerprint) -> None:
     before, now = (_row_pickers(each) for each in (saved, reading.recogniser.fingerprint))
-    for run, found in zip(runs, _each(reading, lambda run: _digest(reading.stream, run, 0), runs), strict=True):
+    for run, found in zip(runs, _each(reading, lambda run: _digest(reading.stream, run), runs), strict=True):
         if found != run.digest or not (run.held.stored or before == now):
             raise StateError(
                 f"{reading.stream.unit_name(run.unit or 0)} holds {run.held.rows:,} held-out rows, which are no longer "
