@@ -12,7 +12,9 @@ from datasets import concatenate_datasets, interleave_datasets, load_dataset
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from samestep import ConfigError, Loader, Pack, StateError, Topology, mix
+from samestep import ConfigError, DataError, Loader, Pack, StateError, Topology, mix
+from samestep.state.envelope import seal, unseal
+from samestep.state.loader import LoaderState
 from tests.support.data import Files, Job, through_json
 
 
@@ -233,3 +235,44 @@ def test_a_file_that_returns_with_more_rows_keeps_its_held_out_ones(tmp_path):
     assert held(loader) == validation
     assert not set(ids(loader)) & set(validation)
     assert sorted(ids(loader) + validation) == list(range(950))
+
+
+def test_going_back_to_the_start_after_a_revision_keeps_the_holdout():
+    loader = loader_of(Files([40, 40]), holdout=20)
+    validation = held(loader)
+    some(loader, 1)
+    loader = revised(loader, Files([40, 40, 90]), holdout=20)
+    loader.seek(0)
+    assert held(loader) == validation
+    assert sorted(ids(loader) + validation) == list(range(170))
+
+
+def test_validating_a_source_that_rests_does_not_change_its_later_order():
+    def run(validates):
+        def data(weight):
+            return mix({"a": (Files([40] * 5), weight), "b": (Files([30], change=lambda _: {"id": -1}), 3)})
+
+        options = {"holdout": 5, "repeat": True}
+        some(loader := loader_of(data(1), **options), 2)
+        some(loader := revised(loader, data(0), **options), 1)
+        if validates:
+            assert len(held(loader, "a")) == 5
+        return some(revised(loader, data({0: 0, 64: 1}), revise_at=None, **options), 12)
+
+    assert run(validates=True) == run(validates=False)
+
+
+def test_a_holdout_of_all_rows_is_named_as_the_cause():
+    with pytest.raises(DataError, match="beside its holdout of 80 rows"):
+        ids(loader_of(Files([40, 40]), holdout=80))
+
+
+@pytest.mark.parametrize("damage", [lambda runs: runs[1:], lambda runs: [runs[0]._replace(unit=9), *runs[1:]]])
+def test_a_state_with_impossible_held_out_rows_is_refused(damage):
+    some(loader := loader_of(Files([40, 40]), holdout=20), 1)
+    saved = unseal(through_json(loader.state_dict()), "Loader", LoaderState)
+    (source,) = saved.sources
+    holdout = source.holdout.model_copy(update={"runs": damage(source.holdout.runs)})
+    damaged = saved.model_copy(update={"sources": [source.model_copy(update={"holdout": holdout})]})
+    with pytest.raises(StateError, match="its holdout does not fit"):
+        loader.load_state_dict(seal("Loader", damaged))

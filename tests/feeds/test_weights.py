@@ -150,3 +150,10 @@ def test_a_config_source_without_a_weight_beside_size_goes_by_size():
 def test_bad_weights_are_refused(weight, options, message):
     with pytest.raises(ConfigError, match=message):
         Loader(mix({"a": ([1], weight), "b": ([2], 1)}, **options), 1, repeat=True)
+
+
+def test_a_revision_says_that_a_stopped_source_stays_so():
+    _, state = Job(1, 4).run(capped(), 25, **OPTIONS)
+    loader = Loader(capped(c=9), 4, revise_at=100, seed=1, **OPTIONS)
+    loader.load_state_dict(state)
+    assert [note[:3] for note in loader.revisions[0][1] if "has made its max_passes" in note] == ["'b'"]

@@ -220,7 +220,8 @@ class Loader(BaseLoader):
         if position:
             self._feed.start(self._agreement() | {"position": position}, self._clock.step_start)
         self._feed.seek(position, self._clock.step_start)
-        self._revisions = self._revisions if position else []
+        if self._revisions and not position:
+            self._revisions, self._validators = [], (None, {})
         self._clock = Clock(position, step=-(-position // size), step_start=position)
         epoch = int(self.fractional_epoch)
         before = self._feed.pass_bounds(epoch - 1, 0, 0) if epoch and self.samples_per_pass else None

@@ -30,6 +30,11 @@ def phase_at(phases: list[Phase], index: int) -> Phase:
     return phases[max(bisect_right(phases, index, key=lambda phase: phase.start) - 1, 0)]
 
 
+def active_at(phases: list[Phase], index: int) -> list[int]:
+    """The sources that have a share at an index."""
+    return [source for source, share in enumerate(phase_at(phases, index).shares) if share]
+
+
 def rebased(phases: list[Phase], index: int, counts: list[int]) -> list[Phase]:
     """The phases from an index on, when no source is ahead of its share there or behind it."""
     found = [Phase(index, phase_at(phases, index).shares, tuple(map(float, counts)))]

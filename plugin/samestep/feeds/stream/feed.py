@@ -2,46 +2,36 @@
 
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
-from functools import partial
 from typing import Any
-
-import numpy as np
-from tqdm import tqdm
 
 from samestep.errors import Changed, ConfigError, SamestepError, StateError
 from samestep.feeds.feed import SAME_LOADER, Feed, NextStep, Sample, SourcePlan
 from samestep.feeds.stream.agreement import describe, require_same_data
-from samestep.feeds.stream.batches import batches_of, rows_at
+from samestep.feeds.stream.batches import batches_of
 from samestep.feeds.stream.counting import count_pass, expected_end
 from samestep.feeds.stream.finishers import Finisher
 from samestep.feeds.stream.held_runs import HeldRows
-from samestep.feeds.stream.holdout import changed_holdout
 from samestep.feeds.stream.lineup import (
-    capped_before,
     caps_of,
     changed_caps,
     changed_weights,
     lined_up,
     tokens_until,
     unread,
-    weights_until,
 )
 from samestep.feeds.stream.planner import Planner
 from samestep.feeds.stream.reading import Reading
-from samestep.feeds.stream.rounds import Rounds
+from samestep.feeds.stream.replaying import replay, replayed_samples, rewound
+from samestep.feeds.stream.saving import in_use, snapshot, with_changed_data
 from samestep.feeds.stream.weighting import Weighting
 from samestep.order.keys import key
-from samestep.order.mixing import Phase, phase_at, with_caps
+from samestep.order.mixing import active_at, phase_at, with_caps
 from samestep.order.steps import MicroStep
 from samestep.order.weights import Mix
 from samestep.runtime.exchange import Exchange, LocalExchange, require_agreement
 from samestep.runtime.settings import Settings
 from samestep.sources import Source, Stream
 from samestep.state.loader import LoaderState, Revision, SourceState
-from samestep.state.rounds import RoundStart
-
-_REPLAY_STRIDE = 8192
-_FOR_ANY_PASS = "bad_units", "count", "holdout"
 
 
 class StreamFeed(Feed):
@@ -75,7 +65,7 @@ class StreamFeed(Feed):
     def plan(self, size: int) -> list[SourcePlan]:
         self._measure(LocalExchange())
         planner, plans = self._planner_at(self._settings.skips.position(self._planner.anchor)), []
-        for source in _active(planner.phases, planner.anchor):
+        for source in active_at(planner.phases, planner.anchor):
             reading, (start, courses, _) = self._readings[source], planner.prepare(source)
             readers = [planner.reader(source, lane, size) for lane in range(courses.plan.lanes)]
             rows = max(start.rows, len(readers))
@@ -91,11 +81,10 @@ class StreamFeed(Feed):
 
     def held_out(self) -> dict[str, Source]:
         found: dict[str, Source] = {}
-        active = _active(self._planner.phases, self._planner.anchor)
+        active = active_at(self._planner.phases, self._planner.anchor)
         for source, reading in enumerate(self._readings):
             if reading.holdout and (source in active or reading.can_open()):
-                self._planner.open(source)
-                holdout = self._planner.rounds[source].saved.holdout
+                holdout = self._planner.holdout(source)
                 runs = [run for run in holdout.runs if run.unit is not None] if holdout else []
                 if rows := HeldRows(reading.stream, runs) if runs else reading.stream.held_out():
                     found[reading.name] = rows
@@ -106,7 +95,7 @@ class StreamFeed(Feed):
 
     def start(self, agreement: dict[str, Any], position: int) -> None:
         self.stop()
-        exchange, active = self._connect(), _active(self._planner.phases, self._settings.skips.reached(position))
+        exchange, active = self._connect(), active_at(self._planner.phases, self._settings.skips.reached(position))
         planned = self._planned_to, self._planner.standing
         mine: Any = describe([self._readings[source] for source in active], exchange.size > 1)
         if not isinstance(mine, SamestepError):
@@ -201,16 +190,8 @@ class StreamFeed(Feed):
         else:
             phases = Weighting(self._mix, self._settings, {}, latest).phases
             found = [f"sources: the list of sources was {list(saved)!r:.300} and is now {names!r:.300}"]
-        undo = []
-        for source in self._in_use(phases, index):
-            if (state := saved.get(names[source])) and state.data and not state.before:
-                reading, pins = self._readings[source], self._readings[source].pins
-                reading.pin(state.data.pins)
-                found += changed_holdout(state, reading) or reading.recogniser.differences(state.data)
-                undo.append(partial(reading.pin, pins))
-        for each in undo if found else ():
-            each()
-        return found
+        used = [self._readings[source] for source in in_use(self._readings, phases, index)]
+        return with_changed_data(found, saved, used)
 
     def restore(self, position: int, sources: list[SourceState], latest: Revision | None) -> None:
         present = [source for source in sources if not source.is_removed]
@@ -221,21 +202,28 @@ class StreamFeed(Feed):
         position, index = saved.position, self._settings.skips.reached(saved.position)
         revision = Revision(position=position, samples={}, changes=[], tokens=tokens_until(saved, index))
         weighting = Weighting(self._mix, self._settings, {}, revision).measured(self._readings, LocalExchange())
-        in_use = [self._readings[source] for source in self._in_use(weighting.phases, index)]
-        present, removed, notes = lined_up(saved, self._readings, in_use, weighting.phases[0].shares)
+        used = [self._readings[source] for source in in_use(self._readings, weighting.phases, index)]
+        present, removed, notes = lined_up(saved, self._readings, used, weighting.phases[0].shares)
         revision = revision.model_copy(update={"samples": {each.name: each.samples for each in present}})
         notes += self._go_on(position, present, removed, replace(weighting, revision=revision))
+        notes += [
+            f"{reading.name!r} has made its max_passes, so it gives no more rows, not even of new files"
+            for source, reading in enumerate(self._readings)
+            if self._planner.is_used_up(source)
+        ]
         return revision.model_copy(update={"changes": notes})
 
     def seek(self, position: int, current: int) -> None:
         if not position and self._weighting.revision:
+            held = [(each.name, None if each.before else each.holdout) for each in self.save(current)]
+            fresh = [unread(name).model_copy(update={"holdout": holdout}) for name, holdout in held]
             self._weighting, self._removed = Weighting(self._mix, self._settings, {}), []
-            self._use(self._new_planner(None, 0, self._connect))
+            self._use(self._new_planner(fresh, 0, self._connect))
             return
         index = self._settings.skips.reached(position)
         planner = self._planner_before(index, current, self._connect)
         try:
-            _replay(planner, index, show_progress=bool(index) and self._connect().rank == 0)
+            replay(planner, index, show_progress=bool(index) and self._connect().rank == 0)
         finally:
             planner.stop()
         self._use(planner)
@@ -243,20 +231,7 @@ class StreamFeed(Feed):
     def samples(self, start: int, stop: int, position: int) -> list[Sample]:
         self._planner.stop()  # A plain iterable may not bear two trips at once. The lanes open again by themselves.
         self._measure(LocalExchange())
-        planner = self._planner_before(start, position, LocalExchange)
-        try:
-            _replay(planner, start, show_progress=True)
-            planner.plan(start, [(start, stop)])
-            if stop > planner.turns.end:
-                raise planner.run_dry()
-            indices = np.arange(start, stop)
-            rows = rows_at(planner, indices, self._settings)
-        finally:
-            planner.stop()
-        found = list(map(Rounds.origins, planner.rounds, planner.turns.counts(start), planner.turns.counts(stop)))
-        places = zip(*(each.tolist() for each in planner.turns.at(indices)), strict=True)
-        origins = [found[source][sample] for source, sample in places]
-        return list(map(Sample, range(start, stop), rows, origins))
+        return replayed_samples(self._planner_before(start, position, LocalExchange), start, stop, self._settings)
 
     def planner(self, index: int | None, position: int) -> Planner:
         """A planner of this process alone, at the loader's position or where it can reach an index."""
@@ -293,33 +268,8 @@ class StreamFeed(Feed):
         has_begun = latest or any(source.samples for source in present)
         return weighting.measured(self._readings, LocalExchange()) if has_begun else weighting
 
-    def _in_use(self, phases: list[Phase], index: int) -> list[int]:
-        """Also those that get a weight later, if their files are there. It is better to refuse them now than then."""
-        active, later = _active(phases, index), [phase.shares for phase in phases if phase.start > index]
-        return [
-            source
-            for source, reading in enumerate(self._readings)
-            if source in active or (any(shares[source] for shares in later) and reading.can_open())
-        ]
-
     def _snapshot(self, position: int) -> Callable[[], list[SourceState]]:
-        index, weighting, planner = self._settings.skips.reached(position), self._weighting, self._planner
-        states = list(map(Rounds.snapshot, planner.rounds, planner.turns.counts(index)))
-        active, caps = _active(planner.phases, index), planner.caps
-
-        def finished(source: int) -> SourceState:
-            state = states[source]()
-            reading = self._readings[source]  # A hook takes a state before it loads the one that rests a source.
-            is_known = source in active and (index or reading.is_open or reading.can_open())
-            changes = {
-                "data": state.data or (reading.recogniser.fingerprint if is_known else None),
-                "weights": weights_until(weighting.phases, source, index),
-                "size": weighting.sizes.get(reading.name),
-                "capped": capped_before(caps, self._mix, source, index),
-            }
-            return state.model_copy(update=changes)
-
-        return lambda: list(map(finished, range(len(states))))
+        return snapshot(self._planner, self._settings.skips.reached(position))
 
     def _go_on(
         self, position: int, present: list[SourceState], removed: list[SourceState], weighting: Weighting
@@ -329,8 +279,8 @@ class StreamFeed(Feed):
         if sum(source.samples for source in present + removed) != index:
             raise StateError("The state is damaged: its sources do not fit its position. Use another checkpoint.")
         planner = Planner(self._readings, weighting, self._connect, present, index)
-        in_use = self._in_use(planner.phases, index)
-        notes = [f"in {present[source].name!r}, {note}" for source in in_use for note in planner.open(source)]
+        used = in_use(self._readings, planner.phases, index)
+        notes = [f"in {present[source].name!r}, {note}" for source in used for note in planner.open(source)]
         self._use(planner)
         self._weighting, self._removed, self._restored_at = weighting, removed, position
         return notes
@@ -353,33 +303,8 @@ class StreamFeed(Feed):
                 f"The data was revised, so it cannot be replayed from its beginning to get to sample {index} of the "
                 "order. Use a checkpoint from before that sample, with the config that was in force at the sample."
             )
-        # A run that began under format 1 has that order from its beginning.
-        orders = [source.round.order if source.round else 2 for source in saved]
-        fresh = [
-            unread(source.name).model_copy(
-                update={"round": RoundStart(order=order)} | {name: getattr(source, name) for name in _FOR_ANY_PASS}
-            )
-            for source, order in zip(saved, orders, strict=True)
-        ]
-        return self._new_planner(fresh, 0, connect)
+        return self._new_planner(list(map(rewound, saved)), 0, connect)
 
     def _use(self, planner: Planner) -> None:
         self.stop()
         self._planner, self._planned_to, self._before_planning = planner, 0, None
-
-
-def _active(phases: list[Phase], index: int) -> list[int]:
-    """The sources that have a share at an index."""
-    return [source for source, share in enumerate(phase_at(phases, index).shares) if share]
-
-
-def _replay(planner: Planner, index: int, show_progress: bool) -> None:
-    """Read up to an index and keep nothing before it."""
-    start = planner.anchor
-    with tqdm(
-        desc="samestep: replaying", total=index - start, unit=" samples", delay=2, disable=not show_progress
-    ) as bar:
-        while planner.anchor < index:
-            target = min(planner.anchor + _REPLAY_STRIDE, index)
-            bar.update(target - planner.anchor)
-            planner.plan(target, [(target, target + 1)])

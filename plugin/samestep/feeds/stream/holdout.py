@@ -57,11 +57,23 @@ def require_same_holdout(saved: SourceState, reading: Reading) -> None:
         )
 
 
+def require_sound(holdout: Holdout, units: int) -> None:
+    """Refuse saved runs that no stream of so many units can have."""
+    present = [run for run in holdout.runs if run.unit is not None]
+    if not (
+        sum(run.held.rows for run in holdout.runs) == holdout.rows
+        and all((run.unit or 0) < units and (run.stop is None or run.start < run.stop) for run in present)
+        and all(a.unit != b.unit or (a.stop is not None and a.stop <= b.start) for a, b in pairwise(present))
+    ):
+        raise StateError("The state is damaged: its holdout does not fit the data. Use another checkpoint.")
+
+
 def carried_over(saved: SourceState, reading: Reading, files: FileChanges | None) -> tuple[Holdout | None, list[str]]:
     """The same rows among the present files, and what a user should know."""
     assert saved.data is not None
     if saved.holdout is None:
         return None, []
+    require_sound(saved.holdout, len(files.places) if files else reading.stream.units)
     _require_each_row_once(reading)
     runs = _isolated(reading, partial(_found_again, reading, saved.holdout.runs, saved.data, files))
     gone = sum(run.held.rows for run in runs if run.unit is None)
@@ -189,8 +201,6 @@ def _found_again(reading: Reading, runs: list[HeldRun], saved: Fingerprint, file
 
 
 def _moved(run: HeldRun, reading: Reading, files: FileChanges) -> HeldRun:
-    if run.unit is not None and run.unit >= len(files.places):
-        raise StateError("The state is damaged: its holdout does not fit the data. Use another checkpoint.")
     if run.unit is None or (unit := int(files.places[run.unit])) < 0:
         return run._replace(unit=None)
     return run._replace(unit=unit, file=_file(reading, unit) if unit in files.changed else run.file)

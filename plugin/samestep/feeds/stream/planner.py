@@ -18,7 +18,7 @@ from samestep.feeds.stream.resuming import resumed
 from samestep.feeds.stream.revising import revised
 from samestep.feeds.stream.rounds import Prepared, Rounds
 from samestep.feeds.stream.weighting import Weighting
-from samestep.order.mixing import Cap, Turns, phase_at, share_at, with_caps
+from samestep.order.mixing import Cap, Turns, active_at, phase_at, share_at, with_caps
 from samestep.rows import Rows
 from samestep.rows.tables import concat
 from samestep.runtime.exchange import Exchange
@@ -26,7 +26,7 @@ from samestep.runtime.faults import read_error, retrying
 from samestep.runtime.progress import Stalled, Watchdog, stall_error
 from samestep.runtime.sharing import same_reads
 from samestep.sources import Stream
-from samestep.state.loader import SourceState
+from samestep.state.loader import Holdout, SourceState
 
 _MIX_HORIZON = 4096
 
@@ -52,7 +52,7 @@ class Planner:
         self.turns = Turns(phases, index, [source.samples for source in saved])
         lanes = (reading.lanes(share) for reading, share in zip(readings, phases[0].shares, strict=True))
         self._first_lanes = [0, *accumulate(lanes)]
-        self._agreed = {source for source, share in enumerate(phase_at(phases, index).shares) if share}
+        self._agreed = set(active_at(phases, index))
         """The sources that the ranks have compared. The feed does that for those with a weight at the start."""
         self._opened: set[int] = set()
         self._readers: Readers | None = None
@@ -123,6 +123,17 @@ class Planner:
             self.rounds[source] = Rounds(reading, saved)
             self._opened.add(source)
         return notes
+
+    def holdout(self, source: int) -> Holdout | None:
+        """A source that a revision still waits for stays unopened, since its new plan depends on when that is made."""
+        if (saved := self.rounds[source].saved).before:
+            return revised(saved, self._readings[source], 1.0)[0].holdout
+        self.open(source)
+        return self.rounds[source].saved.holdout
+
+    def is_used_up(self, source: int) -> bool:
+        """Whether a source has given all that its `max_passes` allow, before the anchor."""
+        return self._is_spent(source) and self.rounds[source].complete <= self.turns.counts(self.anchor)[source]
 
     def prepare(self, source: int) -> Prepared:
         """A source's next round. A new pass plan may read a little of some files."""

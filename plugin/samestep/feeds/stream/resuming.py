@@ -4,7 +4,7 @@ from samestep.errors import Changed, StateError
 from samestep.feeds.stream import starts
 from samestep.feeds.stream.bad_units import of_format_1
 from samestep.feeds.stream.courses import Courses
-from samestep.feeds.stream.holdout import changed_holdout, chosen
+from samestep.feeds.stream.holdout import changed_holdout, chosen, require_sound
 from samestep.feeds.stream.reading import Reading
 from samestep.state.loader import SourceState
 
@@ -17,6 +17,8 @@ def resumed(saved: SourceState, reading: Reading) -> SourceState:
     start, changes = saved.round, {"data": reading.recogniser.fingerprint, "is_format_1": False}
     if saved.holdout is None or saved.holdout.rows != reading.holdout:
         changes["holdout"] = chosen(reading)
+    else:
+        require_sound(saved.holdout, reading.stream.units)
     if start is None:
         if saved.samples:
             raise StateError("The state is damaged: a source has samples, but no place. Use another checkpoint.")

@@ -225,6 +225,10 @@ class Rounds:
 
     def _next_pass(self, start: RoundStart, end_cells: int) -> RoundStart:
         if end_cells == start.pass_start_cells:
+            if (held := self.reading.holdout) and not start.pass_index:
+                raise DataError(
+                    f"{self.reading.name!r} has nothing to train on beside its holdout of {held:,} rows. Lower that."
+                )
             raise DataError(
                 f"Pass {start.pass_index} over {self.reading.name!r} is empty. Check its files and filters, and that "
                 "iterating it starts from the beginning each time. Packing also leaves out each example that has no "
