@@ -205,6 +205,8 @@ def test_an_index_that_is_wrong_or_missing_is_an_error(tmp_path):
         (olmo, {}, 'cannot be known.*set "dtype"'),
         (olmo, {"dtype": "uint16"}, "every second token is 0"),
         (olmo, {"dtype": "float32"}, "'dtype' must be"),
+        (olmo, {"dtype": ">u4"}, "little-endian"),
+        (llm_c, {"eos_token_id": 100_257}, "cannot hold"),
         (megatron, {"dtype": "uint32"}, "It holds uint16"),
         (megatron, {"eos_token_id": END}, "no effect"),
         (megatron, {"vocab_size": 100}, r"a\.bin: Its token 0 has the id \d+, which is outside the vocabulary of 100"),
@@ -214,6 +216,17 @@ def test_an_index_that_is_wrong_or_missing_is_an_error(tmp_path):
 def test_options_that_do_not_fit_are_refused(write, options, message, tmp_path):
     with pytest.raises((ConfigError, DataError), match=message):
         ids(samestep.token_files(write(tmp_path, "a", documents(40)), **options))
+
+
+def test_wide_tokens_are_not_read_in_halves_if_most_ids_are_large(tmp_path):
+    with pytest.raises(DataError, match="wider type"):
+        samestep.token_files(olmo(tmp_path, "a", [range(100_000, 101_000)]), "uint16")
+
+
+def test_a_row_without_ids_does_not_hide_an_id_outside_the_vocabulary(tmp_path):
+    pq.write_table(pa.table({"input_ids": [[1, 99], None]}), path := tmp_path / "a.parquet")
+    with pytest.raises(DataError, match="has the id 99"):
+        next(iter(configured(data={"a": {"path": "parquet", "data_files": str(path), "vocab_size": 50}})))
 
 
 def test_a_pattern_must_match_token_files_alone(tmp_path):
@@ -227,12 +240,14 @@ def test_a_pattern_must_match_token_files_alone(tmp_path):
 def test_token_files_text_and_ids_in_parquet_share_a_pack_and_a_vocabulary(tmp_path):
     path, table = megatron(tmp_path, "a", [[11, 12, 13]] * 50), tmp_path / "ids.parquet"
     (tmp_path / "a.txt").write_text("Hello world\n" * 50)
-    pq.write_table(pa.table({"input_ids": [[21, 22, 23]] * 50}), table)
+    pq.write_table(pa.table({"input_ids": pa.array([[21, 22, 23]] * 50, pa.list_(pa.uint64()))}), table)
     formats = {"tokens": path, "text": tmp_path / "a.txt", "parquet": table}
     data = {name: {"path": name, "data_files": str(file)} for name, file in formats.items()}
     config = {"data": data, "tokenizer": GPT2, "pack": {"seq_length": 3}, "repeat": True}
     with configured(**config) as loader:
-        found = {tuple(row) for batch in itertools.islice(loader, 9) for row in batch["input_ids"].tolist()}
+        batches = [batch["input_ids"] for batch in itertools.islice(loader, 9)]
+    assert not any(batch.is_floating_point() for batch in batches)
+    found = {tuple(row) for batch in batches for row in batch.tolist()}
     assert found == {(11, 12, 13), (15496, 995, 50256), (21, 22, 23)}
 
     pq.write_table(pa.table({"input_ids": [[21, 22, 50257]] * 50}), table)

@@ -6,7 +6,8 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import samestep
 from samestep import AdapterError, ConfigError, DataError, Loader, StateError, Topology
@@ -63,6 +64,29 @@ def test_fim_loses_no_text_and_sentinels_in_it_stay_text(of_ids, tokenizer):
     forms, found = zip(*(undone(row["input_ids"], tokenizer) for row in loaded(data)), strict=True)
     assert tokenizer.batch_decode(list(found)) == TEXTS
     assert [forms.count(form) for form in ("plain", "SPM", "PSM")] == pytest.approx([40, 40, 120], abs=20)
+
+
+@pytest.mark.parametrize("adds_space", ["normalizer", "splitter"])
+def test_fim_adds_no_space_at_a_cut_under_sentencepiece(adds_space):
+    space, texts = "\u2581", [f"a b{n}" for n in range(40)]
+    backend = Tokenizer(models.BPE({token: n for n, token in enumerate(f"{space}ab0123456789")}, []))
+    if adds_space == "normalizer":
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend(space), normalizers.Replace(" ", space)])
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="always")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    tokenizer.add_tokens(SENTINELS, special_tokens=True)
+    rows = loaded(samestep.transform([{"text": text} for text in texts], "fim", tokenizer=tokenizer))
+    for text, (form, ids) in zip(texts, (undone(row["input_ids"], tokenizer) for row in rows), strict=True):
+        assert "".join(tokenizer.convert_ids_to_tokens(ids)).replace(space, " ") == " " * (form == "plain") + text
+
+
+def test_fim_rearranges_each_document_of_a_row_on_its_own(tokenizer):
+    end, documents = tokenizer.eos_token_id, [list(range(10 * n, 10 * n + 10)) for n in range(1, 9)]
+    given = [{"input_ids": [each for document in documents for each in (*document, end)]}]
+    (row,) = loaded(samestep.transform(given, "fim", tokenizer=tokenizer, rate=1))
+    ids = row["input_ids"]
+    assert [undone(ids[start : start + 14], tokenizer)[1] for start in range(0, len(ids), 14)] == documents
 
 
 def test_fim_draws_anew_in_each_pass_and_alike_after_a_resume_on_more_ranks(tokenizer, tmp_path, capsys):

@@ -85,12 +85,16 @@ def _load(path: str, arguments: dict[str, Any], filters: Filters | None) -> Sele
     _check_matches(arguments, builder, split, resolve=path in _FORMATS and not is_listed)
     if filters and arguments.get("features") and internals.format_of(builder) == "parquet":
         # Parquet's reader filters before it casts, and so also by columns that the features leave out.
-        builder.config.filters, filters = [[tuple(each) for each in group] for group in filters.groups], None
+        if stored := find_features(builder, split, None):
+            filters.check(stored.arrow_schema)
+        builder.config.filters, filters = filters, None
     if builder.info.features is None:
         builder.info.features = find_features(builder, split, None if filters else columns)
     dataset = internals.streamed(builder, split)
     if dataset.features and (unknown := [name for name in columns or () if name not in dataset.features]):
         raise ConfigError(f"The data has no column {unknown[0]!r}. {suggest(unknown[0], dataset.features)}")
+    if filters and dataset.features:
+        filters.check(dataset.features.arrow_schema)
     needed = filters.columns(dataset.features or ()) if filters else []
     dropped = [name for name in needed if columns and name not in columns]
     return Selection(dataset.select_columns(columns + dropped) if columns else dataset, filters, dropped)

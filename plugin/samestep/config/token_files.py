@@ -52,9 +52,12 @@ def token_files(
     """
     try:
         patterns = [os.fspath(each) for each in ([files] if isinstance(files, str | os.PathLike) else files)]
-        dtype = None if dtype is None else np.dtype(dtype).name
+        dtype = None if dtype is None else np.dtype(dtype)
     except TypeError as error:
         raise ConfigError(f'token_files() takes paths or patterns, and a dtype such as "uint16": {error}') from None
+    if dtype is not None and dtype.byteorder == ">":
+        raise ConfigError("Bare tokens must be little-endian. Save the array with numpy.save(), and leave out dtype.")
+    dtype = None if dtype is None else dtype.name
     entry = {"path": "tokens", "data_files": patterns, "dtype": dtype, "vocab_size": vocab_size, "filters": filters}
     rest = {"eos_token_id": eos_token_id, "row_tokens": row_tokens, "storage_options": storage_options}
     return open_stream(SourceConfig.of(entry | rest))

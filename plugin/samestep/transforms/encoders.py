@@ -209,6 +209,18 @@ class RustEncoder(Encoder):
             spec["model"]["vocab"] = [[names.get(token, token), score] for token, score in vocabulary]
         return type(self)(spec, self._split_special)
 
+    def without_added_space(self) -> "RustEncoder":
+        """Some tokenizers put a space before the text that follows an added token. This one does not."""
+        spec = json.loads(self._spec)
+        normalizer, splitter = spec["normalizer"] or {}, spec["pre_tokenizer"] or {}
+        if kept := [each for each in normalizer.get("normalizers", ()) if each["type"] != "Prepend"]:
+            normalizer["normalizers"] = kept
+        if splitter.get("prepend_scheme") == "always":
+            splitter["prepend_scheme"] = "first"
+        elif splitter.get("add_prefix_space"):
+            splitter["add_prefix_space"] = False
+        return self if json.dumps(spec) == self._spec else RustEncoder(spec, self._split_special)
+
     def encode_bare(self, texts: list[Spanned]) -> list[Encoded]:
         """The ids with no token added, and for each span of characters the span of the tokens that overlap it."""
         return [self._with_offsets(text, spans) for text, spans in texts]

@@ -50,7 +50,8 @@ class FillInTheMiddle(Transform):
         names = _sentinels(encoder.added_tokens, sentinels)
         self._sentinels = [encoder.added_tokens[name] for name in names]
         self._digest, self._frame, self._column, self._seed = encoder.digest, encoder.frame, column, 0
-        self._text = TokenizeText(encoder.renamed(dict(zip(names, _MARKERS, strict=True))), column or "text")
+        renamed = encoder.renamed(dict(zip(names, _MARKERS, strict=True)))
+        self._text, self._of_parts = TokenizeText(renamed, column or "text"), renamed.without_added_space()
         self._check = KeepIds(vocab_size or encoder.vocab_size)
 
     def identity(self) -> dict[str, Any]:
@@ -66,18 +67,30 @@ class FillInTheMiddle(Transform):
     def apply(self, rows: Rows) -> Rows:
         first = rows[0] if isinstance(rows, list) else dict.fromkeys(rows.column_names)
         if not isinstance(first, Mapping) or IDS not in first or (self._column or "text") in first:
-            return self._text.with_ids(rows, list(map(self._of_text, self._text.checked_texts(rows))))
+            return self._text.with_ids(rows, self._encoded(list(map(self._of_text, self._text.checked_texts(rows)))))
         if marks := [name for name in ("labels", *MASKS) if name in first]:
-            raise BadRow(0, f'has the column {marks[0]!r}, which "fim" cannot keep. Leave out one.', damaged=False)
+            raise BadRow(0, f'has the column {marks[0]!r}, which "fim" cannot keep. Remove "fim".', damaged=False)
         if (spans := ids_of(self._check.apply(rows))) is None:
             raise BadRow(0, f'has no list of ids in {IDS!r}, which "fim" needs.', damaged=False)
-        documents = list(map(self._of_ids, np.split(spans.joined().astype("<i4"), spans.lengths.cumsum()[:-1])))
-        ids: pa.Array = list_array(np.concatenate(documents), np.array(list(map(len, documents))))
+        changed = list(map(self._of_row, np.split(spans.joined().astype("<i4"), spans.lengths.cumsum()[:-1])))
+        ids: pa.Array = list_array(np.concatenate(changed), np.array(list(map(len, changed))))
         return with_metadata({IDS: ids}, rows, without=[])
 
     def _of_text(self, text: str) -> str:
         parts = self._rearranged(text, text.encode(), _MARKERS)
         return text if parts is None else "".join(parts)
+
+    def _encoded(self, texts: list[str]) -> pa.Array:
+        whole = self._text.encoder
+        if self._of_parts is whole:
+            return whole.encode(texts)
+        encoders = (self._of_parts if text.startswith(_MARKERS[0]) else whole for text in texts)
+        return pa.concat_arrays([encoder.encode([text]) for encoder, text in zip(encoders, texts, strict=True)])
+
+    def _of_row(self, ids: Any) -> Any:
+        """A row may hold several documents, as those of bare tokens do. No middle may reach into another one."""
+        ends = np.flatnonzero(ids[:-1] == self._frame[1][-1]) + 1
+        return np.concatenate(list(map(self._of_ids, np.split(ids, ends))))
 
     def _of_ids(self, ids: Any) -> Any:
         """The tokenizer's start and end tokens stay where they are."""

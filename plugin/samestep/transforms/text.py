@@ -32,7 +32,7 @@ class CheckIds(Transform):
         return {}
 
     def apply(self, rows: Rows) -> Rows:
-        spans = ids_of(rows)
+        spans = ids_of(rows) or ids_of(_with_ids(rows))
         for ids in spans.arrays if spans else ():
             if len(ids) and (ids.min() < 0 or ids.max() >= self._vocab_size):
                 problem = (
@@ -61,6 +61,12 @@ def ids_of(rows: Rows) -> Spans | None:
     return None
 
 
+def _with_ids(rows: Rows) -> Rows:
+    if isinstance(rows, list):
+        return [row for row in rows if isinstance(row, Mapping) and row.get(IDS) is not None]
+    return rows.select([IDS]).drop_null() if IDS in rows.column_names else rows
+
+
 class TokenizeText(Transform):
     def __init__(self, encoder: Encoder, column: str) -> None:
         self.encoder, self._column = encoder, column
@@ -69,11 +75,11 @@ class TokenizeText(Transform):
         return {"tokenizer": self.encoder.digest, "text_column": self._column}
 
     def apply(self, rows: Rows) -> Rows:
-        return self.with_ids(rows, self.checked_texts(rows))
+        return self.with_ids(rows, self.encoder.encode(self.checked_texts(rows)))
 
-    def with_ids(self, rows: Rows, texts: list[str]) -> Rows:
-        """The rows with the ids of these texts in place of their own text."""
-        return with_metadata({IDS: self.encoder.encode(texts)}, self._named(rows), without=[self._column])
+    def with_ids(self, rows: Rows, ids: pa.Array) -> Rows:
+        """The rows with these ids in place of their text."""
+        return with_metadata({IDS: ids}, self._named(rows), without=[self._column])
 
     def checked_texts(self, rows: Rows) -> list[str]:
         texts = self._texts_of(self._named(rows))

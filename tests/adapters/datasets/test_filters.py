@@ -1,3 +1,4 @@
+import datetime
 import itertools
 import json
 import random
@@ -77,6 +78,37 @@ def test_parquet_filters_by_a_column_that_the_features_leave_out(tmp_path):
     write(tmp_path / "a.parquet", some_rows(9))
     entry = configured(tmp_path, "parquet", features={"text": "string"}, filters=[["id", "==", 4]])
     assert read_all(entry) == [{"text": "row 4"}]
+
+
+@pytest.mark.parametrize("features", [None, {"id": "int64"}])
+def test_parquet_is_filtered_by_dates_hashes_and_keys_and_a_wrong_key_is_refused(features, tmp_path):
+    days = [datetime.date(2020 + n, 1, 1) for n in range(3)]
+    table = {"id": [0, 1, 2], "day": days, "hash": pa.array([1, 2**63, 3], pa.uint64()), "text": ["{}"] * 3}
+    pq.write_table(pa.table(table | {"meta": [{"year": 1}, {"year": 2}, None]}), tmp_path / "a.parquet")
+
+    def kept(*condition):
+        return [row["id"] for row in read_all(configured(tmp_path, "parquet", features=features, filters=[condition]))]
+
+    assert kept("day", ">", "2021-06-01") == [2] and kept("hash", ">", 2) == [1, 2] and kept("meta.year", ">", 1) == [1]
+    for name, message in ("meta.yaer", "Did you mean 'year'"), ("text.year", "has no keys"), ("idd", "no column"):
+        with pytest.raises(ConfigError, match=message):
+            kept(name, ">", 1)
+
+
+@pytest.mark.parametrize("size", [1, 2, 8])
+def test_stray_values_of_another_type_can_be_filtered_out(size, tmp_path):
+    pairs = [(5, "en"), (2.5, 3), ("n/a", "en"), (None, [1]), (2**70, None), (4, {"a": 1})]
+    write(tmp_path / "a.jsonl", [{"id": n, "stars": a, "meta": {"language": b}} for n, (a, b) in enumerate(pairs)])
+
+    def kept(*filters):
+        return [row["id"] for row in read_all(configured(tmp_path, "jsonl", filters=filters), size)]
+
+    with pytest.raises(DataError, match="put the condition") as caught:
+        kept(["stars", ">", 3])
+    guard = json.loads(str(caught.value).partition("the condition ")[2].partition(" before")[0])
+    assert kept(guard, ["stars", ">", 3]) == [0, 4, 5]
+    assert kept(["meta.language", "in", ["en", "3"]]) == [0, 1, 2]
+    assert kept(["meta.language", "not in", [None]]) == [0, 1, 2, 3, 5]
 
 
 def test_a_packed_source_reads_the_columns_of_its_filters(tmp_path):

@@ -14,6 +14,7 @@ import pyarrow.dataset
 import pyarrow.parquet as pq
 
 from samestep.errors import DataError
+from samestep.rows.filters import Filters
 from samestep.runtime.faults import is_damage
 from samestep.sources import Piece, StoredFile, Trace, Visit
 from samestep_adapters.datasets.formats.files import CHUNK_BYTES, Files
@@ -155,13 +156,18 @@ class ParquetFiles(Files):
         table: Any = piece.rows
         if self._filter is None:
             return Piece(self.conformed(table), *piece[1:])
+        places = (
+            np.flatnonzero(self._filter.verdicts(table)) if isinstance(self._filter, Filters) else self._kept(table)
+        )
+        return Piece(self.conformed(table.take(places)), piece.mark, trace_after(piece.trace, len(places), places))
+
+    def _kept(self, table: pa.Table) -> Any:
+        """The places of the rows that pass the filters of a script's `load_dataset`."""
         try:
             rows = pyarrow.dataset.dataset(table.append_column(_PLACE, pa.array(np.arange(len(table)))))
-            kept = rows.to_table(filter=self._filter, use_threads=False)
+            return rows.to_table([_PLACE], filter=self._filter, use_threads=False)[_PLACE].to_numpy()
         except pa.ArrowException as error:
             raise DataError(f"`filters` does not fit its columns {table.column_names}: {error!s:.200}") from None
-        trace = trace_after(piece.trace, len(kept), kept[_PLACE].to_numpy())
-        return Piece(self.conformed(kept.drop_columns(_PLACE)), piece.mark, trace)
 
     def _starts(self, unit: int, footer: Any) -> list[int]:
         """About where each row group begins, and where the last one ends. They follow from the row counts alone."""
@@ -235,9 +241,8 @@ class ParquetFiles(Files):
         if not (self.columns or self.declared):
             return None
         # An expression tells the columns that it reads only in its text.
-        needed = [
-            name for name in names if name in self.features or (self._filter is not None and name in str(self._filter))
-        ]
+        filtered = self._filter.columns(names) if isinstance(self._filter, Filters) else str(self._filter)
+        needed = [name for name in names if name in self.features or (self._filter is not None and name in filtered)]
         return needed if 0 < len(needed) < len(names) else None
 
 

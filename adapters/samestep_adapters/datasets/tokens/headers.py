@@ -153,7 +153,7 @@ def _refuse_halves(first_bytes: bytes, dtype: np.dtype[Any]) -> None:
     """Tokens that are read in halves are all within the vocabulary, so nothing else would notice."""
     if len(first_bytes) == FIRST_BYTES and dtype.itemsize in (2, 4):
         low, high = np.frombuffer(first_bytes, dtype).reshape(-1, 2).T
-        if high.max() < 4 and (high == 0).mean() > 0.5 and len(np.unique(low)) > 16:
+        if high.max() < 4 and len(np.unique(low)) > 16:
             raise DataError(
                 f'Read as {dtype}, every second token is 0 or nearly so. Set "dtype" to the wider type that the file '
                 "was written with."

@@ -224,6 +224,8 @@ class TokenStream(Stream):
             )
         if dtype and size and dtype.itemsize != header.dtype.itemsize:
             raise DataError(f'It holds {header.dtype} tokens, but "dtype" is {dtype}. Remove "dtype".')
+        if (end := self._options.eos_token_id or 0) > np.iinfo(header.dtype).max:
+            raise DataError(f'Its {header.dtype} tokens cannot hold the "eos_token_id" {end}. Check that, and "dtype".')
         self._headers[unit] = header
         return header
 

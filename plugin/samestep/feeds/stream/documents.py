@@ -56,6 +56,9 @@ def documents(rows: Rows, pack: Pack, *, as_format_1: bool = False) -> tuple[pa.
         if name == "attention_mask" and not spans.joined().all():
             raise DataError("The documents are padded already (attention_mask has zeros). Tokenize without padding.")
     table, is_chat = table.select([column, *(name for name in others if name not in _REMADE)]), IS_CHAT in names
+    if table[column].type.value_type == pa.uint64():
+        # NumPy would join these with another source's signed ids as floats.
+        table = table.set_column(0, column, table[column].cast(pa.list_(pa.int64())))
     if as_format_1 or not (is_chat or pack.overflow or pack.method == "best_fit"):
         return table, lengths, Counter()
     return fit_examples(table, lengths, pack, is_chat=is_chat)
