@@ -73,7 +73,8 @@ class Filters:
                     raise ConfigError(f"The filters name {name!r}, but {kind} has no keys. Filter in a transform.")
                 if part not in kind.names:
                     what = f"whose key {part!r} is not in the data" if depth else "which is no column"
-                    raise ConfigError(f"The filters name {name!r}, {what}. {suggest(part, kind.names)}")
+                    remedy = f'{suggest(part, kind.names)} If only later rows have it, declare it in "features".'
+                    raise ConfigError(f"The filters name {name!r}, {what}. {remedy}")
                 kind = kind.field(part).type
 
     def verdicts(self, rows: Rows) -> NDArray[np.bool_]:
