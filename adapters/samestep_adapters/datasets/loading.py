@@ -85,8 +85,8 @@ def _load(path: str, arguments: dict[str, Any], filters: Filters | None) -> Sele
     _check_matches(arguments, builder, split, resolve=path in _FORMATS and not is_listed)
     if filters and arguments.get("features") and internals.format_of(builder) == "parquet":
         # Parquet's reader filters before it casts, and so also by columns that the features leave out.
-        if stored := find_features(builder, split, None):
-            filters.check(stored.arrow_schema)
+        stored = find_features(builder, split, None) or {}
+        filters.check(datasets.Features({**arguments["features"], **stored}).arrow_schema)
         builder.config.filters, filters = filters, None
     if builder.info.features is None:
         builder.info.features = find_features(builder, split, None if filters else columns)

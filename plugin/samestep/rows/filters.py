@@ -198,7 +198,7 @@ def _in_python(condition: Condition, values: list[Any]) -> list[bool]:
 
 
 def _kind(of: type) -> type:
-    return Number if issubclass(of, Number) and of is not bool else of
+    return Number if of is not bool and issubclass(of, Number) else of
 
 
 def _numbers_in(words: list[str | None]) -> list[int | float]:
