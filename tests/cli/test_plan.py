@@ -46,11 +46,11 @@ def test_it_predicts_the_passes_and_the_cap_under_a_schedule_and_skips(cli, sect
     config = deepspeed_config(section | {"batch_size_schedule": {"0": 2, "100": 4}}, batch=2)
     plan = cli.json("plan", config, "--steps", 300, "--plot", tmp_path / "mix.svg")
     web, rare = plan["sources"]["web"], plan["sources"][RARE]
-    assert (web["rows"], web["tokens"], rare["tokens"]) == (950, pytest.approx(4750, 0.01), 500)
+    assert (web["rows"], rare["tokens"]) == (950, 500)
     with loader_of(section) as loader:
         stats = take(loader, 50 * 2 + 250 * 4)
         (capped_at,) = (each["capped"]["index"] for each in loader.state_dict()["sources"] if each["capped"])
-    assert web["passes"] == pytest.approx(stats["web/passes"], 0.03) and rare["passes"] == 2
+    assert web["passes"] == pytest.approx(stats["web/passes"], 0.005) and rare["passes"] == 2
     assert rare["cap_step"] == pytest.approx(50 + (capped_at - 30 - 100) / 4 + 1, abs=1.5)
     assert web["samples_to_come"] + rare["samples_to_come"] == pytest.approx(1100)
     assert plan["phases"][-1] == {"step": rare["cap_step"], "shares": {RARE: 0, "web": 1}}

@@ -17,6 +17,8 @@ import numpy as np
 from tqdm import tqdm
 
 from samestep.errors import ConfigError, DataError, SamestepError
+from samestep.feeds.stream.held_runs import only_held
+from samestep.feeds.stream.holdout import held_runs
 from samestep.feeds.stream.reading import Reading
 from samestep.feeds.stream.spots import MOST_WORK, Spot, Spots
 from samestep.feeds.stream.tallies import Tallier, Tally
@@ -32,7 +34,7 @@ from samestep.sources import Visit
 
 _FIGURES = "rows", "tokens", "truncated", "left_out"
 _LEAST_POINTS, _FIRST_POINTS, _FIRST_LINE_POINTS, _MOST_POINTS = 8, 64, 256, 4096
-_WANTED_MARGIN, _LEAST_MARGIN = 0.02, 0.01
+_WANTED_MARGIN, _LEAST_MARGIN, _SMALL_HOLDOUT = 0.02, 0.01, 0.001
 _TOKENIZED_BYTES, _WORK_FOR_MORE, _OPENED_BYTES = 2 << 20, 160 << 20, 4 << 30
 _SMALL_STORED_BYTES, _SMALL_TEXT_WORK, _SMALL_WORK = 256 << 10, 4 << 20, 64 << 20
 _WINDOW_BYTES, _MOST_WINDOW_BYTES, _EXTENT_BYTES = 32 << 10, 2 << 20, 16 << 20
@@ -65,7 +67,8 @@ def estimate(readings: list[Reading], exchange: Exchange) -> list[Size]:
     """Each source's size. All ranks call it together, share the reading, and get the same numbers or error."""
 
     def size_of(reading: Reading) -> Size:
-        return _estimate(_Sizer(reading, partial(_among_ranks, exchange), exchange))
+        sizer = _Sizer(reading, partial(_among_ranks, exchange), exchange)
+        return sizer.without_holdout(_estimate(sizer))
 
     # At a revision each rank is here on its own.
     return [size_of(each) if exchange.size > 1 else each.once("the size", partial(size_of, each)) for each in readings]
@@ -73,7 +76,8 @@ def estimate(readings: list[Reading], exchange: Exchange) -> list[Size]:
 
 def count(readings: list[Reading], processes: int) -> list[Size]:
     """Each source's size, from all its rows."""
-    return [_Sizer(reading, partial(_in_processes, processes), None).counted(math.inf) for reading in readings]
+    sizers = (_Sizer(reading, partial(_in_processes, processes), None) for reading in readings)
+    return [sizer.without_holdout(sizer.counted(math.inf)) for sizer in sizers]
 
 
 def _estimate(sizer: "_Sizer") -> Size:
@@ -150,6 +154,24 @@ class _Sizer:
         figures = [math.fsum(getattr(tally, name) for tally in tallies) for name in _FIGURES]
         return _size(self.reading, figures, [(tally, 1) for tally in tallies])
 
+    def without_holdout(self, size: Size) -> Size:
+        reading = self.reading
+        if not (reading.holdout and size.samples) or reading.stream.held_out():  # Indexed data comes without it.
+            return size
+        if size.margin and reading.holdout < _SMALL_HOLDOUT * size.rows:
+            return size
+        (held,) = self._run(reading, [(0, partial(_held_out, reading))])
+        rows, tokens, *fitted = (_short(max((getattr(size, name) or 0) - getattr(held, name), 0)) for name in _FIGURES)
+        samples = size.samples * tokens / size.tokens if reading.pack and size.tokens else rows
+        return Size(samples, size.tokens and tokens, rows, *fitted)._replace(margin=size.margin, unseen=size.unseen)
+
+
+def _held_out(reading: Reading) -> Tally:
+    # This may be a worker already, which cannot start another.
+    here = reading.under(reading.name, reading.settings.model_copy(update={"num_workers": 0}), reading.source_count)
+    tallier = Tallier(here)
+    return tallier.tally((piece for run in held_runs(here) for piece in only_held(tallier.stream, run)), math.inf, 0)
+
 
 def _from_spots(reading: Reading, spots: list[Spot], total: int) -> Size:
     weights = np.array([total / len(spots) / spot.span for spot in spots])
@@ -186,9 +208,6 @@ def _short(value: float) -> float:
 
 
 def _size(reading: Reading, figures: list[float], weighted: list[tuple[Tally, float]]) -> Size:
-    if reading.holdout and not reading.stream.held_out():  # Indexed data comes without those rows.
-        kept = max(1 - reading.holdout / max(figures[0] + figures[-1], 1), 0)
-        figures = [_short(figure * kept) for figure in figures]
     (rows, tokens, *fitted), pack = figures, reading.pack
     if pack is None:
         return Size(rows, tokens or None, rows, *fitted)

@@ -36,7 +36,7 @@ def chosen(reading: Reading) -> Holdout | None:
     if not reading.holdout or reading.stream.held_out():
         return None
     _require_each_row_once(reading)
-    runs = reading.once("the held-out rows", partial(_isolated, reading, partial(_choose, reading)))
+    runs = reading.once("the held-out rows", partial(_isolated, reading, partial(held_runs, reading)))
     return Holdout(rows=reading.holdout, runs=runs)
 
 
@@ -91,7 +91,7 @@ def _require_each_row_once(reading: Reading) -> None:
         )
 
 
-def _choose(reading: Reading) -> list[HeldRun]:
+def held_runs(reading: Reading) -> list[HeldRun]:
     """Equal numbers of rows at places that are spread evenly over the bytes. What one lacks, the others make up."""
     places = _spread(reading, min(reading.holdout, _PLACES))
     wanted, found, spent = Counter[tuple[int, int]](), dict[tuple[int, int], HeldRun | None](), set[tuple[int, int]]()
