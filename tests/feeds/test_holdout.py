@@ -180,7 +180,7 @@ def test_a_holdout_cannot_change_once_the_source_is_trained_on(kind, before, aft
     loader = loader_of(data := KINDS[kind](tmp_path), holdout=before)
     next(iter(loader))
     for revise_at in (None, 16):
-        with pytest.raises(StateError, match="holdout"):
+        with pytest.raises(StateError, match="not even a revision accepts" if kind == "gzip" else "holdout"):
             revised(loader, data, holdout=after, revise_at=revise_at)
 
 

@@ -157,3 +157,15 @@ def test_a_revision_says_that_a_stopped_source_stays_so():
     loader = Loader(capped(c=9), 4, revise_at=100, seed=1, **OPTIONS)
     loader.load_state_dict(state)
     assert [note[:3] for note in loader.revisions[0][1] if "has made its max_passes" in note] == ["'b'"]
+
+
+def test_points_that_are_past_keep_their_order_when_revisions_change_the_length():
+    def loader_of(length, **options):
+        sources = {"a": (documents(1, 99, 7), {0: 1, "50 tokens": 0, 10: 1}), "b": (documents(2, 99, 7), 1)}
+        return Loader(mix(sources), 2, pack=Pack(length), repeat=True, **options)
+
+    shares(loader := loader_of(10), 10)
+    for position in (20, 40):
+        state = through_json(loader.state_dict())
+        (loader := loader_of(position * 10, revise_at=position)).load_state_dict(state)
+        assert shares(loader, 10) == [0.5, 0.5]

@@ -2,9 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import pairwise
 from numbers import Real
 from typing import Any, Literal, NamedTuple
 
@@ -33,6 +34,8 @@ class TokenScale(NamedTuple):
     per_sample: int | None
     start: int = 0
     tokens: int = 0
+    earlier: Sequence[tuple[int, int]] = ()
+    """The same two numbers for each earlier index at which the samples' length may have changed."""
 
     def index_of(self, point: Point) -> int:
         if not point.in_tokens:
@@ -42,7 +45,10 @@ class TokenScale(NamedTuple):
                 'A schedule point in tokens needs "pack", which gives all samples the same length. Add it, or give '
                 "the point as a position in samples."
             )
-        return max(self.start - (self.tokens - point.amount) // self.per_sample, 0)
+        for (start, before), (stop, after) in pairwise([(0, 0), *self.earlier, (self.start, self.tokens)]):
+            if before < point.amount <= after:
+                return start + math.ceil(Fraction(point.amount - before, after - before) * (stop - start))
+        return self.start + math.ceil(Fraction(point.amount - self.tokens, self.per_sample))
 
 
 @dataclass(frozen=True)

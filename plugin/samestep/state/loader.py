@@ -78,6 +78,8 @@ class Revision(Record):
     changes: list[str]
     tokens: Count = 0
     """The places for tokens in all packed samples before it."""
+    earlier_tokens: list[tuple[Count, Count]] = []
+    """The index of the order and the `tokens` of each earlier revision."""
 
 
 class Capped(Record):

@@ -16,7 +16,7 @@ from samestep.feeds.stream.lineup import (
     changed_caps,
     changed_weights,
     lined_up,
-    tokens_until,
+    new_revision,
     unread,
 )
 from samestep.feeds.stream.planner import Planner
@@ -200,7 +200,7 @@ class StreamFeed(Feed):
 
     def revise(self, saved: LoaderState) -> Revision:
         position, index = saved.position, self._settings.skips.reached(saved.position)
-        revision = Revision(position=position, samples={}, changes=[], tokens=tokens_until(saved, index))
+        revision = new_revision(saved, index)
         weighting = Weighting(self._mix, self._settings, {}, revision).measured(self._readings, LocalExchange())
         used = [self._readings[source] for source in in_use(self._readings, weighting.phases, index)]
         present, removed, notes = lined_up(saved, self._readings, used, weighting.phases[0].shares)

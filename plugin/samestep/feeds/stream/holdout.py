@@ -46,7 +46,7 @@ def changed_holdout(saved: SourceState, reading: Reading) -> list[str]:
         return []
     before = saved.holdout.rows if saved.holdout else saved.data.identity.get(HOLDOUT, 0)
     finding = f"holdout of {reading.name!r}: it was {before} rows and is now {reading.holdout}"
-    return [] if before == reading.holdout else [finding]
+    return [] if before == reading.holdout else [finding + ", which not even a revision accepts" * bool(saved.samples)]
 
 
 def require_same_holdout(saved: SourceState, reading: Reading) -> None:

@@ -62,12 +62,14 @@ def changed_caps(
     return found
 
 
-def tokens_until(saved: LoaderState, index: int) -> int:
-    """For `Revision.tokens`, at the state's own index."""
-    pack, latest = saved.order.get("pack"), saved.revisions[-1] if saved.revisions else None
+def new_revision(saved: LoaderState, index: int) -> Revision:
+    """A revision at the state's own index, with the tokens so far. Its samples and changes are still to be found."""
+    pack, skips = saved.order.get("pack"), Skips(saved.skipped)
     length = pack.get("seq_length") if isinstance(pack, dict) else None
-    since = index - Skips(saved.skipped).reached(latest.position if latest else 0)
-    return (latest.tokens if latest else 0) + since * (length if isinstance(length, int) else 0)
+    earlier = [(skips.reached(each.position), each.tokens) for each in saved.revisions]
+    start, tokens = earlier[-1] if earlier else (0, 0)
+    tokens += (index - start) * (length if isinstance(length, int) else 0)
+    return Revision(position=saved.position, samples={}, changes=[], tokens=tokens, earlier_tokens=earlier)
 
 
 def lined_up(

@@ -50,4 +50,5 @@ class Weighting:
         length = self.settings.pack.seq_length if self.settings.pack else None
         if self.revision is None:
             return TokenScale(length)
-        return TokenScale(length, self.settings.skips.reached(self.revision.position), self.revision.tokens)
+        start = self.settings.skips.reached(self.revision.position)
+        return TokenScale(length, start, self.revision.tokens, self.revision.earlier_tokens)
