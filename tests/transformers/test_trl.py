@@ -202,3 +202,19 @@ def test_a_state_from_before_the_sampler_had_an_adapter_goes_on_only_in_the_same
     assert list(islice(now, 9)) == list(islice(batches, 9))
     with pytest.raises(samestep.StateError, match="does not yield the indices"):
         next(iter(other))
+
+
+def test_sft_logs_the_losses_of_each_source_though_its_fused_head_gives_no_logits(tmp_path, tokenizer):
+    entries = {name: write_jsonl(tmp_path / f"{name}.jsonl", rows) for name, rows in {"a": ROWS, "b": ROWS[:5]}.items()}
+    data = {name: entry | {"validation": entry["data_files"]} for name, entry in entries.items()}
+    sizes = {"per_device_train_batch_size": 17, "per_device_eval_batch_size": 2, "max_steps": 1}
+    args = trl.SFTConfig(**options(tmp_path, eval_on_start=True, **sizes))
+    section = {"data": {"a": data["a"] | {"weight": 12}, "b": data["b"] | {"weight": 5}}, "tokenizer": tokenizer}
+    made = SFT(tiny_model(20), args, processing_class=AutoTokenizer.from_pretrained(tokenizer), samestep=section)
+    made.train()
+    # The one step holds every row once, and so does the validation data.
+    validated, trained = made.state.log_history[:2]
+    assert [validated[f"eval{name}_loss"] for name in ("", "_a", "_b")] == pytest.approx(
+        [trained[name] for name in ("loss", "samestep/a/loss", "samestep/b/loss")]
+    )
+    assert trained["samestep/a/loss"] != trained["samestep/b/loss"]
