@@ -1,12 +1,12 @@
 """One rank of a `pretrain()` job: runs the example script, and records what it trains on."""
 
-import inspect
 import json
 import os
 import pickle
 import signal
 import subprocess
 import sys
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -53,12 +53,12 @@ def pretrain(events, argv, provider, plugin, meddle):
     def forward_step(*args):
         output, loss_func = real_step(*args)
 
-        def recorded(losses):
+        def recorded(loss_mask, losses):
             result = loss_func(losses)
             record(Loss(now(), torch.is_grad_enabled(), result[0].item()))
             return result
 
-        return output, recorded
+        return output, partial(recorded, *loss_func.args)
 
     readers = {}
     training.train_step, training.dummy_train_step = _counted(training.train_step), _counted(training.dummy_train_step)
@@ -168,7 +168,7 @@ def log_token_losses():
         with model.register_forward_hook(after, with_kwargs=True):
             output, loss_func = real_step(iterator, model)
         if output.ndim == 2 and mpu.get_tensor_model_parallel_rank() == 0:
-            counted = inspect.getclosurevars(loss_func).nonlocals["loss_func"].args[0] != 0
+            counted = loss_func.args[0] != 0
             pairs = list(zip(seen[0][counted].tolist(), output[counted].tolist(), strict=True))
             print("TOKENS", json.dumps([torch.is_grad_enabled(), now(), pairs]), flush=True)
         return output, loss_func
