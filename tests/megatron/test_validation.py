@@ -7,7 +7,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from tests.megatron.launch import CP, PP, TP, VPP, Remote
+from tests.megatron.launch import CP, PP, RELEASE, TP, VPP, Remote
 
 RANGES = {"code": range(1, 100), "web": range(100, 200)}
 ROWS = {"code": 1, "web": 23}
@@ -28,6 +28,7 @@ def flags(megatron):
         data[name] = {"path": "json", "data_files": f"{name}-train.jsonl", "validation": f"{name}-valid.jsonl"}
     section = {"data": data, "pack": {"seq_length": 17, "method": "best_fit"}}
     (megatron.cwd / "validated.json").write_text(json.dumps(section))
+    (megatron.cwd / "balanced.json").write_text(json.dumps(section | {"balance": True}))
     return "--samestep-config validated.json --train-iters 4 --eval-iters 1 --eval-interval 3 --log-interval 2"
 
 
@@ -48,11 +49,11 @@ def logged(log, start):
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
-        (2, ""),
-        (2, f"{TP} --dataloader-inter-document-masking"),
-        (2, VPP),
+        (2, "--samestep-config balanced.json --calculate-per-token-loss"),
+        (2, f"{TP} --dataloader-inter-document-masking" if RELEASE >= (0, 19) else TP),
+        pytest.param(2, VPP, marks=pytest.mark.wide),
         pytest.param(2, CP, marks=pytest.mark.wide),
-        pytest.param(4, PP, marks=pytest.mark.wide),
+        (2, PP),
     ],
 )
 def test_both_losses_are_means_over_each_sources_labels(megatron, flags, ranks, layout):

@@ -17,6 +17,7 @@ class ValidationIterator:
     def __init__(self, training: BaseLoader, convert: Callable[[Any], Any] | None, micro_batch_size: int) -> None:
         self._training, self._convert, self._micro_batch_size = training, convert, micro_batch_size
         self._batches: Iterator[Any] = iter(())
+        self._pass: Iterator[Any] = iter(())
         self._loader: BaseLoader | None = None
         self.labels = 0.0
         """Those that this rank has handed out for the current source."""
@@ -48,6 +49,7 @@ class ValidationIterator:
 
     def _read(self, name: str) -> Iterator[Any]:
         loader = self._loader = self._training.validation(self._micro_batch_size)[name]
+        loader.change_settings(balance=None)  # It would make the last micro-batches smaller instead of padding them.
         self._pass = iter(loader)
         for given in self._pass:
             batch = self._convert(given) if self._convert else given
