@@ -1,9 +1,10 @@
 """Fine-tunes SmolLM2 on the conversations that a config names. Run it again, on any number of ranks, and it goes on.
 
-    torchrun --nproc_per_node 2 examples/chat_finetune.py --samestep configs/chat.json --output_dir out \\
+    python examples/demo_corpus.py
+    torchrun --nproc-per-node 2 examples/chat_finetune.py --samestep configs/chat.json --output_dir checkpoints/chat \\
         --num_train_epochs 3 --per_device_train_batch_size 2 --save_steps 100
 
-Each line of chat/*.jsonl is {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", ...}, ...]}.
+Each line of the files is {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", ...}, ...]}.
 On another number of ranks, change the batch size or the accumulation so that a step keeps its size.
 It takes all of Trainer's arguments. Without a GPU, add --use_cpu.
 """

@@ -1,10 +1,10 @@
 """Trains a small language model under DeepSpeed. All about the data is in the config's "samestep" section.
 
     python examples/demo_corpus.py
-    deepspeed examples/deepspeed_train.py --deepspeed_config configs/corpus.json
+    deepspeed examples/deepspeed_train.py --deepspeed_config configs/pretrain.json
 
-Start it again, on any number of ranks that divides the batch, and it goes on from its last checkpoint. With
-configs/pretrain.json, whose sources hold rows out, it also prints each source's validation loss.
+Start it again, on any number of ranks that divides the batch, and it goes on from its last checkpoint. If the sources
+hold rows out, as these do, it also prints each source's training and validation loss.
 """
 
 import argparse

@@ -3,13 +3,16 @@
     python examples/demo_corpus.py [FOLDER]
 
 FOLDER (default: corpus) gets prose/*.txt and code/*.jsonl of uneven sizes, a short zen.txt, and a tokenizer with 512
-ids. tokens/ holds the code once more, tokenized, in Megatron's .bin and .idx format.
+ids. tokens/ holds the code once more, tokenized, in Megatron's .bin and .idx format. chat/ holds generated
+conversations, and more/ the data that the guides add in the middle of a run.
 """
 
 import codecs
 import json
+import random
 import struct
 import sys
+from datetime import date
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -22,7 +25,7 @@ END = "<|endoftext|>"
 
 def write_corpus(folder):
     folder = Path(folder)
-    for name in ("prose", "code", "tokens", "tokenizer"):
+    for name in ("prose", "code", "tokens", "tokenizer", "chat", "more"):
         (folder / name).mkdir(parents=True, exist_ok=True)
 
     pages = [topics[name] for name in sorted(topics)]
@@ -46,6 +49,34 @@ def write_corpus(folder):
     (folder / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(settings), encoding="utf-8")
 
     write_tokens(folder / "tokens" / "code", [tokenizer.encode(block + END).ids for block in code])
+
+    methods = [method for kind in (bytes, dict, list, set, str) for method in vars(kind).values() if callable(method)]
+    docstrings = sorted({" ".join(method.__doc__.split()) for method in methods if method.__doc__})
+    (folder / "more" / "docstrings.txt").write_text("\n".join(docstrings), encoding="utf-8")
+    write_chats(folder / "chat" / "weekdays.jsonl", 12, about_a_weekday)
+    write_chats(folder / "more" / "sums.jsonl", 6, about_a_sum)
+
+
+def about_a_weekday(draw):
+    day = date(draw.randint(1900, 1999), draw.randint(1, 12), draw.randint(1, 28))
+    return f"Which weekday was {day}?", f"It was a {day:%A}."
+
+
+def about_a_sum(draw):
+    first, second = draw.randint(1, 999), draw.randint(1, 999)
+    return f"What is {first} + {second}?", f"That makes {first + second}."
+
+
+def write_chats(path, count, exchange):
+    """Conversations of one to three questions with their answers."""
+    draw, lines = random.Random(0), []
+    for _ in range(count):
+        messages = [{"role": "system", "content": "Be brief."}]
+        for _ in range(draw.randint(1, 3)):
+            question, answer = exchange(draw)
+            messages += [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        lines.append(json.dumps({"messages": messages}) + "\n")
+    path.write_text("".join(lines), encoding="utf-8")
 
 
 def write_tokens(prefix, documents):

@@ -1,9 +1,10 @@
-"""The example script with the configs in configs/, and the demo around it."""
+"""The example script with the configs in configs/, the DeepSpeed guide, and the demo."""
 
 import contextlib
 import gzip
 import io
 import json
+import math
 import os
 import re
 import runpy
@@ -16,6 +17,7 @@ from pathlib import Path
 import pytest
 
 from tests.deepspeed import jobs  # noqa: F401  It spares the ranks a JIT build.
+from tests.support.guides import assert_shown, follow, samestep
 from tests.support.ranks import run_processes
 
 ROOT = Path(__file__).parents[2]
@@ -27,27 +29,48 @@ def demo(monkeypatch):
     return import_module("demo")
 
 
-def example(folder, config, steps):
+def run_script(folder, script, arguments):
     os.chdir(folder)
-    sys.argv = ["", f"--deepspeed_config={config}", f"--steps={steps}", "--save-every=5"]
+    sys.argv = ["", *arguments]
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        loader = runpy.run_path(str(ROOT / "examples" / "deepspeed_train.py"))["loader"]
+        loader = runpy.run_path(str(script))["loader"]
     lines = re.findall(r"^step (\d+) samples (\w+) loss (\S+)$", output.getvalue(), re.MULTILINE)
-    return [line[:2] for line in lines], [float(line[2]) for line in lines], loader.stats()
+    return [line[:2] for line in lines], [float(line[2]) for line in lines], loader.stats(), output.getvalue()
+
+
+def example(folder, config, steps):
+    arguments = [f"--deepspeed_config={config}", f"--steps={steps}", "--save-every=5"]
+    return run_script(folder, ROOT / "examples" / "deepspeed_train.py", arguments)[:3]
+
+
+def run_launch(launch):
+    result = run_processes(launch.ranks, run_script, Path.cwd(), launch.script, launch.arguments)[0]
+    assert_shown(launch.shown, result[3])
+    return result
 
 
 @pytest.mark.newest  # DeepSpeed 0.18 divides these gradients by the accumulation steps twice.
-def test_two_weighted_raw_text_sources_resume_on_another_rank_count(tmp_path, demo):
-    demo.write_corpus(tmp_path / "corpus")
-    config = ROOT / "configs" / "corpus.json"
-    digests, losses, stats = run_processes(2, example, tmp_path, config, 9)[0]
-    assert len({digest for _, digest in digests}) == 9
+def test_the_guide_makes_the_planned_passes_resumes_on_other_ranks_and_adds_a_source(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    guide = follow("guide-deepspeed.md")
+    digests, losses, stats, output = run_launch(next(guide))
+    assert len({digest for _, digest in digests}) == 15
     assert losses[-1] < losses[0]
-    assert stats["prose/samples"] == pytest.approx(0.7 * 108, abs=2)
-    assert stats["code/samples"] == pytest.approx(0.3 * 108, abs=2)
-    resumed = run_processes(3, example, tmp_path, config, 9)[0]
-    assert resumed[0] == digests[5:]
-    assert resumed[1] == pytest.approx(losses[5:], rel=1e-4)
+    planned = json.loads(samestep(["plan", "deepspeed-run.json", "--steps", "15", "--json"])[1])["sources"]
+    for name, source in planned.items():
+        assert stats[f"{name}/passes"] == pytest.approx(source["passes"], rel=0.03)
+    for kind in ("training", "validation"):
+        each = set(map(float, re.search(f"^{kind} loss: (.*)", output, re.MULTILINE)[1].split()[1::2]))
+        assert len(each) == 3 and all(3 < loss < math.log(512) + 0.2 for loss in each)
+
+    resumed = run_launch(next(guide))
+    assert resumed[0] == digests[10:]
+    assert resumed[1] == pytest.approx(losses[10:], rel=1e-4)
+
+    revised = run_launch(next(guide))[2]
+    assert revised["position"] == 240
+    assert revised["docstrings/samples"] == pytest.approx(0.2 * 120, abs=1)
+    assert list(guide) == []
 
 
 def test_zero_3_with_workers_and_a_schedule_resumes_bit_for_bit(tmp_path, demo):

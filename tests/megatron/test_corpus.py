@@ -65,7 +65,7 @@ def test_the_example_config_trains_with_document_borders(megatron, unbroken, tmp
 
 
 def test_the_chat_config_trains_on_answers_and_their_end_token_which_is_also_the_padding(megatron, tmp_path):
-    section = write_chat(megatron.cwd, 12) | {"pack": {"seq_length": 128}}
+    section = write_chat(megatron.cwd, 12)
     (tmp_path / "config.json").write_text(json.dumps({"samestep": section}))
     flags = f"--samestep-config {tmp_path / 'config.json'} --seq-length 128 --max-position-embeddings 128"
     flags += f" --tokenizer-type HuggingFaceTokenizer --tokenizer-model {SMOL} --reset-position-ids"

@@ -92,10 +92,9 @@ def write_jsonl(path, rows):
 
 
 def write_chat(folder, count):
-    """Conversations where configs/chat.json looks for them, from this folder. Gives that config's section."""
-    (folder / "chat").mkdir(exist_ok=True)
-    write_jsonl(folder / "chat/0.jsonl", conversations(count))
-    return json.loads((Path(__file__).parents[2] / "configs/chat.json").read_text())["samestep"]
+    """The section of configs/chat.json, with conversations in this folder as its data."""
+    section = json.loads((Path(__file__).parents[2] / "configs/chat.json").read_text())["samestep"]
+    return section | {"data": {"chat": write_jsonl(folder / "chat.jsonl", conversations(count))}}
 
 
 def is_trls(document, count):

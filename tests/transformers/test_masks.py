@@ -157,7 +157,7 @@ def under_deepspeed(folder, chat):
         assert_only_answers_count(list(loader))
     os.chdir(folder)
     optimizer = {"type": "Adam", "params": {"torch_adam": True}}
-    config = {"train_batch_size": 2, "optimizer": optimizer, "samestep": chat | {"pack": {"seq_length": 128}}}
+    config = {"train_batch_size": 2, "optimizer": optimizer, "samestep": chat}
     engine, _, loader, _ = samestep.deepspeed.initialize(model=tiny_model(), config=config)
     batch = next(iter(loader))
     engine.backward(engine(**batch).loss)
