@@ -30,7 +30,7 @@ def test_the_guide_makes_the_planned_passes_and_resumes_with_other_weights_and_a
     assert planned["zen"]["passes"] == 2
     for name, source in planned.items():
         assert before[name]["passes"] == pytest.approx(source["passes"], rel=0.03)
-    for losses in (logged(log, "training loss per source"), logged(log, "on validation set")):
+    for losses in (logged(log, "training loss per source"), logged(log, "validation loss at iteration 10")):
         assert all(3 < losses[name] < math.log(512) + 0.5 for name in planned)
         assert len({losses[name] for name in planned}) == 3
 
