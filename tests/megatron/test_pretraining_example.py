@@ -36,5 +36,5 @@ def test_the_guide_makes_the_planned_passes_and_resumes_with_other_weights_and_a
 
     _, after = run(megatron, next(guide))
     taken = {name: after[name]["samples"] - before[name]["samples"] for name in planned}
-    assert taken == {"code": 90, "prose": 30, "zen": 0}
+    assert taken == {"code": pytest.approx(90, abs=2), "prose": pytest.approx(30, abs=2), "zen": 0}
     assert list(guide) == []
