@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 import torch
 
 import samestep
+import samestep_adapters.datasets.tokens.stream  # Imported before the clock starts, as litdata is.
 from benchmarks import peers
 from benchmarks.corpora import files, made
 from benchmarks.setting import FOLDER, MICRO_BATCH, SEQ_LENGTH, VOCABULARY
 from benchmarks.timing import Case, first_batch, passing
 from samestep import Loader, Pack
-from samestep_adapters.datasets.tokens import stream  # noqa: F401  Imported before the clock starts, as litdata is.
 
 END = VOCABULARY - 1
 STATE = FOLDER / "state-tokens.json"

@@ -9,6 +9,7 @@ import json
 import lzma
 import os
 import random
+import socket
 import tarfile
 import urllib.error
 import zipfile
@@ -82,6 +83,10 @@ OTHERS = {
     "cut body": (lambda: throw(EOFError(), http.client.IncompleteRead(b"")), "read_retries", 7),
     "damage after a reset": (damage_after_a_reset, "read_retries", 7),
     "bad disk": (lambda: throw(OSError(errno.EIO, "Input/output error")), "read_retries", 7),
+    "name server": (lambda: throw(socket.gaierror(socket.EAI_NONAME, "Unknown")), "host name", 7),
+    "400": (lambda: throw(FileNotFoundError(), http_error(400)), "status 400", 5),
+    "full disk": (lambda: throw(OSError(errno.ENOSPC, "No space left")), "Remove the cause", 5),
+    "own OSError": (lambda: throw(OSError("No such model")), "Remove the cause", 5),
     "403": (lambda: throw(http_error(403)), "credentials", 5),
     "permission": (lambda: throw(PermissionError()), "credentials", 5),
     "no credentials": (lambda: throw(botocore.exceptions.NoCredentialsError()), "Renew the credentials", 5),

@@ -15,11 +15,11 @@ from samestep.checks import suggest
 from samestep.config.source import SourceConfig
 from samestep.errors import ConfigError, DataError, SamestepError
 from samestep.rows.filters import Filters
-from samestep.runtime.faults import REMEDIES, Cause, cause_of, public
+from samestep.runtime.faults import Cause, cause_of, public
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.formats.leaves import find_features
 from samestep_adapters.datasets.remote_loading import load_once
-from samestep_adapters.datasets.storage import redacted
+from samestep_adapters.datasets.storage import opening_failure
 from samestep_adapters.datasets.storage.hub import Commits
 from samestep_adapters.datasets.storage.paths import files_in, literal_files
 from samestep_adapters.datasets.stream import DatasetStream, Selection, open_stream
@@ -42,13 +42,13 @@ def open_source(
     except SamestepError:
         raise
     except Exception as error:
-        cause = redacted(f"{type(error).__name__}: {error}", [arguments.get("token"), arguments.get("storage_options")])
-        if (reason := cause_of(error)) in (Cause.TRANSIENT, Cause.NO_PERMISSION):
-            raise DataError(f"Cannot load the data with path {public(path)!r}: {cause}\n{REMEDIES[reason]}.") from None
-        if isinstance(error, FileNotFoundError) and "Unable to find" in cause:
-            remedy = f"Check the spelling; a relative pattern starts from {Path.cwd()}."
-            raise DataError(f"No file matches {cause.partition('Unable to find ')[2]}. {remedy}") from None
-        kind = ConfigError if isinstance(error, TypeError | ValueError) else DataError
+        cause = opening_failure(error, [arguments.get("token"), arguments.get("storage_options")], pins)
+        if isinstance(error, FileNotFoundError) and "Unable to find" in cause and cause_of(error) is Cause.NO_FILE:
+            start = "" if "://" in cause else f"; a relative pattern starts from {Path.cwd()}"
+            pattern = cause.partition("Unable to find ")[2]
+            raise DataError(f"No file matches {pattern}. Check the spelling{start}.") from None
+        is_wrong = isinstance(error, TypeError | ValueError) and cause_of(error) is not Cause.TRANSIENT
+        kind = ConfigError if is_wrong else DataError
         raise kind(f"Cannot load the data with path {public(path)!r}: {cause}") from None
 
 

@@ -12,7 +12,8 @@ from typing import Any
 import datasets
 from datasets.data_files import DataFilesList
 
-from samestep.runtime.sharing import has_other_ranks, shared
+from samestep.runtime.faults import public
+from samestep.runtime.sharing import has_other_ranks, same_reads, shared
 from samestep_adapters.datasets.storage.clients import is_on_a_server
 from samestep_adapters.datasets.storage.hub import Commits
 from samestep_adapters.datasets.storage.listing import described, matches, strictly
@@ -44,7 +45,10 @@ def load_once(load: Load, path: str, arguments: dict[str, Any], commits: Commits
         return attempt()
     # The store is open to the cluster's network, so the data set travels without the config's credentials.
     secrets = [*_leaves([arguments.get("token"), arguments.get("storage_options")])]
-    secrets += [each for each in _leaves(arguments.get("data_files")) if isinstance(each, str) and "?" in each]
+    if any(public(each) != each for each in [*patterns, folder]) or not all(isinstance(each, str) for each in secrets):
+        # `datasets` copies such URLs and objects into other values, where they would not be found.
+        with same_reads():
+            return attempt()
     answer = shared(f"the data set {path} {described(arguments)} {filters}", lambda: _pickled(attempt(), secrets))
     return _unpickled(answer, secrets)
 
@@ -77,14 +81,11 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _pickled(dataset: Any, secrets: list[Any]) -> bytes:
-    def name_of(value: Any) -> Any:
-        return str(value) if isinstance(value, str) else id(value)
-
-    places = {name_of(secret): place for place, secret in enumerate(secrets)}
+    places = {secret: place for place, secret in enumerate(secrets)}
 
     class Pickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> int | None:
-            return places.get(name_of(value))
+            return places.get(value) if isinstance(value, str) else None
 
     Pickler(file := io.BytesIO()).dump(dataset)
     return file.getvalue()

@@ -142,13 +142,20 @@ class Loader(BaseLoader):
         for name, data in sorted((self._validation | self._feed.held_out()).items()):
             if name not in loaders:
                 options = {option: getattr(settings, option) for option in LoaderOptions.model_fields}
-                data = data.make() if isinstance(data, Deferred) else data
+                data = self._at_same_commits(data) if isinstance(data, Deferred) else data
                 loaders[name] = Loader(data, size, collate_fn=self.collate_fn, topology=self.topology, **options)
                 loaders[name].change_settings(applies_masks=settings.applies_masks, repeat=False)
                 loaders[name].suit_model(settings.hidden_size, settings.default_layout)
             loaders[name].device = self.device
             loaders[name].seek(0)
         return dict(loaders)
+
+    def _at_same_commits(self, validation: Deferred) -> Any:
+        """A config's validation data. If it lies in a repository that is trained on, it is read at that commit."""
+        pins = {name: commit for stream in self._feed.open_streams() for name, commit in stream.pins().items()}
+        with retry_limit(self._settings.read_retries):
+            data = open_data(validation.make())
+            return data.pinned(pins) if isinstance(data, Stream) else data
 
     @property
     def revisions(self) -> list[tuple[int, list[str]]]:

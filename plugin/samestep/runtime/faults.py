@@ -5,6 +5,7 @@ import errno
 import itertools
 import random
 import re
+import socket
 import threading
 import time
 import traceback
@@ -26,6 +27,9 @@ class Cause(enum.Enum):
 
     DAMAGE = enum.auto()
     TRANSIENT = enum.auto()
+    UNCLEAR = enum.auto()
+    """A request that the server rejects, or a bare OSError of the user's code. Waiting seldom cures these."""
+    NO_HOST = enum.auto()
     NO_PERMISSION = enum.auto()
     NO_FILE = enum.auto()
     NO_DESCRIPTORS = enum.auto()
@@ -36,6 +40,7 @@ class Cause(enum.Enum):
 
 REMEDIES = {
     Cause.TRANSIENT: "The storage or the network is failing. Wait until it works, or raise `read_retries`",
+    Cause.NO_HOST: "The host name is unknown. Check its spelling, and the name server",
     Cause.NO_PERMISSION: "Access was refused. Renew the credentials or get permission to read the data",
     Cause.NO_FILE: "A file is missing. Put it back",
     Cause.NO_DESCRIPTORS: "Too many files are open. Raise the limit with `ulimit -n`",
@@ -45,13 +50,22 @@ REMEDIES = {
 _CAUSE_OF_STATUS = {
     **dict.fromkeys((401, 403), Cause.NO_PERMISSION),
     **dict.fromkeys((404, 410), Cause.NO_FILE),
-    **dict.fromkeys((408, 429, *range(500, 600)), Cause.TRANSIENT),
+    **dict.fromkeys((408, 429, *range(499, 600)), Cause.TRANSIENT),
 }
+_CAUSE_OF_S3_CODE = {  # S3 sends these with the status 400.
+    **dict.fromkeys(("ExpiredToken", "InvalidToken", "TokenRefreshRequired"), Cause.NO_PERMISSION),
+    **dict.fromkeys(("RequestTimeout", "Throttling", "ThrottlingException"), Cause.TRANSIENT),
+}
+_PERMANENT_ERRNOS = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOSPC, errno.EROFS)
+_STORAGE = re.compile(r"fsspec\b|.*\.storage\b")
 _NETWORK_LIBRARY = re.compile(
     r"(aiobotocore|aiohttp|azure\.core|botocore|google\.auth|grpc|http|httpcore|httpx|requests|urllib)\d?\b"
 )
 _BAD_CREDENTIALS = re.compile("Authentication|Credential|RefreshError")
-_BAD_SETUP = re.compile("Certificate|CertVerification|InvalidU(RL|rl)|OfflineMode|Validation")
+_BAD_SETUP = re.compile(
+    "Certificate|CertVerification|Config|Dependency|InvalidU(RL|rl)|OfflineMode|Profile|Region|Schema|TooManyRedirects"
+    "|Unsupported|Validation"
+)
 """Errors of the network libraries that no waiting cures."""
 _DECODER = re.compile(r"_?(bz2|compression|gzip|lzma|PIL|tarfile|zipfile|zlib|zstandard|zstd)\b")
 _ARROW_DECODER = re.compile(r"pyarrow\._?(csv|ipc|json|parquet)\b")
@@ -65,6 +79,7 @@ _LONGEST_ASKED_PAUSE, _JITTER, _SHOWN_PAUSE = 600.0, 0.25, 5.0
 _jitter = random.SystemRandom()  # The global generator is seeded alike on all ranks, and belongs to the user.
 _showing = threading.Lock()
 _retries = ContextVar("retries", default=DEFAULT_RETRIES)
+_first_contact = ContextVar("first_contact", default=False)
 
 
 def cause_of(error: BaseException) -> Cause:
@@ -99,6 +114,16 @@ def retry_limit(retries: int) -> Iterator[None]:
         _retries.reset(token)
 
 
+@contextmanager
+def first_contact() -> Iterator[None]:
+    """In this block an unknown host name is taken for a typing error. Later it is an outage of the name server."""
+    token = _first_contact.set(True)
+    try:
+        yield
+    finally:
+        _first_contact.reset(token)
+
+
 def retrying[T](function: Callable[[], T], retries: int | None = None) -> T:
     """Call `function`, and again up to `retries` times after a transient error.
 
@@ -111,7 +136,8 @@ def retrying[T](function: Callable[[], T], retries: int | None = None) -> T:
             return function()
         except Exception as error:
             chain, short = list(_chain(error, with_contexts=True)), min(retries, _SHORT_RETRIES)
-            allowed = {Cause.TRANSIENT: retries, Cause.NO_PERMISSION: short, Cause.NO_DESCRIPTORS: short}
+            allowed = dict.fromkeys((Cause.UNCLEAR, Cause.NO_PERMISSION, Cause.NO_DESCRIPTORS), short)
+            allowed |= {Cause.TRANSIENT: retries, Cause.NO_HOST: short if _first_contact.get() else retries}
             if attempt >= allowed.get(cause_of(error), 0) or any("samestep_retried" in vars(each) for each in chain):
                 if attempt:
                     vars(error)["samestep_retried"] = True
@@ -169,7 +195,14 @@ def read_error(place: str, error: BaseException, remedy: str) -> DataError:
     if own := REMEDIES.get(cause_of(error)):
         remedy = f"{own}. Then resume from the last checkpoint."
     details = "".join(traceback.format_exception(error))
-    return DataError(public(f"Cannot read {place}: {type(error).__name__}: {error}\n{remedy}\n\n{details}"))
+    return DataError(public(f"Cannot read {place}: {summary(error)}\n{remedy}\n\n{details}"))
+
+
+def summary(error: BaseException) -> str:
+    """An error's type and text. fsspec's text for a failed request is only the URL, so the status is added."""
+    text = f"{type(error).__name__}: {error}"
+    status = next(filter(None, map(_http_status, _chain(error, with_contexts=True))), None)
+    return text if status is None or re.search(rf"\b{status}\b", text) else f"{text} (status {status})"
 
 
 def public(text: str) -> str:
@@ -196,7 +229,11 @@ def _chain(error: BaseException, *, with_contexts: bool) -> Iterator[BaseExcepti
 
 def _fault_outside_the_data(error: BaseException) -> Cause | None:
     if status := _http_status(error):
-        return _CAUSE_OF_STATUS.get(status)
+        response = getattr(error, "response", None)
+        code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+        return _CAUSE_OF_STATUS.get(status) or _CAUSE_OF_S3_CODE.get(str(code), Cause.UNCLEAR)
+    if isinstance(error, socket.gaierror) and error.errno == socket.EAI_NONAME:
+        return Cause.NO_HOST
     is_forbidden = type(error) is OSError and str(error).startswith("Forbidden: ")  # gcsfs keeps no status for a 403.
     if isinstance(error, PermissionError) or _BAD_CREDENTIALS.search(type(error).__name__) or is_forbidden:
         return Cause.NO_PERMISSION
@@ -215,7 +252,13 @@ def _fault_outside_the_data(error: BaseException) -> Cause | None:
         return Cause.TRANSIENT
     if _is_about_content(error):
         return Cause.NO_MEMORY if re.search("(not enough|out of) memory", str(error)) else None
-    return Cause.TRANSIENT if isinstance(error, OSError) and not is_refused_by_arrow(error) else None
+    if not isinstance(error, OSError) or is_refused_by_arrow(error):
+        return None
+    if number in _PERMANENT_ERRNOS:
+        return Cause.UNCLEAR
+    is_of_storage = _ARROW_CLIENT.search(str(error)) or any(map(_STORAGE.match, _modules_passed(error)))
+    is_io = number is not None or isinstance(error, ConnectionError | TimeoutError) or is_of_storage
+    return Cause.TRANSIENT if is_io else Cause.UNCLEAR
 
 
 def _is_of_the_network(error: BaseException) -> bool:
@@ -249,6 +292,8 @@ def _modules_passed(error: BaseException) -> list[str]:
 
 def _http_status(error: BaseException) -> int | None:
     """The status of the answer that an error stands for. Every client library keeps it in another place."""
+    if type(error).__module__ == "aiohttp.http_exceptions":  # A body that breaks off has the `code` 400 there.
+        return None
     found: Iterable[Any]
     response: Any = getattr(error, "response", None)
     if isinstance(response, dict):
@@ -256,4 +301,4 @@ def _http_status(error: BaseException) -> int | None:
     else:
         places = itertools.product((error, response), ("status", "status_code", "code"))
         found = (getattr(holder, name, None) for holder, name in places)
-    return next((status for status in found if isinstance(status, int) and 400 <= status < 600), None)
+    return next((status for status in found if isinstance(status, int) and 300 <= status < 600), None)

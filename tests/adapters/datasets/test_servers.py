@@ -1,10 +1,12 @@
 """Slow and failing servers, many ranks and the Hub, with the real client libraries on loopback."""
 
+import gzip
 import io
 import itertools
 import json
 import os
 import pickle
+import socket
 import subprocess
 import sys
 import threading
@@ -22,11 +24,15 @@ import pytest
 import torch.distributed as dist
 import zstandard
 
-from samestep import Loader
+from samestep import Loader, Topology
+from samestep.config.build import build_loader
+from samestep.config.model import Config
 from samestep.config.source import SourceConfig
 from samestep.errors import DataError, StateError
 from samestep.runtime import faults, sharing
 from samestep.runtime.torch_internals import default_store
+from samestep_adapters.datasets import remote_loading
+from samestep_adapters.datasets.tokens import listing
 from tests.support.ranks import run_processes
 from tests.support.servers import REPO, SECRET, FileServer
 
@@ -142,6 +148,52 @@ def test_the_server_says_when_to_come_back(server, clock, protocol, headers):
     assert 200 < clock.now < 254
 
 
+@pytest.mark.parametrize(("protocol", "status"), [("s3", 400), ("s3", 416), ("http", 400)])
+def test_a_rejected_request_is_an_error_within_seconds(server, clock, protocol, status):
+    server.files = corpus("parquet", files=1)
+    loader = Loader(source := entry(server, protocol, "parquet"), 10)
+    server.fault = lambda request: (status, {})
+    for read in (lambda: list(loader), lambda: Loader(source, 10)):
+        with pytest.raises(DataError, match=rf"\b{status}\b"):
+            read()
+    assert clock.now < 8
+
+
+def test_a_body_that_breaks_off_is_an_outage(server, clock):
+    server.files = corpus("parquet", files=1)
+    loader = Loader(entry(server, "http", "parquet"), 10, lanes=1)
+    server.fault = lambda request: clock.now < 60 and "cut"
+    assert len(ids(loader)) == 50
+
+
+def test_a_wrong_profile_or_host_name_is_an_error_within_seconds(server, clock, monkeypatch):
+    options = {"profile": "misspelt", "endpoint_url": server.url}
+    with pytest.raises(DataError, match="ProfileNotFound"):
+        Loader(SourceConfig(path="parquet", data_files="s3://bucket/*", storage_options=options), 10)
+
+    def resolve(*arguments, **options):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    with pytest.raises(DataError, match="The host name is unknown"):
+        Loader(SourceConfig(path=REPO), 10)
+    assert clock.now < 4
+
+
+def test_credentials_in_urls_stay_out_of_the_store(server, monkeypatch):
+    lines, sent = content("jsonl", 0, 10), []
+    server.files = {"a.jsonl": lines, "a.jsonl.gz": gzip.compress(lines)}
+    monkeypatch.setattr(remote_loading, "has_other_ranks", lambda: True)
+    for module in (remote_loading, listing):
+        monkeypatch.setattr(module, "shared", lambda question, ask: sent.append(ask()) or sent[-1])
+    plain = f"{server.url}/bucket/a.jsonl"
+    for url in (plain, f"{plain}.gz?signature={SECRET}", plain.replace("//", f"//user:{SECRET}@")):
+        loader = Loader(SourceConfig(path="json", data_files=url), 10)
+        assert len(ids(loader)) == 10 and SECRET not in repr(loader.state_dict())
+        assert listing._resolved(url, datasets.DownloadConfig()) == [url]
+    assert sent and not any(SECRET.encode() in answer for answer in sent)
+
+
 def test_pauses_longer_than_the_timeout_are_no_stall(server):
     server.files = corpus("parquet", files=1)
     loader, answers = Loader(entry(server, "http", "parquet"), 10, timeout=0.5), [(503, {"Retry-After": "0.8"})]
@@ -179,6 +231,17 @@ def test_lanes_wait_for_a_server_side_by_side(server, has_map, workers):
     server.fault = answer_once_four_have_asked
     assert sorted(ids(loader)) == list(range(400))
     assert all(waits) and sum(server.sent) <= 1.1 * sum(map(len, server.files.values()))
+
+
+def test_under_a_map_the_next_round_s_files_are_fetched_during_the_steps(server):
+    server.files = corpus("parquet", files=8)
+    data = datasets.load_dataset(**server.source("s3", "parquet", "data/*"), split="train", streaming=True)
+    with Loader(data.map(lambda row: {}), 10, lanes=1, shuffle=False, shuffle_buffer=100) as loader:
+        loader.plan()
+        asked = threading.Event()
+        server.fault = lambda request: asked.set() if "data/03" in request else None
+        next(iter(loader))
+        assert asked.wait(10)
 
 
 _GOOGLE = """
@@ -276,6 +339,26 @@ def test_a_file_that_a_later_commit_removes_is_found_or_the_commit_is_named(serv
         Loader(hub_data("script"), 10).load_state_dict(state := loaders[1].state_dict())
     data = datasets.load_dataset(REPO, split="train", streaming=True, revision=first).shuffle(seed=1)
     Loader(data, 10).load_state_dict(state)
+
+
+def test_validation_files_are_read_at_the_saved_commit_and_a_lost_commit_has_a_remedy(server):
+    def build(**options):
+        source = {"path": REPO, "data_files": "data/*", "validation": "valid/*"}
+        config = Config.of({"data": {"web": source}, **options})
+        return build_loader(config, None, micro_batch_size=10, grad_accum_steps=1, topology=Topology(0, 1))
+
+    server.files = corpus("parquet") | corpus("parquet", 1, folder="valid")
+    first, loader = server.commit(), build()
+    next(iter(loader))
+    server.files |= corpus("parquet", 2, folder="valid")
+    server.commit()
+    (resumed := build()).load_state_dict(state := loader.state_dict())
+    assert [len(ids(*each.validation().values())) for each in (loader, resumed)] == [50, 50]
+    del server.commits[first]
+    with pytest.raises(DataError, match="set `revise_at`"):
+        build().load_state_dict(state)
+    (revised := build(revise_at=10)).load_state_dict(state)
+    assert len(ids(revised)) == 190
 
 
 def _start(url, folder, sources):

@@ -11,7 +11,7 @@ from datasets.utils.file_utils import FilesIterable, xopen
 
 from samestep.errors import Damaged, DataError
 from samestep.rows.strings import common_start
-from samestep.runtime.faults import Cause, cause_of, is_refused_by_arrow, public
+from samestep.runtime.faults import REMEDIES, Cause, cause_of, is_refused_by_arrow, public, summary
 from samestep.runtime.heads import within_head
 from samestep.runtime.sharing import side_by_side
 from samestep.sources import StoredFile
@@ -39,6 +39,19 @@ def redacted(text: str, secrets: Any) -> str:
     elif isinstance(secrets, str) and len(secrets) > 3 and public(secrets) == secrets and "://" not in secrets:
         text = text.replace(secrets, "***")
     return public(text)
+
+
+def opening_failure(error: Exception, secrets: Any, pins: dict[str, str] | None) -> str:
+    """Why a source cannot be opened, and the remedy if one is known. `pins` are the Hub commits of a saved state."""
+    text, cause = redacted(summary(error), secrets), cause_of(error)
+    if cause in (Cause.TRANSIENT, Cause.NO_HOST, Cause.NO_PERMISSION):
+        return f"{text}\n{REMEDIES[cause]}."
+    if pins:
+        return (
+            f"{text}\nThe state was saved with the commits {pins}. If one is gone, set `revise_at` to the "
+            "checkpoint's position, to go on with the latest."
+        )
+    return text
 
 
 class Storage:
@@ -151,7 +164,7 @@ class Storage:
         try:
             yield
         except Exception as error:
-            text = str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}"
+            text = str(error) if isinstance(error, DataError) else summary(error)
             message = f"{name}: {redacted(text, [self._config.token, self._config.storage_options])}"
             kind = _ERROR_TYPES.get(cause_of(error), OSError)
             kind = Damaged if kind is DataError and is_refused_by_arrow(error) else kind

@@ -12,7 +12,7 @@ from typing import Any
 
 from datasets.data_files import resolve_pattern
 
-from samestep.runtime.faults import Cause, cause_of, retrying
+from samestep.runtime.faults import Cause, cause_of, first_contact, retrying
 from samestep.runtime.sharing import in_same_reads, shared, side_by_side
 from samestep_adapters.datasets import internals
 from samestep_adapters.datasets.storage.clients import client_for, is_on_a_server
@@ -21,6 +21,7 @@ from samestep_adapters.datasets.storage.versions import Version
 
 _LIST_FOLDER_FROM = 16
 _PATTERN, _HTTP_PATTERN = re.compile(r"[*?\[]|::"), re.compile(r"[*\[]|::")
+_FAILED_REQUEST = (Cause.TRANSIENT, Cause.UNCLEAR, Cause.NO_HOST)
 _HTTP = ("http://", "https://")
 _current: "ContextVar[Listing | None]" = ContextVar("listing", default=None)
 
@@ -50,7 +51,8 @@ def one_listing() -> Iterator[None]:
     """All that is opened in this block has the same `current_listing`."""
     token = _current.set(Listing())
     try:
-        yield
+        with first_contact():
+            yield
     finally:
         _current.reset(token)
 
@@ -126,13 +128,13 @@ def _raising_hidden_errors(system: Any) -> Iterator[None]:
         yield
     except FileNotFoundError:
         # A refusal counts only if nothing was found: a reader may be allowed a bucket's files, but not the bucket.
-        _raise_first(errors, Cause.TRANSIENT, Cause.NO_PERMISSION)
+        _raise_first(errors, *_FAILED_REQUEST, Cause.NO_PERMISSION, Cause.UNKNOWN)
         raise
     finally:
         for name in methods:
             vars(system).pop(name, None)
         vars(system).update(own)
-    _raise_first(errors, Cause.TRANSIENT)
+    _raise_first(errors, *_FAILED_REQUEST)
 
 
 def _raise_first(errors: list[Exception], *causes: Cause) -> None:

@@ -60,8 +60,8 @@ def _matches(pattern: str, config: Any) -> list[str]:
 def _resolved(pattern: str, config: Any) -> list[str]:
     if is_on_a_server(pattern):
         question = f"the files of {pattern} under {described(config.storage_options)}"
-        if pattern.startswith(("http://", "https://")) and "*" not in pattern:  # Its query may hold credentials.
-            return matches([pattern], config)[0]
+        if public(pattern) != pattern:  # The files' names hold credentials, which must stay out of the store.
+            return sorted(matches([pattern], config)[0])
         return sorted(json.loads(shared(question, lambda: json.dumps(matches([pattern], config)[0]).encode())))
     base = Path.cwd()
     try:

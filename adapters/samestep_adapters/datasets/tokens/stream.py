@@ -19,7 +19,7 @@ from samestep.runtime.faults import retrying
 from samestep.runtime.settings import Settings
 from samestep.runtime.sharing import same_reads
 from samestep.sources import ROW_OPTIONS, Layout, Piece, Stream, Trace, Visit
-from samestep_adapters.datasets.storage import Storage, redacted
+from samestep_adapters.datasets.storage import Storage, opening_failure
 from samestep_adapters.datasets.storage.hub import Commits
 from samestep_adapters.datasets.storage.listing import one_listing
 from samestep_adapters.datasets.tokens import headers
@@ -56,7 +56,7 @@ def open_token_files(
     except SamestepError:
         raise
     except Exception as error:
-        cause = redacted(f"{type(error).__name__}: {error}", [options.token, options.storage_options])
+        cause = opening_failure(error, [options.token, options.storage_options], pins)
         raise DataError(f"Cannot open the token files: {cause}") from None
     return stream
 
@@ -84,7 +84,8 @@ class TokenStream(Stream):
         return dict(self.origin[0])
 
     def pinned(self, pins: dict[str, str]) -> Stream:
-        return self if pins.items() <= self.pins().items() else self.origin[1](pins)
+        is_same = all(pins.get(name, commit) == commit for name, commit in self.pins().items())
+        return self if is_same else self.origin[1](pins)
 
     def identity(self) -> dict[str, Any]:
         assert self._first is not None

@@ -240,7 +240,8 @@ class Planner:
             by_lane = {lane: report for each in everyone for lane, report in each[source].items()}
             rounds.add(by_lane, list(held[source][0]), held[source][1], wanted)
             goes_on = (self._settings.repeat or rounds.next.number) and not self._is_spent(source)
-            if self._readers and self._readers.reads_ahead(source) and goes_on:
+            is_remote = self._readings[source].layout.is_remote  # Its requests begin early even where its lanes cannot.
+            if self._readers and (self._readers.reads_ahead(source) or is_remote) and goes_on:
                 with suppress(SamestepError):  # The round itself meets the error again, and tells the other ranks.
                     self._read_ahead(source, exchange)
 
