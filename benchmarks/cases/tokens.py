@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import torch
 
 import samestep
-import samestep_adapters.datasets.tokens.stream  # Imported before the clock starts, as litdata is.
+import samestep_adapters.datasets.tokens.stream  # noqa: F401  Imported before the clock starts, as litdata is.
 from benchmarks import peers
 from benchmarks.corpora import files, made
 from benchmarks.setting import FOLDER, MICRO_BATCH, SEQ_LENGTH, VOCABULARY
