@@ -16,23 +16,38 @@ import pytest
 import tokenizers
 import torch
 from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
-from transformers import AutoTokenizer, ByT5Tokenizer, GPT2Config, PreTrainedTokenizerFast
+from transformers import (
+    AutoTokenizer,
+    ByT5Tokenizer,
+    GemmaTokenizer,
+    GPT2Config,
+    LlamaTokenizer,
+    PreTrainedTokenizerFast,
+)
 
 import samestep
 from samestep import ConfigError, DataError, StateError, tokenize
 from samestep.errors import Damaged
 from samestep.sources import Piece, Stream
 from samestep.sources.opening import open_stream
-from samestep.transforms.encoders import FAST_PATTERNS, FastEncoder, PythonEncoder, RustEncoder, open_encoder
+from samestep.transforms.encoders import (
+    ByteLevelEncoder,
+    FastEncoder,
+    MetaspaceEncoder,
+    PythonEncoder,
+    RustEncoder,
+    open_encoder,
+)
+from samestep.transforms.vocabularies import FAST_PATTERNS
 from tests.support.tokenizers import words
 
 GPT2 = "openai-community/gpt2"
 # Each tokenizer's engine, whether its own ids lack the end-of-document token, and its digest in saved states.
 HUB = {
-    GPT2: (FastEncoder, True, "cedc90e8c29c38dd"),
-    "HuggingFaceTB/SmolLM2-135M-Instruct": (FastEncoder, True, "38f33a465c6a0af0"),
-    "EleutherAI/pythia-70m": (FastEncoder, True, "c5c81a3b80f447af"),
-    "FacebookAI/roberta-base": (FastEncoder, False, "693ac1d827a96f59"),
+    GPT2: (ByteLevelEncoder, True, "cedc90e8c29c38dd"),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (ByteLevelEncoder, True, "38f33a465c6a0af0"),
+    "EleutherAI/pythia-70m": (ByteLevelEncoder, True, "c5c81a3b80f447af"),
+    "FacebookAI/roberta-base": (ByteLevelEncoder, False, "693ac1d827a96f59"),
     "google-t5/t5-small": (RustEncoder, False, "5dcf68f3ebd920bb"),
     "google-bert/bert-base-uncased": (RustEncoder, False, "e2ddc3f0892168c7"),
 }
@@ -81,6 +96,26 @@ def byte_level(pattern=None, *, nfc=False, ignore_merges=False, seed=0, added=()
     return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", **options)
 
 
+def sentence_piece(kind, more=(), **options):
+    """A tokenizer whose merges come in a random order and cross spaces and lines. It has a tab, but no byte for it."""
+    draw, letters = random.Random(0), "\u2581\n\tathe'1\xe9\u4e2d"
+    pieces = dict.fromkeys("".join(draw.choices(letters, k=draw.randint(2, 4))) for _ in range(3000))
+    tokens = ["<unk>", *(f"<0x{byte:02X}>" for byte in range(256) if byte != 9), *letters, *pieces]
+    tokens = dict.fromkeys([*tokens, *"".join(tokens), *more])
+    vocabulary = {token: i for i, token in enumerate(tokens) if token is not None}
+    halves = [(piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece))]
+    tokenizer = kind(vocabulary, [pair for pair in halves if vocabulary.keys() >= set(pair)], **options)
+    texts = ["".join(draw.choices(letters + "   z", k=draw.randrange(300))) for _ in range(200)]
+    return tokenizer, [*texts, *vocabulary]
+
+
+def added_tokens():
+    flags = [(name, normalized) for name in ("lstrip", "rstrip", "single_word") for normalized in (False, True)]
+    return [
+        AddedToken(f"t{i}\xe9", normalized=normalized, **{name: True}) for i, (name, normalized) in enumerate(flags)
+    ]
+
+
 class Pieces(Stream):
     def __init__(self, *pieces):
         self.pieces = pieces
@@ -120,21 +155,43 @@ def test_ids_equal_those_of_published_tokenizers_and_digests_never_change(name):
 
 @pytest.mark.parametrize("kind", ["GPT-2", *FAST_PATTERNS])
 def test_each_fast_way_of_splitting_words_equals_tokenizers(kind):
-    flags = [(name, normalized) for name in ("lstrip", "rstrip", "single_word") for normalized in (False, True)]
-    added = [
-        AddedToken(f"t{i}\xe9", normalized=normalized, **{name: True}) for i, (name, normalized) in enumerate(flags)
-    ]
     tokenizer = byte_level(
         FAST_PATTERNS.get(kind),
         nfc=kind in ("GPT-2", "Qwen 2"),
         ignore_merges=kind in ("Llama 3", "o200k"),
         add_bos_token=kind == "Llama 3",
         split_special_tokens=kind == "Qwen 2",
-        added=[*added, "\n\n", "<s>x"],
+        added=[*added_tokens(), "\n\n", "<s>x"],
     )
     encoder = open_encoder(tokenizer)
-    assert type(encoder) is FastEncoder
+    assert type(encoder) is ByteLevelEncoder
     assert_equal_ids(tokenizer, odd_texts(tokenizer, 2000) + character_texts(37))
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine", "options"),
+    [
+        (LlamaTokenizer, MetaspaceEncoder, {"add_bos_token": True}),
+        (LlamaTokenizer, MetaspaceEncoder, {"legacy": True, "split_special_tokens": True}),
+        (LlamaTokenizer, MetaspaceEncoder, {"add_prefix_space": False}),
+        (GemmaTokenizer, FastEncoder, {"add_bos_token": True}),
+        (GemmaTokenizer, FastEncoder, {"split_special_tokens": True}),
+    ],
+)
+def test_sentence_piece_bpe_equals_tokenizers_and_keeps_its_digest(kind, engine, options):
+    tokenizer, texts = sentence_piece(kind, **options)
+    tokenizer.add_tokens([*added_tokens(), "<s>x", " a b", AddedToken("\n\n\n", normalized=False)])
+    encoder = open_encoder(tokenizer)
+    assert type(encoder) is engine
+    assert encoder.digest == RustEncoder(json.loads(encoder._spec), tokenizer.split_special_tokens).digest
+    assert_equal_ids(tokenizer, [*texts, "\n".join(texts), *odd_texts(tokenizer), *character_texts(211)])
+    assert pickle.loads(pickle.dumps(encoder)).encode(texts) == encoder.encode(texts)
+
+
+@pytest.mark.parametrize("more", [["zz"], [None, "z"]], ids=["a token that no merge makes", "a gap in the ids"])
+def test_a_vocabulary_that_fastokens_gets_wrong_or_refuses_keeps_its_ids(more):
+    tokenizer, texts = sentence_piece(GemmaTokenizer, more)
+    assert_equal_ids(tokenizer, texts)
 
 
 @pytest.mark.filterwarnings("ignore:This sequence already has")

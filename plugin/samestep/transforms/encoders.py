@@ -6,6 +6,7 @@ import os
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice, pairwise
@@ -20,17 +21,7 @@ from numpy.typing import NDArray
 
 from samestep.errors import ConfigError
 from samestep.order.arrays import Ints, offsets_of
-
-# The patterns by which byte-level tokenizers split words. The tests compare the engines on each of them.
-_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-_LEAD, _SPACES = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-FAST_PATTERNS = {
-    "Llama 3": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
-    "Qwen 2": rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",
-    "o200k": rf"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
-    rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",
-}
+from samestep.transforms.vocabularies import MARK_SPACES, SPACE_MARK, is_byte_level, is_like_gemma, is_like_llama_2
 
 # Saved states hold a digest of this text's ids, so it must never change.
 _PROBE = "Don't  STOP: 1234567.89 caf\xe9 cafe\u0301 \ufb01\uff21 \u0416\u4e2d\u6587\U0001f600\r\n\n\tif (xY_z)//  "
@@ -135,8 +126,17 @@ def _encoder(tokenizer: Any) -> Encoder:
         spec = json.loads(text) | {"truncation": None, "padding": None, "post_processor": _frame(backend, end)}
         if spec["model"].get("dropout"):
             raise ConfigError("The tokenizer has BPE dropout, whose draws a resume cannot repeat. Turn dropout off.")
-        encoder = _in_use[key] = (FastEncoder if _is_fast(spec) else RustEncoder)(spec, split_special)
+        encoder = _in_use[key] = _cheapest(spec, split_special)
     return encoder
+
+
+def _cheapest(spec: dict[str, Any], split_special: bool) -> Encoder:
+    kinds = (is_byte_level, ByteLevelEncoder), (is_like_llama_2, MetaspaceEncoder), (is_like_gemma, FastEncoder)
+    for fits, kind in kinds:
+        if fits(spec):
+            with suppress(ValueError):  # `fastokens` cannot load some vocabularies, such as one with gaps in its ids.
+                return kind(spec, split_special)
+    return RustEncoder(spec, split_special)
 
 
 class PythonEncoder(Encoder):
@@ -234,6 +234,57 @@ class RustEncoder(Encoder):
 class FastEncoder(RustEncoder):
     """Encodes on `fastokens`, with no Python object per token."""
 
+    @cached_property
+    def _fastokens(self) -> Any:
+        # Its default is up to 32 threads in every worker of every rank, each with a cache of its own.
+        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
+        from fastokens import Tokenizer
+
+        return Tokenizer.from_json_str(self._fast_spec())
+
+    def _fast_spec(self) -> str:
+        return self._spec
+
+    def encode(self, texts: list[str]) -> pa.ListArray:
+        ids, ends = self._fastokens.encode_batch_flat(texts, True, self._split_special)
+        return pa.ListArray.from_arrays(pa.array(np.frombuffer(ends, "<i8"), pa.int32()), np.frombuffer(ids, "<i4"))
+
+
+class MetaspaceEncoder(FastEncoder):
+    """`fastokens` lacks the Metaspace pre-tokenizer. On a text without added tokens, a normalizer does the same."""
+
+    def __init__(self, spec: dict[str, Any], split_special: bool) -> None:
+        self._adds_space = spec["pre_tokenizer"]["prepend_scheme"] != "never"
+        super().__init__(spec, split_special)
+
+    def _fast_spec(self) -> str:
+        spec = json.loads(self._spec)
+        for token in spec["added_tokens"]:
+            # Each must show in the ids wherever the text has it, so that `encode` can tell.
+            token |= dict.fromkeys(("special", "normalized", "single_word", "lstrip", "rstrip"), False)
+        return json.dumps(spec | {"normalizer": MARK_SPACES, "pre_tokenizer": None})
+
+    @cached_property
+    def _is_added(self) -> NDArray[np.bool_]:
+        return np.isin(np.arange(self.vocab_size), list(self.added_tokens.values()))
+
+    def encode(self, texts: list[str]) -> pa.ListArray:
+        spaced = [f" {text}" if self._adds_space and text[:1] not in ("", " ", SPACE_MARK) else text for text in texts]
+        ids = super().encode(spaced)
+        places = np.flatnonzero(self._is_added[ids.values.to_numpy()])
+        counts = np.diff(places.searchsorted(ids.offsets.to_numpy()))
+        has_added = counts > self._is_added[[*self.frame[0], *self.frame[1]]].sum()
+        if not has_added.any():
+            return ids
+        return _from_lists(
+            self._tokenizer.encode(text).ids if again else found.values
+            for text, found, again in zip(texts, ids, has_added, strict=True)
+        )
+
+
+class ByteLevelEncoder(FastEncoder):
+    """Its tokens spell out the text's bytes, so it can also find spans on `fastokens`."""
+
     def __init__(self, spec: dict[str, Any], split_special: bool) -> None:
         if not spec["normalizer"] and len({token["normalized"] for token in spec["added_tokens"]}) > 1:
             # `tokenizers` looks for these two kinds of token in turn; `fastokens` does so only behind a normalizer.
@@ -241,27 +292,19 @@ class FastEncoder(RustEncoder):
         super().__init__(spec, split_special)
         self._composes = spec["normalizer"] == {"type": "NFC"}
         # In a byte-level vocabulary each character stands for one byte.
-        sizes = {number: len(token) for token, number in spec["model"]["vocab"].items()}
-        sizes |= {token["id"]: len(token["content"].encode()) for token in spec["added_tokens"]}
-        self._bytes = np.zeros(max(sizes) + 1, np.int32)
-        self._bytes[list(sizes)] = list(sizes.values())
-
-    @cached_property
-    def _fastokens(self) -> Any:
-        # Its default is up to 32 threads in every worker of every rank, each with a cache of its own.
-        os.environ.setdefault("FASTOKENS_BPE_THREADS", "1")
-        from fastokens import Tokenizer
-
-        return Tokenizer.from_json_str(self._spec)
+        vocabulary, self._bytes = spec["model"]["vocab"], np.zeros(self.vocab_size, np.int32)
+        self._bytes[list(vocabulary.values())] = list(map(len, vocabulary))
+        self._bytes[list(self.added_tokens.values())] = list(map(_size, self.added_tokens))
 
     def encode(self, texts: list[str]) -> pa.ListArray:
-        engine = self._fastokens
+        _ = self._fastokens  # A tokenizer that it cannot load must not be taken for a text that it refuses.
         try:
-            ids, ends = engine.encode_batch_flat(texts, True, self._split_special)
+            return super().encode(texts)
         except ValueError:
             # It refuses a byte that the vocabulary lacks (SmolLM2's has no 0x04), which `tokenizers` leaves out.
-            return pa.concat_arrays([self.encode([text]) for text in texts]) if texts[1:] else super().encode(texts)
-        return pa.ListArray.from_arrays(pa.array(np.frombuffer(ends, "<i8"), pa.int32()), np.frombuffer(ids, "<i4"))
+            if texts[1:]:
+                return pa.concat_arrays([self.encode([text]) for text in texts])
+            return RustEncoder.encode(self, texts)
 
     def encode_bare(self, texts: list[Spanned]) -> list[Encoded]:
         if (found := self._spelled_out(texts)) is not None:
@@ -298,7 +341,7 @@ def _overlapping(starts: Ints, ends: Ints, spans: list[Span]) -> list[Span]:
     return list(zip(ends.searchsorted(firsts, "right").tolist(), starts.searchsorted(lasts).tolist(), strict=True))
 
 
-def _from_lists(documents: Iterable[list[int]]) -> pa.ListArray:
+def _from_lists(documents: Iterable[Any]) -> pa.ListArray:
     return pa.array([np.array(ids, np.int32) for ids in documents], pa.list_(pa.int32()))
 
 
@@ -318,23 +361,3 @@ def _frame(backend: Any, end: int) -> dict[str, Any]:
     ]
     tokens = {str(each): {"id": str(each), "ids": [each], "tokens": [str(each)]} for each in ids if each != document}
     return {"type": "TemplateProcessing", "single": template, "pair": template, "special_tokens": tokens}
-
-
-def _is_fast(spec: dict[str, Any]) -> bool:
-    """Whether this is a kind of byte-level BPE on which the tests show `fastokens` equal to `tokenizers`."""
-    model, splitter = spec["model"], spec["pre_tokenizer"] or {}
-    *splits, last = splitter.get("pretokenizers") or [splitter]
-    known = [
-        [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}]
-        for pattern in FAST_PATTERNS.values()
-    ]
-    return (
-        model["type"] == "BPE"
-        and not any(
-            model[name] for name in ("unk_token", "byte_fallback", "continuing_subword_prefix", "end_of_word_suffix")
-        )
-        and spec["normalizer"] in (None, {"type": "NFC"})
-        and last.get("type") == "ByteLevel"
-        and not last["add_prefix_space"]
-        and (not splits if last["use_regex"] else splits in known)
-    )
