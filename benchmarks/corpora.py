@@ -5,6 +5,8 @@ import os
 import shutil
 import sysconfig
 from functools import cache, partial
+from importlib import metadata
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from benchmarks.setting import FOLDER, SEQ_LENGTH, SHRINK, VOCABULARY
 FILES, ROWS_PER_FILE = 32, 2048 // SHRINK
 TOPICS, ROWS_PER_TOPIC, TOPIC_ROW_LENGTH = 256, 1024 // SHRINK, 128
 GROUPS_PER_FILE = 4
+CODE_PACKAGES = ("torch", "transformers", "sympy", "pandas", "megatron-core", "numpy", "deepspeed", "pyarrow")
 
 
 def made(name, write):
@@ -95,10 +98,30 @@ def _write_text(folder):
             file.writelines(json.dumps({"text": document}) + "\n" for document in documents[number::FILES])
 
 
+def _source_code():
+    """The Python and C++ files of some installed packages. Files with the same content are taken once."""
+    paths = (
+        Path(path.locate())
+        for package in CODE_PACKAGES
+        for path in sorted(metadata.files(package))
+        if path.suffix in (".py", ".pyi", ".h", ".hpp", ".cpp", ".cu", ".cuh")
+    )
+    texts = dict.fromkeys(path.read_text("utf-8", "replace") for path in islice(paths, 0, None, SHRINK))
+    return [text for text in texts if text]
+
+
+def _write_code(folder):
+    texts = _source_code()
+    assert sum(map(len, texts)) >= 200e6 or SHRINK > 1, "the corpus is too small to outgrow a tokenizer's cache"
+    for number in range(FILES):
+        pq.write_table(pa.table({"text": texts[number::FILES]}), folder / f"part-{number:04}.parquet", 256)
+
+
 _WRITERS = {
     "rows": partial(_write_tokens, rows=ROWS_PER_FILE, length=SEQ_LENGTH),
     "documents": partial(_write_tokens, rows=4096 // SHRINK),
     "text": _write_text,
+    "code": _write_code,
     "tiny": partial(_write_tokens, rows=8192 // SHRINK, length=16),
     "long": partial(_write_tokens, rows=64 // SHRINK, length=65536),
     "topics": partial(_write_tokens, rows=ROWS_PER_TOPIC, length=TOPIC_ROW_LENGTH, count=TOPICS),

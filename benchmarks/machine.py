@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 PACKAGES = "samestep torch numpy pyarrow datasets transformers tokenizers fastokens deepspeed megatron-core"
-PEERS = "grain zephon litdata trl"
+PEERS = "gigatoken grain zephon litdata trl"
 
 
 def describe():

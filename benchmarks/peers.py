@@ -1,5 +1,6 @@
 """Ways to open a corpus, which several groups of cases share."""
 
+import inspect
 from pathlib import Path
 
 import datasets
@@ -8,8 +9,10 @@ import torch
 
 from benchmarks.corpora import files, made
 from benchmarks.setting import MICRO_BATCH, SEQ_LENGTH, SHRINK
+from samestep import Loader
 
 PEER_BUFFER = 4096
+LANES, ROUND_ROWS = (inspect.signature(Loader).parameters[key].default for key in ("lanes", "shuffle_buffer"))
 datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0  # A shuffled Parquet stream otherwise sleeps for 5 s at its end.
 
 
@@ -25,6 +28,11 @@ def stream_of(paths):
 def shuffled(corpus, count=None, buffer_size=PEER_BUFFER, form="numpy"):
     # DataLoader collates NumPy rows faster than it does those of the usual torch format.
     return stream(corpus, count).shuffle(seed=0, buffer_size=buffer_size).with_format(form)
+
+
+def shuffled_equally(corpus):
+    """As many row groups and rows are mixed at a time as in samestep."""
+    return stream(corpus).reshard().shuffle(seed=0, buffer_size=ROUND_ROWS, max_buffer_input_shards=LANES)
 
 
 def group_texts(documents):

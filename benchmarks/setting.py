@@ -17,6 +17,7 @@ ENVIRONMENT = {
     # Idle helper threads spin, and that would be billed as CPU time.
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    "FASTOKENS_BPE_THREADS": "1",
     "DS_ACCELERATOR": "cpu",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_DATASETS_CACHE": str(FOLDER / "cache"),

@@ -3,7 +3,6 @@
 A function takes corpora with their weights, and gives batches of `STEP` rows as dicts of columns.
 """
 
-import inspect
 from functools import partial
 from itertools import batched
 
@@ -12,9 +11,9 @@ import litdata
 
 import samestep
 from benchmarks import peers, uneven
+from benchmarks.peers import LANES, ROUND_ROWS
 
 STEP = 1024
-LANES, ROUND_ROWS = (inspect.signature(samestep.Loader).parameters[key].default for key in ("lanes", "shuffle_buffer"))
 HELD_ROWS = 2 * ROUND_ROWS
 """samestep reads one round while it hands out another."""
 

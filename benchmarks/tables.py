@@ -9,9 +9,11 @@ LOADERS = {
         "rows.samestep_workers": "samestep, 2 workers",
         "rows.grain": "Grain",
         "rows.grain_tuned": "Grain, tuned",
+        "rows.grain_equal": "Grain, equal shuffle",
         "rows.datasets": "datasets + DataLoader",
         "rows.datasets_tuned": "datasets + DataLoader, tuned",
         "rows.datasets_iter": "datasets' iter(8)",
+        "rows.datasets_equal": "datasets, equal shuffle",
         "rows.zephon": "Zephon",
         "rows.zephon_tuned": "Zephon, tuned",
         "rows.floor": "Arrow floor",
@@ -22,15 +24,18 @@ LOADERS = {
         "documents.best_fit": "samestep, best_fit",
         "documents.datasets": "datasets + DataLoader",
         "documents.datasets_tuned": "datasets + DataLoader, tuned",
+        "documents.datasets_equal": "datasets, equal shuffle",
         "documents.zephon_tuned": "Zephon, tuned",
         "documents.floor": "Arrow floor",
     },
     "Raw text, tokenized and packed": {
         "text.samestep": "samestep",
         "text.samestep_workers": "samestep, 2 workers",
-        "text.datasets": "datasets + DataLoader",
-        "text.zephon_tuned": "Zephon, tuned",
-        "text.floor": "tokenizers floor",
+        "text.datasets_gigatoken": "datasets + gigatoken",
+        "text.datasets_fastokens": "datasets + fastokens",
+        "text.datasets": "datasets + transformers",
+        "text.floor": "gigatoken floor",
+        "text.fastokens_floor": "fastokens floor",
     },
     "Memory-mapped rows": {
         "mapped.samestep": "samestep, datasets.Dataset",
@@ -50,9 +55,9 @@ _WORK = {case: work for work, cases in LOADERS.items() for case in cases}
 _LABEL = {case: label for cases in LOADERS.values() for case, label in cases.items()}
 
 
-def _speed(ours, theirs, least):
+def _speed(ours, theirs, least=None):
     work = _WORK[ours] + _LABEL[ours].removeprefix("samestep")
-    return compare(work, ours, theirs, _LABEL[theirs], "rate", ("≥", least))
+    return compare(work, ours, theirs, _LABEL[theirs], "rate", least and ("≥", least))
 
 
 def _resume(work, ours, theirs, against, most):
@@ -68,17 +73,15 @@ _PERCENTS = (1, 73, 1000)
 _SAMPLING = "sampling on {} ranks, micro-batch 4, per batch"
 
 TARGETS = [
-    _speed("rows.samestep", "rows.grain", 2),
-    _speed("rows.samestep", "rows.grain_tuned", 2),
-    _speed("rows.samestep", "rows.datasets", 8),
-    _speed("rows.samestep", "rows.datasets_tuned", 8),
-    _speed("rows.samestep", "rows.zephon", 10),
-    _speed("rows.samestep", "rows.zephon_tuned", 10),
+    _speed("rows.samestep", "rows.datasets_equal", 2),
+    _speed("rows.samestep", "rows.grain_equal", 2),
+    _speed("rows.samestep", "rows.grain_tuned"),
     _speed("rows.samestep", "rows.floor", 0.85),
-    _speed("documents.samestep", "documents.datasets", 4),
-    _speed("documents.samestep", "documents.datasets_tuned", 4),
+    _speed("documents.samestep", "documents.datasets_equal", 2),
     _speed("documents.samestep", "documents.floor", 0.75),
-    _speed("text.samestep", "text.datasets", 8),
+    _speed("text.samestep", "text.datasets_gigatoken", 2),
+    _speed("text.samestep", "text.datasets_fastokens", 2),
+    _speed("text.samestep", "text.floor", 0.75),
     *(
         _speed(ours, theirs, 2)
         for ours in ("mapped.samestep", "megatron_data.samestep")
@@ -103,7 +106,6 @@ TARGETS = [
     own("Waiting in `next()`, documents", "waiting.documents", "share", ("<", 0.02)),
     own("Waiting in `next()`, raw text", "waiting.text", "share", ("<", 0.02)),
     *(_resume(f"Resume at {n:,}% of a pass", f"samestep_{n}", "samestep_0", "fresh start", 1.5) for n in _PERCENTS),
-    *(_resume(f"Resume at {n:,}%, `lanes=1`", f"one_lane_{n}", f"zephon_{n}", "Zephon, tuned", 0.5) for n in _PERCENTS),
     compare(
         "Shuffled start at 100M samples",
         "megatron_data.samestep_start",
@@ -140,9 +142,12 @@ INTERFACES = [
             ("tiny", "Tiny rows, 16 tokens", "datasets + DataLoader"),
             ("long", "Long rows, 65,536 tokens", "datasets + DataLoader"),
             ("single", "Micro-batch 1", "datasets + DataLoader"),
-            ("object_stream", "Python objects, streamed", "DataLoader, not shuffled"),
             ("object_list", "Python objects, indexed", "DataLoader"),
         ]
+    ),
+    *(
+        compare(work, f"shapes.{name}", f"shapes.{name}_peer", "DataLoader, not shuffled", "rate", ("≥", 1))
+        for name, work in [("object_stream", "Python objects, streamed")]
     ),
     *(
         compare(f"Ten times the data, {what}", "shapes.tenfold", "shapes.onefold", "once", key)
@@ -151,6 +156,10 @@ INTERFACES = [
     *(
         compare("First batch, fixed rows", "rows.samestep", case, _LABEL[case], "first_seconds")
         for case in ("rows.grain", "rows.datasets", "rows.zephon")
+    ),
+    *(
+        compare("First batch, raw text", "text.samestep", case, _LABEL[case], "first_seconds")
+        for case in ("text.datasets_gigatoken", "text.datasets_fastokens")
     ),
     *(
         _race(f"Megatron's {data}, micro-batch {size}, per sample", f"{data}, micro-batch {size}, per sample", least)

@@ -44,25 +44,25 @@ def test_the_verdict_follows_from_ratio_and_target(target, inverse, ratio, holds
 
 
 def test_the_page_shows_figures_ratio_target_and_verdict():
-    runs = {"rows.samestep": passes(1), "rows.grain": passes(3), "rows.datasets": passes(7.5)}
+    runs = {"rows.samestep": passes(1), "rows.grain_equal": passes(3), "rows.datasets_equal": passes(1.5)}
     text = render(runs | {"waiting.rows": [{"share": 0.0125}]})
-    assert "| 120 M tokens/s | Grain: 40.0 M tokens/s | 3.00x | ≥ 2x | yes |" in text
-    assert "| datasets + DataLoader: 16.0 M tokens/s | 7.50x | ≥ 8x | **no** |" in text
+    assert "| 120 M tokens/s | Grain, equal shuffle: 40.0 M tokens/s | 3.00x | ≥ 2x | yes |" in text
+    assert "| datasets, equal shuffle: 80.0 M tokens/s | 1.50x | ≥ 2x | **no** |" in text
     assert "| 1.25% |  |  | < 2% | yes |" in text
     assert "\n2 of the " in text and "an abacus" in text and "beads 1.0" in text
 
 
 def test_a_case_that_failed_or_did_not_run_never_holds():
-    text = render({"rows.samestep": passes(1), "rows.grain": []})
+    text = render({"rows.samestep": passes(1), "rows.grain_equal": []})
     assert text.count("| not measured |") == len(ROWS)
     assert "\n0 of the " in text
 
 
 def test_an_explanation_is_shown_once_and_only_while_a_target_is_missed():
-    peers = {"rows.grain": passes(3), "rows.grain_tuned": passes(3)}
-    explanations = {"rows.samestep/rows.grain": "Decoding takes most of the time.", "rows": "A vaguer reason."}
+    peers = {"rows.grain_equal": passes(3), "rows.datasets_equal": passes(3)}
+    explanations = {"rows.samestep/rows.": "Decoding takes most of the time.", "rows": "A vaguer reason."}
     missing = render(peers | {"rows.samestep": passes(2)}, explanations)
-    assert "1.50x beside Grain; the target is ≥ 2x." in missing
+    assert "1.50x beside Grain, equal shuffle; the target is ≥ 2x." in missing
     assert missing.count("Decoding takes most of the time.") == 1 and "vaguer" not in missing
     assert "Decoding takes" not in render(peers | {"rows.samestep": passes(1)}, explanations)
 

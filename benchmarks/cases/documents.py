@@ -27,10 +27,16 @@ def _best_fit():
     return one_pass(batches) | figures
 
 
+def _packed(data):
+    return data.map(peers.group_texts, input_columns="input_ids", batched=True, remove_columns="id")
+
+
 def _datasets(form):
-    data = peers.shuffled("documents", 20)
-    packed = data.map(peers.group_texts, input_columns="input_ids", batched=True, remove_columns="id")
-    return DataLoader(packed.with_format(form), MICRO_BATCH)
+    return DataLoader(_packed(peers.shuffled("documents", 20)).with_format(form), MICRO_BATCH)
+
+
+def _datasets_equal():
+    return DataLoader(_packed(peers.shuffled_equally("documents").with_format("numpy")), MICRO_BATCH)
 
 
 def _zephon():
@@ -43,6 +49,7 @@ CASES = {
     "best_fit": Case(_best_fit, runs=2),
     "datasets": passing(lambda: _datasets("torch"), runs=2),
     "datasets_tuned": passing(lambda: _datasets("numpy"), runs=2),
+    "datasets_equal": passing(_datasets_equal, runs=2),
     "zephon_tuned": passing(_zephon, runs=2),
     "floor": passing(lambda: peers.cut_tables(peers.arrow_floor("documents"))),
 }

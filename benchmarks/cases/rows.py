@@ -17,10 +17,10 @@ def prepare():
         peers.zephon_index("rows", count)
 
 
-def _grain(**interleave):
+def _grain(window=peers.PEER_BUFFER, **interleave):
     parts = grain.MapDataset.source(files("rows")).shuffle(seed=0).map(grain.experimental.ParquetIterDataset)
     rows = grain.experimental.InterleaveIterDataset(parts, **interleave)
-    rows = grain.experimental.WindowShuffleIterDataset(rows, window_size=peers.PEER_BUFFER, seed=0)
+    rows = grain.experimental.WindowShuffleIterDataset(rows, window_size=window, seed=0)
     return map(torch.from_numpy, rows.map(lambda row: row["input_ids"]).batch(MICRO_BATCH))
 
 
@@ -30,8 +30,10 @@ CASES = {
     "datasets": passing(lambda: DataLoader(peers.shuffled("rows", 10, form="torch"), MICRO_BATCH), runs=2),
     "datasets_tuned": passing(lambda: DataLoader(peers.shuffled("rows", 10), MICRO_BATCH), runs=2),
     "datasets_iter": passing(lambda: peers.shuffled("rows").with_format("torch").iter(MICRO_BATCH), runs=2),
+    "datasets_equal": passing(lambda: peers.shuffled_equally("rows").with_format("torch").iter(MICRO_BATCH), runs=2),
     "grain": passing(lambda: _grain(cycle_length=4), runs=2),
     "grain_tuned": passing(lambda: _grain(cycle_length=1, iter_buffer_size=512), runs=2),
+    "grain_equal": passing(lambda: _grain(peers.ROUND_ROWS, cycle_length=FILES, iter_buffer_size=512), runs=2),
     "zephon": passing(lambda: peers.zephon_loader(peers.zephon_source("rows", 4)), runs=2),
     "zephon_tuned": passing(lambda: peers.zephon_loader(peers.zephon_source("rows", FILES, fetch=2048)), runs=2),
     "floor": passing(lambda: peers.cut_tables(peers.arrow_floor("rows"))),

@@ -1,57 +1,96 @@
-"""JSONL files of prose and code, tokenized and packed. Building is not timed here: most of it is the tokenizer's."""
+"""Parquet files of source code, tokenized and packed. The time includes loading the tokenizer from a folder."""
 
+import awkward
+import fastokens
+import gigatoken
 import numpy as np
+import pyarrow.parquet as pq
 from torch.utils.data import DataLoader
 from transformers import AutoTokenizer
 
 from benchmarks import peers
+from benchmarks.corpora import files, made
 from benchmarks.setting import MICRO_BATCH, SEQ_LENGTH, TOKENIZER, WORKERS
-from benchmarks.timing import Case, one_pass
+from benchmarks.timing import passing
 from samestep import Loader, Pack, tokenize
 
-PEER_FILES = 10
-tokenizer = AutoTokenizer.from_pretrained(TOKENIZER, model_max_length=10**9)
+SLOW_PEER_FILES = 1
+END = 50256
+"""GPT-2's end-of-document token."""
 
 
 def prepare():
-    peers.zephon_index("text", PEER_FILES)
+    _folder()
 
 
-def _case(build, runs):
-    def measure():
-        loader = build()
-        return one_pass(lambda: loader)
-
-    return Case(measure, runs)
+def _folder():
+    return made("tokenizer", lambda folder: AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder))
 
 
 def _samestep(**options):
-    return Loader(tokenize(peers.stream("text"), tokenizer), MICRO_BATCH, pack=Pack(SEQ_LENGTH), **options)
+    return Loader(tokenize(peers.stream("code"), _folder()), MICRO_BATCH, pack=Pack(SEQ_LENGTH), **options)
 
 
-def _datasets():
-    def encode(batch):
-        return peers.group_texts(tokenizer(batch["text"], return_attention_mask=False)["input_ids"])
+def _gigatoken():
+    engine = gigatoken.Tokenizer(_folder())
 
-    data = peers.shuffled("text", PEER_FILES).with_format(None).map(encode, batched=True, remove_columns="text")
+    def encode(texts):
+        ids = engine.encode_batch(texts, parallel=False)
+        return awkward.to_numpy(awkward.flatten(ids)), awkward.to_numpy(awkward.num(ids)).cumsum()
+
+    return encode
+
+
+def _fastokens():
+    engine = fastokens.Tokenizer.from_file(str(_folder() / "tokenizer.json"))
+
+    def encode(texts):
+        ids, offsets = engine.encode_batch_flat(texts)
+        return np.frombuffer(ids, np.int32), np.frombuffer(offsets, np.int64)[1:]
+
+    return encode
+
+
+def _transformers():
+    tokenizer = AutoTokenizer.from_pretrained(_folder(), model_max_length=10**9)
+
+    def encode(texts):
+        ids = tokenizer(texts, return_attention_mask=False)["input_ids"]
+        return np.concatenate(ids), np.cumsum(list(map(len, ids)))
+
+    return encode
+
+
+def _datasets(engine, count=None):
+    """`engine()` gives a function from texts to all their ids and the end of each text's."""
+    encode = engine()
+
+    def pack(texts):
+        return peers.group_texts([np.insert(*encode(texts), END).astype(np.int32, copy=False)])
+
+    data = peers.shuffled("code", count, form=None).map(pack, input_columns="text", batched=True, remove_columns="text")
     return DataLoader(data, MICRO_BATCH)
 
 
-def _zephon():
-    texts = peers.zephon_source("text", PEER_FILES, fetch=250)
-    tokens = texts.tokenize(tokenizer, field="text", add_attention_mask=False, special_tokens="none")
-    return peers.zephon_loader(tokens, pack=True)
+def _gigatoken_floor():
+    """Its own Parquet reader is the fastest way to feed it."""
+    engine = gigatoken.Tokenizer(_folder())
+    documents = (engine.encode_files(gigatoken.ParquetFileSource([path]), parallel=False) for path in files("code"))
+    return peers.cut(awkward.to_numpy(awkward.flatten(ids)) for ids in documents)
 
 
-def _floor():
-    blocks, encode = peers.stream("text", PEER_FILES).iter(1024), tokenizer.backend_tokenizer.encode_batch_fast
-    return peers.cut(np.concatenate([each.ids for each in encode(block["text"])]) for block in blocks)
+def _fastokens_floor():
+    encode = _fastokens()
+    blocks = (block for path in files("code") for block in pq.ParquetFile(path).iter_batches(64, use_threads=False))
+    return peers.cut(encode(block["text"].to_pylist())[0] for block in blocks)
 
 
 CASES = {
-    "samestep": _case(_samestep, 3),
-    "samestep_workers": _case(lambda: _samestep(num_workers=WORKERS), 2),
-    "datasets": _case(_datasets, 2),
-    "zephon_tuned": _case(_zephon, 2),
-    "floor": _case(_floor, 2),
+    "samestep": passing(_samestep),
+    "samestep_workers": passing(lambda: _samestep(num_workers=WORKERS), runs=2),
+    "datasets_gigatoken": passing(lambda: _datasets(_gigatoken)),
+    "datasets_fastokens": passing(lambda: _datasets(_fastokens)),
+    "datasets": passing(lambda: _datasets(_transformers, SLOW_PEER_FILES), runs=1),
+    "floor": passing(_gigatoken_floor),
+    "fastokens_floor": passing(_fastokens_floor, runs=2),
 }
