@@ -2,7 +2,6 @@
 
 import ast
 import tomllib
-from importlib import import_module
 from importlib.util import find_spec
 
 import pytest
@@ -80,6 +79,7 @@ def test_all_that_the_benchmarks_import_from_samestep_exists():
     imports = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
     for node in imports:
         if node.module.startswith("samestep"):
-            assert all(hasattr(import_module(node.module), each.name) for each in node.names), ast.unparse(node)
+            module = __import__(node.module, fromlist=[each.name for each in node.names])
+            assert all(hasattr(module, each.name) for each in node.names), ast.unparse(node)
         elif node.module.startswith("tests"):
             assert find_spec(node.module), ast.unparse(node)
