@@ -145,9 +145,13 @@ INTERFACES = [
             ("object_list", "Python objects, indexed", "DataLoader"),
         ]
     ),
-    *(
-        compare(work, f"shapes.{name}", f"shapes.{name}_peer", "DataLoader, not shuffled", "rate", ("≥", 1))
-        for name, work in [("object_stream", "Python objects, streamed")]
+    compare(
+        "Python objects, streamed",
+        "shapes.object_stream",
+        "shapes.object_stream_peer",
+        "DataLoader, not shuffled",
+        "rate",
+        ("≥", 1),
     ),
     *(
         compare(f"Ten times the data, {what}", "shapes.tenfold", "shapes.onefold", "once", key)
