@@ -1,5 +1,6 @@
 """Lets the real Megatron train on the CPU over gloo. Devices and kernels are replaced, nothing that touches data."""
 
+import argparse
 import builtins
 import collections
 import contextlib
@@ -21,6 +22,7 @@ def import_megatron(package):
     """Import Megatron, with or without triton. There is no way back, so call it in a process of its own."""
     os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_DEVICE_MAX_CONNECTIONS="1")
     builtins.__import__ = functools.partial(_import_without_triton, builtins.__import__)
+    vars(torch.jit).setdefault("script", None)  # Megatron before 0.21 names it, and then uses torch.compile.
     with warnings.catch_warnings(action="ignore"):
         import_module(package)
 
@@ -35,6 +37,7 @@ def install(*, training):
     _send_copies()
     if training:
         _skip_compilers()
+        _accept_typed_flags()
         # A spawned checkpoint writer would start without these stand-ins.
         torch.multiprocessing.get_context = lambda method=None: multiprocessing.get_context("fork")
 
@@ -43,6 +46,12 @@ def _keep_broadcasts_working():
     """Megatron replaces torch's unpickling of tensors by one that torch 2.16 refuses, and fails in its own saves."""
     as_it_was = mock.patch("torch.storage._load_from_bytes", torch.storage._load_from_bytes)
     torch.distributed.broadcast_object_list = as_it_was(torch.distributed.broadcast_object_list)
+
+
+def _accept_typed_flags():
+    """Older releases give their on-off flags a `type`, which argparse ignored until Python 3.14 and now refuses."""
+    real = argparse.BooleanOptionalAction.__init__
+    argparse.BooleanOptionalAction.__init__ = lambda self, *args, type=None, **kwargs: real(self, *args, **kwargs)
 
 
 def _import_without_triton(real, name, globals=None, locals=None, fromlist=(), level=0):
