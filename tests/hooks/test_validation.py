@@ -3,8 +3,10 @@
 import csv
 import json
 import os
+import pickle
 import random
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,12 +14,14 @@ import torch
 import torch.distributed as dist
 import transformers
 from accelerate import Accelerator
+from accelerate.tracking import GeneralTracker
 from deepspeed.pipe import PipelineModule
 from torch import nn
 from torch.nn.functional import cross_entropy
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import samestep
+from samestep.loader.losses import SourceLosses
 from samestep.transformers import Trainer
 from tests.deepspeed import jobs
 from tests.support.ranks import run_processes
@@ -111,6 +115,26 @@ def under_deepspeed(folder, options, stage, evaluates):
     return found, steps
 
 
+def when_few_record(folder):
+    """The collections of losses while no rank records any, and the sources that have one once rank 1 alone does."""
+    monitor = {"enabled": True, "output_path": str(folder), "job_name": "few"}
+    engine, loader = jobs.initialize(jobs.config(section(folder, PACKED), batch=4, csv_monitor=monitor), None, gpt)
+    counts = []
+    with (
+        mock.patch("samestep.deepspeed.steps._ASK_EVERY", 3),
+        mock.patch.object(SourceLosses, "collect", autospec=True, side_effect=SourceLosses.collect) as collect,
+    ):
+        for step, batch in zip(range(6), loader, strict=False):
+            output = engine(**batch)
+            if step > 1 and dist.get_rank():
+                loader.record_loss(output.logits)
+            engine.backward(output.loss)
+            engine.step()
+            counts.append(collect.call_count)
+    with loader:
+        return counts, sorted(loader.losses())
+
+
 def bigram():
     torch.manual_seed(0)
     return [nn.Embedding(20, 8), nn.Linear(8, 20)]
@@ -184,6 +208,7 @@ def on_two_ranks(folder):
         "accelerate": under_accelerate(),
         "zero 3": [under_deepspeed(folder, PACKED, 3, evaluates) for evaluates in (True, False)],
         "flat": [under_deepspeed(folder, BALANCED, 2, evaluates) for evaluates in (True, False)],
+        "few": when_few_record(folder),
         "pipeline": in_a_pipeline(folder),
     }
 
@@ -217,6 +242,11 @@ def test_both_losses_reach_deepspeeds_monitor(ranks, folder):
         assert [samples for samples, _ in read(f"Train_Data_{name}")] == [8, 16]
 
 
+def test_the_monitor_seldom_asks_for_losses_until_a_rank_records_some(ranks):
+    (counts, names), other = (rank["few"] for rank in ranks)
+    assert counts == [1, 1, 1, 2, 3, 4] and names and (counts, names) == other
+
+
 def test_all_stages_of_a_pipeline_get_the_losses(ranks):
     expected = oracle(nn.Sequential(*bigram()))
     assert [rank["pipeline"] for rank in ranks] == [pytest.approx({name: expected[name] for name in ROWS})] * 2
@@ -248,6 +278,75 @@ def test_a_model_without_logits_trains_and_is_evaluated(folder, tmp_path):
     trainer.train()
     assert [name for name in trainer.state.log_history[0] if name.endswith("loss")] == ["loss"]
     assert trainer.evaluate()["eval_loss"] == pytest.approx(oracle(trainer.model.layers)[None])
+
+
+class OwnModel(nn.Module):
+    def __init__(self, ignored):
+        super().__init__()
+        self.layers, self.ignored = nn.Sequential(*bigram()), ignored
+
+    def forward(self, input_ids, labels):
+        logits = self.layers(input_ids)
+        return {"loss": cross_entropy(logits.transpose(1, 2), labels, ignore_index=self.ignored), "logits": logits}
+
+
+@pytest.mark.parametrize("case", ["pickled", "compiled", "ignores -1", "ignores 20"])
+def test_the_training_loss_of_a_mix_disturbs_no_model(tmp_path, case):
+    ignored = {"ignores -1": -1, "ignores 20": 20}.get(case, -100)
+    model, graphs = OwnModel(ignored), []
+    rows = {name: [{"input_ids": [n, n, 0], "labels": [n + 1, n + 1, ignored]}] * 4 for name, n in (("a", 1), ("b", 5))}
+    if case == "compiled":
+        model.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)
+
+    class Save(transformers.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            assert case != "pickled" or pickle.dumps(model)
+
+    data = samestep.mix({name: (each, 1) for name, each in rows.items()})
+    options = arguments(tmp_path, max_steps=3, save_strategy="no")
+    trainer = Trainer(model=model, args=options, train_dataset=data, callbacks=[Save])
+    trainer.train()
+    assert len(graphs) == (case == "compiled") and trainer.state.global_step == 3
+    for log in trainer.state.log_history[:3] if ignored < 0 else ():
+        assert (log["samestep/a/loss"] + log["samestep/b/loss"]) / 2 == pytest.approx(log["loss"], abs=1e-4)
+
+
+def test_accelerates_trackers_get_the_steps_of_the_whole_run(tmp_path):
+    class Tracker(GeneralTracker):
+        name, requires_logging_directory, tracker = "list", False, None
+
+        def log(self, values, step):
+            logged.append((step, values))
+
+    def start(**options):
+        accelerator = Accelerator(cpu=True, log_with=Tracker())
+        accelerator.init_trackers("run")
+        loader = samestep.Loader([{"input_ids": [1, 2, 3]}] * 9, 2, pack=samestep.Pack(3), holdout=1)
+        return accelerator, samestep.accelerate.prepare(accelerator, loader, **options)
+
+    logged, (accelerator, loader) = [], start()
+    steps = len(list(loader))
+    accelerator.save_state(tmp_path)
+    accelerator, loader = start(afresh_at_step=steps)
+    accelerator.load_state(tmp_path)
+    next(iter(loader))
+    found = samestep.accelerate.evaluate(accelerator, gpt())
+    assert logged == [(steps + 1, {"validation/data/loss": found["data"]})]
+
+
+def test_evaluation_gives_no_losses_once_a_revision_has_removed_all_held_out_rows(tmp_path):
+    def config(file, rows, **more):
+        (tmp_path / file).write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents("web", rows)))
+        return {"data": {"web": {"path": "json", "data_files": f"{tmp_path}/*.jsonl", "holdout": 2}}, **PACKED, **more}
+
+    Trainer(model=gpt(), args=arguments(tmp_path, max_steps=1), samestep=config("old.jsonl", 30)).train()
+    (tmp_path / "old.jsonl").unlink()
+    options = arguments(tmp_path, max_steps=2, eval_strategy="steps", save_strategy="no")
+    trainer = Trainer(model=gpt(), args=options, samestep=config("new.jsonl", 40, revise_at=2))
+    trainer.train(resume_from_checkpoint=True)
+    assert trainer.state.global_step == 2 and "eval_loss" not in trainer.evaluate()
+    loader = samestep.accelerate.prepare(trainer.accelerator, trainer._progress.loader)
+    assert loader.has_validation and samestep.accelerate.evaluate(trainer.accelerator, gpt()) == {}
 
 
 def test_evaluating_without_validation_data_is_refused(tmp_path):

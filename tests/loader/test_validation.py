@@ -44,3 +44,10 @@ def test_validation_data_comes_whole_at_each_call_and_leaves_training_alone():
 def test_validation_for_an_unknown_source_is_refused():
     with pytest.raises(ConfigError, match="names 'wbe', which is no source"):
         samestep.Loader(samestep.mix({"web": (rows(1, 9), 1)}), 1, repeat=True, validation={"wbe": rows(1, 2)})
+
+
+def test_an_error_in_validation_data_names_its_source():
+    data = samestep.mix({"a": (rows(1, 9), 1), "b": (rows(100, 9), 1)})
+    loader = samestep.Loader(data, 1, repeat=True, pack=samestep.Pack(4), validation={"b": [{"input_ids": []}]})
+    with pytest.raises(samestep.SamestepError, match="'b'"):
+        list(loader.validation()["b"])

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from functools import partial
 from importlib import import_module
+from unittest import mock
 
 import torch
 from megatron.core import mpu
@@ -157,8 +158,12 @@ _own_datasets = script.gpt_datasets
 
 
 def log_token_losses():
-    """Print what an oracle needs: each micro-batch's labels that count, with their losses."""
+    """Print what an oracle needs: each micro-batch's labels that count, with their losses. TensorBoard prints too."""
     real_step = script.forward_step
+    board = sys.modules["torch.utils.tensorboard"] = mock.Mock()
+    board.SummaryWriter().add_scalar = lambda name, value, step: print(
+        f"BOARD {step} {name}={float(value)}", flush=True
+    )
 
     def forward_step(iterator, model):
         def after(module, args, kwargs, output):

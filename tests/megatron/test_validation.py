@@ -26,6 +26,9 @@ def flags(megatron):
             lines = [json.dumps({"input_ids": ids}) + "\n" for ids in rows]
             (megatron.cwd / f"{name}-{split}.jsonl").write_text("".join(lines))
         data[name] = {"path": "json", "data_files": f"{name}-train.jsonl", "validation": f"{name}-valid.jsonl"}
+        data[name]["weight"] = 1
+    (megatron.cwd / "bare.jsonl").write_text(json.dumps({"input_ids": [1]}))
+    data["bare"] = data["code"] | {"validation": "bare.jsonl", "weight": 1e-9}  # Its one row has no label.
     section = {"data": data, "pack": {"seq_length": 17, "method": "best_fit"}}
     (megatron.cwd / "validated.json").write_text(json.dumps(section))
     (megatron.cwd / "balanced.json").write_text(json.dumps(section | {"balance": True}))
@@ -46,6 +49,12 @@ def logged(log, start):
     return {name: float(loss) for name, loss in re.findall(r"\| (?:(\w+)/)?lm loss(?: value)?: (\S+)", line)}
 
 
+def on_board(log, iteration, suffix=""):
+    found = re.findall(rf"BOARD {iteration} (\w+)/lm loss{suffix}=(\S+)", log)
+    assert len(found) == len(dict(found))
+    return {name: float(loss) for name, loss in found}
+
+
 @pytest.mark.parametrize(
     ("ranks", "layout"),
     [
@@ -57,16 +66,19 @@ def logged(log, start):
     ],
 )
 def test_both_losses_are_means_over_each_sources_labels(megatron, flags, ranks, layout):
-    log = megatron.pretrain(f"{flags} {layout}", ranks=ranks, meddle=Remote("job.log_token_losses")).log
+    flags += f" {layout} --tensorboard-dir board"
+    log = megatron.pretrain(flags, ranks=ranks, meddle=Remote("job.log_token_losses")).log
     for iteration in (2, 4):
         trained = tokens(log, True, (iteration - 2, iteration - 1))
         expected = {name: pairs[:, 1].mean() for name, pairs in trained.items()}
         assert logged(log, f"per source at iteration {iteration} |") == pytest.approx(expected)
+        assert on_board(log, iteration) == pytest.approx(expected)
     for iteration in (3, 4):
         validated = tokens(log, False, [iteration])
         for name, count in ROWS.items():
             assert sorted(validated[name][:, 0]) == sorted(label for ids in documents(name, count) for label in ids[1:])
         expected = {name: pairs[:, 1].mean() for name, pairs in validated.items()}
+        assert on_board(log, iteration, " validation") == pytest.approx(expected, rel=1e-5)
         expected[""] = np.concatenate([*validated.values()])[:, 1].mean()
         assert logged(log, f"validation loss at iteration {iteration} ") == pytest.approx(expected, rel=1e-5)
 

@@ -29,5 +29,6 @@ def evaluate(
     states.before_epoch(found[0])  # The held-out rows are in the state, which load_state() may have kept for it.
     loader = found[0].loader
     losses = validation_losses(loader, model, loss_fn, accelerator.device, micro_batch_size)
-    accelerator.log({f"validation/{name}/loss": loss for name, loss in losses.items()}, step=loader.step)
+    step = found[0].steps_before + loader.step  # Trackers may drop a step that is lower than an earlier one.
+    accelerator.log({f"validation/{name}/loss": loss for name, loss in losses.items()}, step=step)
     return losses

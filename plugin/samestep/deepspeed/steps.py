@@ -13,6 +13,9 @@ from samestep.hooks.schedule import batch_size_at
 from samestep.loader.base import BaseLoader
 from samestep.loader.loader import Loader
 
+_ASK_EVERY = 100
+"""Until a script records losses, the ranks ask each other for them only once in so many steps."""
+
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Route one object's method through `wrapper(method, ...)`. DeepSpeed has no plugin hook."""
@@ -35,7 +38,7 @@ class Steps:
         self.first_batch_size = self.batch_size
         self._sizes = self._engine_sizes()
         self._set_train_batch_size = engine.set_train_batch_size
-        self._calls, self._stale_gradients = 0, False
+        self._calls, self._stale_gradients, self._monitored_steps = 0, False, 0
         self._looks = loader.around = Looks()
         self._restart()
         wrap(engine, "train_batch" if mode.pipeline else "step", self._step)
@@ -106,7 +109,9 @@ class Steps:
     def _monitor(self) -> None:
         loader, losses = self.loader, {}
         if isinstance(loader, Loader) and self.mode.must_iterate and not self.mode.pipeline:
-            losses = loader.source_losses.collect(loader.exchange)
+            if loader.source_losses.is_in_use or not self._monitored_steps % _ASK_EVERY:
+                losses = loader.source_losses.collect(loader.exchange)
+            self._monitored_steps += 1
         if self.engine.global_rank == 0:
             stats = loader.stats() | {f"{name}/loss": loss for name, loss in losses.items()}
             samples = self.engine.global_samples

@@ -13,7 +13,7 @@ import torch
 from samestep.errors import ConfigError
 from samestep.hooks.borders import is_causal, pretrained_models, requires_borders, watch_forward
 from samestep.loader.base import BaseLoader
-from samestep.loader.losses import Totals, means
+from samestep.loader.losses import Totals, is_tokens, means
 from samestep.order.keys import key
 from samestep.rows.collate import AfterCollate, collate
 from samestep.rows.joining import padded_batch
@@ -47,10 +47,11 @@ def validation_losses(
             return sum_over_ranks(source, own)
 
     def run() -> dict[str, float]:
-        if not (sources := loader.validation(micro_batch_size)):
-            raise ConfigError(f"There is no validation data. {NO_VALIDATION}.")
+        sources = loader.validation(micro_batch_size)  # None are left if a revision has removed their files.
         return means(list(sources), np.array([totals(source) for source in sources.values()]))
 
+    if not loader.has_validation:
+        raise ConfigError(f"There is no validation data. {NO_VALIDATION}.")
     if requires_borders(loader):
         watch_forward(model)
     modes = [(module, module.training) for module in model.modules()]
@@ -94,7 +95,7 @@ def sum_over_ranks(loader: BaseLoader, own: Totals) -> Totals:
 def count_labels(model: Any, batch: Any, samples: int) -> int:
     """How many terms the batch's mean loss has: its label tokens, or else its samples."""
     ids, labels = _ids_and_labels(batch)
-    if not (isinstance(labels, torch.Tensor) and labels.ndim == 2 and not labels.is_floating_point()):
+    if not is_tokens(labels):
         return samples
     return int(((labels[:, 1:] if shifts_labels(model, ids, labels) else labels) != IGNORED_LABEL).sum())
 

@@ -42,6 +42,8 @@ class Loader(BaseLoader):
     """
 
     joins_passes = collates_rows = True
+    _name = ONLY_SOURCE
+    """That of data which is no mix."""
 
     @takes(LoaderOptions)
     def __init__(
@@ -92,7 +94,7 @@ class Loader(BaseLoader):
 
     @property
     def source_names(self) -> list[str]:
-        return list(self._data.sources) if isinstance(self._data, Mix) else [ONLY_SOURCE]
+        return list(self._data.sources) if isinstance(self._data, Mix) else [self._name]
 
     @property
     def sources(self) -> list[str | None]:
@@ -143,7 +145,7 @@ class Loader(BaseLoader):
             if name not in loaders:
                 options = {option: getattr(settings, option) for option in LoaderOptions.model_fields}
                 data = self._at_same_commits(data) if isinstance(data, Deferred) else data
-                loaders[name] = Loader(data, size, collate_fn=self.collate_fn, topology=self.topology, **options)
+                loaders[name] = _Named(name, data, size, collate_fn=self.collate_fn, topology=self.topology, **options)
                 loaders[name].change_settings(applies_masks=settings.applies_masks, repeat=False)
                 loaders[name].suit_model(settings.hidden_size, settings.default_layout)
             loaders[name].device = self.device
@@ -321,7 +323,7 @@ class Loader(BaseLoader):
             raise ConfigError("A mix has no end, so it needs repeat=True, and training needs a number of steps.")
         if isinstance(data, Indexed) and settings.pack is None:
             return IndexedFeed(data, settings, self._peers.exchange)
-        sources = data if isinstance(data, Mix) else mix({ONLY_SOURCE: (data, 1)})
+        sources = data if isinstance(data, Mix) else mix({self._name: (data, 1)})
         return StreamFeed(sources, settings, self._peers.exchange)
 
     def _use(self, settings: Settings) -> None:
@@ -446,3 +448,11 @@ class Loader(BaseLoader):
                     yield batch, clock
         finally:
             self._feed.stop()
+
+
+class _Named(Loader):
+    """A loader of one source's validation data, whose errors name that source."""
+
+    def __init__(self, name: str, *args: Any, **kwargs: Any) -> None:
+        self._name = name
+        super().__init__(*args, **kwargs)

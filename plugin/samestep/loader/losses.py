@@ -1,6 +1,6 @@
 """Adds up a model's losses for each source. The sums stay on the model's device until someone asks for them."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -33,6 +33,8 @@ class SourceLosses:
 
     def __init__(self, names: list[str]) -> None:
         self.names = names
+        self.is_in_use = False
+        """True once a collection has found losses. It is the same on all ranks."""
         self._own: torch.Tensor | None = None
         self._untaken: Totals = np.zeros((len(names), 2))
 
@@ -45,16 +47,17 @@ class SourceLosses:
                 f"{_describe(values)}. A batch's mean loss cannot be split by source: pass the model's logits."
             )
         given, samples = targets is not None, len(origins.sources)
-        if not given and _is_tokens(origins.labels):
-            targets = origins.labels[:, 1:]
-        if given and _is_tokens(targets) and values.ndim == 1 and len(values) == targets.numel():
+        if not given and is_tokens(origins.labels):
+            # Moved before it is cut, because only the batch's own memory may be pinned.
+            targets = origins.labels.to(values.device, non_blocking=values.is_cuda)[:, 1:]
+        if given and is_tokens(targets) and values.ndim == 1 and len(values) == targets.numel():
             values = values.view(targets.shape)
         if values.ndim == 1 and len(values) == samples:
             counts = _counts_per_sample(origins, targets).to(values.device, non_blocking=values.is_cuda)
             return self.add(origins.sources, torch.where(counts > 0, values.float() * counts, 0), counts)
         if values.ndim == 3 and not given and targets is not None and values.shape[:2] == origins.labels.shape:
             targets = torch.nn.functional.pad(targets, (0, 1), value=IGNORED_LABEL)
-        if not _is_tokens(targets) or values.shape[:2] != targets.shape:
+        if not is_tokens(targets) or values.shape[:2] != targets.shape:
             raise ConfigError(
                 f"record_loss() got {_describe(values)} for {samples} samples, whose "
                 f"{'targets' if given else 'labels'} are {_describe(targets if given else origins.labels)}. Pass a "
@@ -63,8 +66,10 @@ class SourceLosses:
             )
         if len(targets) != samples:
             _require_split(origins, targets)
+        if values.ndim == 3:
+            _require_classes(targets if given else origins.labels, values.shape[-1])
         targets = targets.to(values.device, non_blocking=values.is_cuda)
-        counted = targets != IGNORED_LABEL
+        counted = targets >= 0
         losses = torch.where(counted, _cross_entropy(values, targets) if values.ndim == 3 else values.float(), 0)
         if len(targets) == samples:
             return self.add(origins.sources, losses.sum(1), counted.sum(1))
@@ -97,6 +102,7 @@ class SourceLosses:
         """For a hook's log: the means over all ranks since the last collection. `take` still counts these losses."""
         totals = np.sum(exchange.all_gather(self.drain().tolist()), axis=0)
         self._untaken += totals
+        self.is_in_use |= bool(totals[:, 1].any())
         return means(self.names, totals)
 
     def take(self, exchange: Exchange) -> dict[str, float]:
@@ -118,7 +124,7 @@ def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         rows = list(zip(logits, targets, strict=True))
     size = max(_CHUNK // logits.shape[-1], 1)
     losses = [
-        torch.nn.functional.cross_entropy(part.float(), wanted.long(), reduction="none", ignore_index=IGNORED_LABEL)
+        torch.nn.functional.cross_entropy(part.float(), wanted.long().clamp(min=0), reduction="none")
         for row, labels in rows
         for part, wanted in zip(row.split(size), labels.split(size), strict=True)
     ]
@@ -127,14 +133,23 @@ def _cross_entropy(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
 
 def _counts_per_sample(origins: Origins, targets: Any) -> torch.Tensor:
     samples = len(origins.sources)
-    if not _is_tokens(targets):
+    if not is_tokens(targets):
         return torch.ones(samples, device="cpu")
     if len(targets) == samples:
-        counts: torch.Tensor = (targets != IGNORED_LABEL).sum(1)
+        counts: torch.Tensor = (targets >= 0).sum(1)
         return counts
     if origins.label_counts is None:
         raise ConfigError("The collate_fn has joined the samples, so record_loss() needs a loss per token, or logits.")
     return torch.from_numpy(np.pad(origins.label_counts, (0, samples - len(origins.label_counts))))
+
+
+def _require_classes(labels: torch.Tensor, classes: int) -> None:
+    """On a GPU, a label without a logit would end the process. Labels that are there already are not waited for."""
+    if labels.is_cpu and labels.numel() and (largest := int(labels.max())) >= classes:
+        raise ConfigError(
+            f"record_loss() got logits for {classes} classes, but the batch has the label {largest}. Pass the logits "
+            "of the whole vocabulary, or the loss of each token."
+        )
 
 
 def _require_split(origins: Origins, targets: torch.Tensor) -> None:
@@ -142,8 +157,8 @@ def _require_split(origins: Origins, targets: torch.Tensor) -> None:
     if len(set(origins.sources)) == 1:
         return
     if origins.label_counts is not None:
-        labels = targets if targets.is_cpu or not _is_tokens(origins.labels) else origins.labels[:, 1:]
-        found, expected = int((labels != IGNORED_LABEL).sum()), int(origins.label_counts.sum())
+        labels = targets if targets.is_cpu or not is_tokens(origins.labels) else origins.labels[:, 1:]
+        found, expected = int((labels >= 0).sum()), int(origins.label_counts.sum())
         if found == expected or (found > expected and None in origins.sources):
             return
     raise ConfigError(
@@ -152,7 +167,8 @@ def _require_split(origins: Origins, targets: torch.Tensor) -> None:
     )
 
 
-def _is_tokens(labels: Any) -> bool:
+def is_tokens(labels: Any) -> TypeGuard[torch.Tensor]:
+    """Whether these are rows of label ids."""
     return isinstance(labels, torch.Tensor) and labels.ndim == 2 and not labels.is_floating_point()
 
 

@@ -162,6 +162,11 @@ def _source_validation(run: Run, train: TrainIterator, on_all_ranks: bool) -> Va
             "Megatron's own sequence packing would count padding in the sources' validation loss. Return validation "
             'data from the provider, or leave the packing to "pack".'
         )
+    if run.evaluates_mean_of_means:
+        raise ConfigError(
+            "With --sft, this release of Megatron would count padding in the sources' validation loss. Return "
+            "validation data from the provider, or use megatron-core 0.20 or later."
+        )
     return ValidationIterator(train.loader, train.convert, run["eval_micro_batch_size"] or run["micro_batch_size"])
 
 

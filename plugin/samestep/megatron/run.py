@@ -151,6 +151,13 @@ class Run:
         varlen = self["use_varlen_dataset"] and not self["varlen_sbhd_validation"]
         return bool(varlen or self["sequence_packing_scheduler"])
 
+    @property
+    def evaluates_mean_of_means(self) -> bool:
+        """Whether each micro-batch weighs alike in a validation loss, however many labels it has."""
+        from megatron.core import package_info
+
+        return bool(self["sft"]) and (package_info.MAJOR, package_info.MINOR) < (0, 20)
+
     def checkpoint_root(self, root: str, non_persistent: bool) -> Path:
         """The folder of the `iter_*` folders, given that of --save or --load."""
         if non_persistent:

@@ -106,10 +106,11 @@ class _Evaluating:
         totals = torch.tensor(labels, dtype=torch.float64, device="cuda")
         dist.all_reduce(totals)
         shares = dict(zip(results, (totals / totals.sum().clamp(min=1)).tolist(), strict=True))
-        losses = {}
+        # Before 0.20, the loss of a source without labels is NaN.
+        results, losses = {name: each for name, each in results.items() if shares[name]}, {}
         for key in next(iter(results.values()), ()):
             losses[key] = sum(each[key] * shares[name] for name, each in results.items())
-            losses |= {f"{name}/{key}": each[key] for name, each in results.items() if shares[name]}
+            losses |= {f"{name}/{key}": each[key] for name, each in results.items()}
         return losses, other, False
 
 

@@ -1,7 +1,8 @@
 """Takes each source's training loss from what the model returns, whatever `compute_loss` then makes of it."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from samestep.errors import ConfigError
 from samestep.hooks.borders import pretrained_models
 from samestep.hooks.validation import shifts_labels
 from samestep.loader.loader import Loader
-from samestep.loader.losses import Origins
+from samestep.loader.losses import Origins, is_tokens
 from samestep.rows.tokens import TOKENS
 
 
@@ -18,7 +19,7 @@ class LossWatcher:
     """A forward hook that records the first usable output of each training batch."""
 
     def __init__(self, loader: Loader, model: Any) -> None:
-        self._loader, self._model, self._handle = loader, model, None
+        self._loader, self._model = loader, model
         self._origins: Origins | None = None
         self._shifts: bool | None = None
         self._figures: dict[str, float] = {}
@@ -27,17 +28,19 @@ class LossWatcher:
 
     @contextmanager
     def watching(self, wrapped: Any, origins: Origins, batch: Any) -> Iterator[None]:
-        """`wrapped` is the model as Trainer calls it. A hook on that stays outside of what is compiled or sharded."""
-        labels = origins.labels
-        if isinstance(labels, torch.Tensor) and labels.ndim == 2 and not labels.is_floating_point():
-            if self._shifts is None:
-                self._shifts = shifts_labels(self._model, batch.get(TOKENS), labels)
-            self._handle = self._handle or wrapped.register_forward_hook(torch.compiler.disable(self._after_forward))
-            self._origins = origins
-        try:
+        """`wrapped` is the model as Trainer calls it. Between steps it has no hook, so it can be copied or pickled."""
+        with ExitStack() as undo:
+            if is_tokens(origins.labels):
+                if self._shifts is None:
+                    self._shifts = shifts_labels(self._model, batch.get(TOKENS), origins.labels)
+                self._origins = origins
+                # After model.compile(), a hook would be compiled too, and break the graph.
+                if compiled := wrapped._compiled_call_impl:
+                    undo.callback(setattr, wrapped, "_compiled_call_impl", compiled)
+                    wrapped._compiled_call_impl = partial(self._call, compiled)
+                else:
+                    undo.enter_context(wrapped.register_forward_hook(lambda _, __, output: self._record(output)))
             yield
-        finally:
-            self._origins = None
 
     def collect(self) -> None:
         """Add up all ranks' losses since the last call, for `take`."""
@@ -48,11 +51,12 @@ class LossWatcher:
         figures, self._figures = self._figures, {}
         return figures
 
-    def close(self) -> None:
-        if self._handle:
-            self._handle.remove()
+    def _call(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._record(output := model(*args, **kwargs))
+        return output
 
-    def _after_forward(self, module: Any, args: Any, output: Any) -> None:
+    @torch.compiler.disable
+    def _record(self, output: Any) -> None:
         if (origins := self._origins) is None or not isinstance(output, Mapping):
             return
         logits, log_probs = output.get("logits"), output.get("log_probs")  # TRL's fused head gives only the latter.
