@@ -337,7 +337,8 @@ def test_accelerates_trackers_get_the_steps_of_the_whole_run(tmp_path):
 def test_evaluation_gives_no_losses_once_a_revision_has_removed_all_held_out_rows(tmp_path):
     def config(file, rows, **more):
         (tmp_path / file).write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in documents("web", rows)))
-        return {"data": {"web": {"path": "json", "data_files": f"{tmp_path}/*.jsonl", "holdout": 2}}, **PACKED, **more}
+        web = {"path": "json", "data_files": f"{tmp_path}/*.jsonl"}
+        return {"data": {"web": web | {"holdout": 2}, "other": web}, "repeat": True, **PACKED, **more}
 
     Trainer(model=gpt(), args=arguments(tmp_path, max_steps=1), samestep=config("old.jsonl", 30)).train()
     (tmp_path / "old.jsonl").unlink()

@@ -1,8 +1,7 @@
 """Takes each source's training loss from what the model returns, whatever `compute_loss` then makes of it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ class LossWatcher:
     """A forward hook that records the first usable output of each training batch."""
 
     def __init__(self, loader: Loader, model: Any) -> None:
-        self._loader, self._model = loader, model
+        self._loader, self._model, self._hook = loader, model, torch.compiler.disable(self._after_forward)
         self._origins: Origins | None = None
         self._shifts: bool | None = None
         self._figures: dict[str, float] = {}
@@ -34,12 +33,7 @@ class LossWatcher:
                 if self._shifts is None:
                     self._shifts = shifts_labels(self._model, batch.get(TOKENS), origins.labels)
                 self._origins = origins
-                # After model.compile(), a hook would be compiled too, and break the graph.
-                if compiled := wrapped._compiled_call_impl:
-                    undo.callback(setattr, wrapped, "_compiled_call_impl", compiled)
-                    wrapped._compiled_call_impl = partial(self._call, compiled)
-                else:
-                    undo.enter_context(wrapped.register_forward_hook(lambda _, __, output: self._record(output)))
+                undo.enter_context(wrapped.register_forward_hook(self._hook))
             yield
 
     def collect(self) -> None:
@@ -51,12 +45,7 @@ class LossWatcher:
         figures, self._figures = self._figures, {}
         return figures
 
-    def _call(self, model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._record(output := model(*args, **kwargs))
-        return output
-
-    @torch.compiler.disable
-    def _record(self, output: Any) -> None:
+    def _after_forward(self, module: Any, args: Any, output: Any) -> None:
         if (origins := self._origins) is None or not isinstance(output, Mapping):
             return
         logits, log_probs = output.get("logits"), output.get("log_probs")  # TRL's fused head gives only the latter.
