@@ -8,8 +8,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.fabric.strategies import ModelParallelStrategy
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import ModelParallelStrategy as ShardingStrategy
+from lightning.pytorch.tuner import Tuner
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader
 
@@ -185,6 +186,85 @@ def test_a_checkpoint_without_a_data_state_needs_a_seek(tmp_path):
     (loader := samestep.Loader(ROWS, 1, shuffle=False)).seek(12)
     fit(Module(tmp_path, "sized"), 2, loader=loader, max_epochs=1)
     assert take_notes(tmp_path) == {(0, 2): list(range(12, 18)), (0, 3): list(range(18, 24))}
+
+
+class Manual(Module):
+    def __init__(self, folder, accumulation, counted=True):
+        super().__init__(folder, "sized")
+        self.automatic_optimization, self.accumulation, self.counted = False, accumulation, counted
+
+    def train_dataloader(self):
+        return samestep.Loader(ROWS, 6 // self.accumulation, grad_accum_steps=self.accumulation)
+
+    def training_step(self, batch, number):
+        note(self.folder, (self.current_epoch, number // self.accumulation), batch["id"].tolist())
+        if (number + 1) % self.accumulation == 0:
+            self.optimizers(use_pl_optimizer=self.counted).step()
+            if number == 2:
+                self.trainer.save_checkpoint(self.folder / "step=by hand.ckpt")
+        if number == 3:
+            self.trainer.save_checkpoint(self.folder / "step=within.ckpt")
+
+
+@pytest.mark.parametrize("counted", [True, False])
+def test_manual_optimization_resumes_with_whole_steps_at_another_accumulation(tmp_path, counted):
+    fit(Manual(tmp_path, 3, counted), accumulation=1, max_epochs=1)
+    _, *rest = take_notes(tmp_path).items()
+    for moment in ("within", "by hand"):
+        fit(Manual(tmp_path, 2, counted), moment, accumulation=1, max_epochs=1)
+        assert take_notes(tmp_path) == dict(rest), moment
+
+
+def test_an_accumulation_that_changes_during_fit_is_refused(tmp_path):
+    def ramp(trainer, _):
+        trainer.accumulate_grad_batches = 1 + trainer.current_epoch
+
+    for callback in (GradientAccumulationScheduler({5: 2}), LambdaCallback(on_train_epoch_start=ramp)):
+        trainer = lightning.Trainer(callbacks=callback, max_epochs=2, enable_checkpointing=False, **QUIET)
+        with pytest.raises(samestep.ConfigError, match="changes accumulate_grad_batches"):
+            trainer.fit(Module(tmp_path, "sized"))
+
+
+def test_the_search_for_a_learning_rate_uses_up_no_samples(tmp_path):
+    module, loader = Module(tmp_path, "sized"), samestep.Loader(ROWS, 3, shuffle=False)
+    module.train_dataloader = lambda: loader
+    trainer = lightning.Trainer(default_root_dir=tmp_path, max_epochs=1, enable_checkpointing=False, **QUIET)
+    Tuner(trainer).lr_find(module, num_training=4, update_attr=False)
+    take_notes(tmp_path)
+    trainer.fit(module)
+    assert [row for rows in take_notes(tmp_path).values() for row in rows] == list(range(27))
+
+
+def test_overfit_batches_repeats_the_same_batches(tmp_path):
+    fit(Module(tmp_path, "sized"), overfit_batches=6)
+    first, *later = take_notes(tmp_path).values()
+    assert later == [first, first]
+
+
+class Curriculum(Module):
+    def train_dataloader(self):
+        return samestep.Loader(ROWS[: 12 + 6 * self.current_epoch], 1)
+
+
+def test_a_script_that_reloads_other_data_resumes_between_epochs(tmp_path):
+    fit(Curriculum(tmp_path, "sized"), saves=MOMENTS["epoch"], reload_dataloaders_every_n_epochs=1)
+    unbroken = take_notes(tmp_path)
+    fit(Curriculum(tmp_path, "sized"), 2, reload_dataloaders_every_n_epochs=1)
+    assert take_notes(tmp_path) == after(unbroken, 2)
+
+
+def test_other_data_is_refused_with_a_remedy_that_works(tmp_path):
+    class Afresh(Module):
+        def on_load_checkpoint(self, checkpoint):
+            checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = []
+
+    fit(Module(tmp_path, "sized"), saves=MOMENTS["step"], max_epochs=1)
+    take_notes(tmp_path)
+    loader = samestep.Loader(ROWS[:18], 1, shuffle=False)
+    with pytest.raises(samestep.StateError, match="on_load_checkpoint"):
+        fit(Module(tmp_path, "sized"), 2, loader=loader)
+    fit(Afresh(tmp_path, "sized"), 2, loader=loader, max_epochs=1)
+    assert take_notes(tmp_path) == {(0, 2 + n): list(range(6 * n, 6 * n + 6)) for n in range(3)}
 
 
 def train_with_fabric(folder, case, pause=None):

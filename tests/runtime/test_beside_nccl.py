@@ -41,8 +41,21 @@ def count_connections():
     return counts
 
 
+def count_connections_as_in_a_framework():
+    """It validates before it leaves the training loop, and stops at the last batch. Rank 1 asks for one more."""
+    counts = count_connections()
+    with mock.patch.object(meeting, "ProcessGroupGloo", wraps=meeting.ProcessGroupGloo) as connect:
+        training = Loader(Rows(), 2)
+        for _ in range(3):
+            for _ in islice(training, len(training) + (dist.get_rank() == 1)):
+                if training.ends_epoch:
+                    assert evaluate(Rows()) == list(range(40))
+            counts.append(connect.call_count)
+    return counts
+
+
 def test_epochs_and_evaluations_reuse_their_connections():
-    assert run_processes(3, count_connections, timeout=60) == [[2, 2, 2]] * 3
+    assert run_processes(3, count_connections_as_in_a_framework, timeout=60) == [[2, 2, 2, 1, 1, 1]] * 3
 
 
 def connect_through_a_wrong_interface():

@@ -90,6 +90,7 @@ def _set_up(method: Method, loop: Any) -> Any:
 
 
 def _move_loaders(method: Method, loop: Any) -> Any:
+    Training.of(loop).accumulation = loop.trainer.accumulate_grad_batches
     Training.of(loop).move_loaders()
     return method(loop)
 

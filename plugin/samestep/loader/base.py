@@ -335,6 +335,8 @@ class BaseLoader(ABC):
                     channel, self._caught_up = self._channel(), False
                     batches = self._running = self._running or self._batches()
                 self._check_thread()
+                if self.ends_epoch:
+                    channel = None  # No batch is left to fail, and the other ranks need not ask for one.
                 try:
                     batch, clock = self._peers.together(partial(self._next, batches), self._clock.position, channel)
                 except StopIteration:
@@ -380,10 +382,11 @@ class BaseLoader(ABC):
 
     def _interrupt(self) -> None:
         """End the running `_batches()`. A live iterator starts a new one at its next batch."""
+        ends_epoch = self.ends_epoch
         running, self._running, self._clock = self._running, None, self._clock.after_loop()
         self._caught_up = False
         if running is not None:
-            self._peers.leave_loop()
+            self._peers.leave_loop(ends_epoch)
             running.close()
 
     # What each kind of loader supplies

@@ -20,7 +20,7 @@ from samestep.runtime.meeting import Connection, Meeting
 _BUSY, _FAILED, _READY = b"b", b"f", b"r"
 _UNUSED_TAG = 2**30
 
-_spares: dict[object, Connection] = {}
+_spares: dict[object, list[Connection]] = {}
 """Groups that an exchange has finished with. Connecting costs a socket for each pair of ranks, so they are reused."""
 atexit.register(_spares.clear)
 
@@ -130,7 +130,7 @@ class GlooExchange(Exchange):
     def release(self) -> None:
         connection, self._connection = self._connection, None
         if connection:
-            _spares[self._kind] = connection
+            _spares.setdefault(self._kind, []).append(connection)
 
     def _swap(self, outgoing: Sequence[Sequence[Any]], incoming: list[list[int]]) -> list[list[Any]]:
         with self._connected() as group:
@@ -176,7 +176,8 @@ class GlooExchange(Exchange):
                 # A rank whose reading stalls says so at the timeout, and the others must still be listening then.
                 patience = self._timeout + min(self._timeout / 2, 5.0)
                 self._meeting = Meeting(self._members, self.rank, self._channel, patience)
-                self._connection = self._meeting.connect(_spares.pop(self._kind, None))
+                spares = _spares.get(self._kind)
+                self._connection = self._meeting.connect(spares.pop() if spares else None)
             yield self._connection.group
         except BaseException as error:
             self.close()

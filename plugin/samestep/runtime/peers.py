@@ -45,7 +45,9 @@ class Peers:
             self.close()
         self.topology = topology
 
-    def leave_loop(self) -> None:
+    def leave_loop(self, ends_epoch: bool = False) -> None:
+        """Frameworks that know an epoch's length take its last batch, and never ask for the one after it."""
+        self._finished |= ends_epoch
         lookout, self._lookout = self._lookout, None
         if lookout:
             lookout.close(self._finished)

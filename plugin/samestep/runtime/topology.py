@@ -80,7 +80,9 @@ class Topology:
 
 def default_timeout() -> float:
     """Half an hour, or less where NCCL's watchdog would otherwise end the job before samestep can name the cause."""
-    return min(1800.0, 0.9 * collective_timeout()) if _has_process_group() else 1800.0
+    if _has_process_group():
+        return min(1800.0, 0.9 * collective_timeout())
+    return 0.9 * 1800.0 if group_comes_later else 1800.0  # Lightning gives its group half an hour.
 
 
 def _has_process_group() -> bool:
