@@ -44,7 +44,7 @@ test-megatron-%: $(VENV)/megatron-% $(VENV)/nvrx
 	MEGATRON_WIDE=1 PYTHONPATH=$(abspath $<) $(BIN)/python -m pytest tests/megatron$(if $(filter 0.16.%,$*),/test_core.py)
 
 test-oldest: $(VENV)/oldest
-	$(TEST_OLDEST) tests/accelerate tests/adapters tests/deepspeed tests/hooks tests/transformers tests/transforms
+	$(TEST_OLDEST) tests/accelerate tests/adapters tests/deepspeed tests/hooks tests/lightning tests/transformers tests/transforms
 
 PYTHONS ?= 3.12 3.14
 

@@ -4,6 +4,7 @@ import tomllib
 from pathlib import Path
 
 import datasets
+import lightning
 import pytest
 import torch
 
@@ -27,6 +28,10 @@ def test_the_package_asks_for_the_oldest_releases_and_the_suite_runs_them():
     assert pins >= {f"{name}=={version}" for name, version in OLDEST.items()}
 
 
+def predict_with_lightning():
+    lightning.Trainer(accelerator="cpu", logger=False).predict(lightning.LightningModule(), Loader(range(4), 2))
+
+
 @pytest.mark.parametrize(
     ("name", "version", "start"),
     [
@@ -35,6 +40,7 @@ def test_the_package_asks_for_the_oldest_releases_and_the_suite_runs_them():
         ("accelerate", "1.9.0", lambda: samestep.accelerate.prepare(None, Loader(range(4), 2))),
         ("datasets", "4.0.0", lambda: Loader(datasets.Dataset.from_dict({"a": [1]}).to_iterable_dataset(), 1)),
         ("datasets", "4.8.3", lambda: open_data(SourceConfig(path="text", data_files=__file__))),
+        ("lightning", "2.4.0", predict_with_lightning),
         ("deepspeed", "0.18.5+cu130", lambda: samestep.deepspeed.initialize(config={"samestep": {}})),
     ],
 )

@@ -5,18 +5,24 @@ from importlib import import_module
 
 from samestep.errors import ConfigError
 
-OLDEST = {"accelerate": "1.15", "datasets": "4.8.4", "deepspeed": "0.18.6", "transformers": "5.17"}
+OLDEST = {
+    "accelerate": "1.15",
+    "datasets": "4.8.4",
+    "deepspeed": "0.18.6",
+    "lightning": "2.5.5",
+    "transformers": "5.17",
+}
 
 
 def require_releases(*names: str) -> None:
     """Refuse a framework that is too old, before it can fail at a resume or read the data in another way."""
     for name in names:
-        found = import_module(name).__version__
+        found, oldest = import_module(name).__version__, OLDEST[name.removeprefix("pytorch_")]
         # A build from source may have no number.
-        if (numbers := _numbers(found)) and numbers < _numbers(OLDEST[name]):
+        if (numbers := _numbers(found)) and numbers < _numbers(oldest):
             raise ConfigError(
-                f"samestep needs {name} {OLDEST[name]} or later, but {found} is installed. "
-                f'Run: pip install "{name}>={OLDEST[name]}"'
+                f"samestep needs {name} {oldest} or later, but {found} is installed. "
+                f'Run: pip install "{name}>={oldest}"'
             )
 
 

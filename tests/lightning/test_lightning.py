@@ -157,15 +157,15 @@ def test_validating_on_the_training_loader_leaves_training_and_its_checkpoints_a
         assert run(f"step={step}") == plain(kind, 7)[step:]
 
 
-@pytest.mark.parametrize("imports", ["samestep, pytorch_lightning", "pytorch_lightning, samestep"])
-def test_the_hook_is_in_place_in_any_order_of_imports(imports):
-    code = f"""
-import {imports}
-class Module(pytorch_lightning.LightningModule):
-    def predict_step(self, batch, _): return batch.item()
-trainer = pytorch_lightning.Trainer(accelerator="cpu", limit_predict_batches=2, logger=False, enable_progress_bar=False)
-loader = samestep.Loader(range(9), 1, shuffle=False)
-assert trainer.predict(Module(), loader) == trainer.predict(Module(), loader) == [0, 1]
+def test_the_hook_is_in_place_in_any_order_of_imports():
+    code = """
+import lightning, samestep, pytorch_lightning
+for package in (lightning, pytorch_lightning):
+    class Module(package.LightningModule):
+        def predict_step(self, batch, _): return batch.item()
+    trainer = package.Trainer(accelerator="cpu", limit_predict_batches=2, logger=False, enable_progress_bar=False)
+    loader = samestep.Loader(range(9), 1, shuffle=False)
+    assert trainer.predict(Module(), loader) == trainer.predict(Module(), loader) == [0, 1]
 """
     subprocess.run([sys.executable, "-c", code], check=True)
 

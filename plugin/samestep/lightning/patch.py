@@ -10,6 +10,7 @@ from samestep.imports import after_import, patch_function
 from samestep.lightning.positions import held_back, rewound
 from samestep.lightning.ranks import follow_strategy, is_loader
 from samestep.lightning.training import Training
+from samestep.releases import require_releases
 
 type Method = Callable[..., Any]
 
@@ -61,6 +62,7 @@ def _prepare(method: Method, connector: Any, dataloader: Any, shuffle: bool, mod
     if is_loader(dataloader):
         from samestep.hooks.borders import keep_borders, requires_borders
 
+        require_releases(type(connector).__module__.partition(".")[0])
         trainer = connector.trainer
         follow_strategy(trainer.strategy, dataloader)
         # With drop_last=False, Lightning closes an epoch's short last step itself, and padding would train rows twice.
