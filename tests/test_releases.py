@@ -29,7 +29,8 @@ def test_the_package_asks_for_the_oldest_releases_and_the_suite_runs_them():
 
 
 def predict_with_lightning():
-    lightning.Trainer(accelerator="cpu", logger=False).predict(lightning.LightningModule(), Loader(range(4), 2))
+    module = type("Module", (lightning.LightningModule,), {"forward": lambda _, batch: batch})()
+    lightning.Trainer(accelerator="cpu", logger=False).predict(module, Loader(range(4), 2))
 
 
 @pytest.mark.parametrize(
