@@ -135,6 +135,7 @@ def test_the_default_device_makes_no_difference():
 def build_before_the_process_group():
     rank = dist.get_rank()
     store = dist.PrefixStore("again", dist.distributed_c10d._get_default_store())
+    dist.barrier()  # The other rank may still be connecting.
     dist.destroy_process_group()
     del os.environ["WORLD_SIZE"]
     early, hooked, alone = Loader(ROWS, 2), Loader(ROWS, 2), Loader(ROWS, 2, topology=Topology.simulated(0, 1))
