@@ -35,7 +35,7 @@ class Tally:
     work: int = 0
     """What the reading cost, in bytes."""
     lengths: Ints = field(default_factory=lambda: np.empty(0, np.int64))
-    """The tokens of some of the rows."""
+    """The tokens of some of the rows that were tokenized whole."""
 
 
 def work_of(piece: Piece) -> int:
@@ -80,9 +80,9 @@ class Tallier:
             tally.stored += stored
             return
         stride = math.ceil(size / quota) if self.tokenizer and (size := value_bytes(rows)) > quota else 1
-        if stride > 1 and isinstance(self.tokenizer, TokenizeText):
-            exact = _from_slices(self.tokenizer, rows, stride, seed)
-            count, tokens, lengths = len(rows), math.fsum(exact.tolist()), np.ceil(exact).astype(np.int64)
+        # Slices tell only the sum of the lengths well, and the padding of best_fit depends on each of them.
+        if stride > 1 and isinstance(self.tokenizer, TokenizeText) and not (pack and pack.method == "best_fit"):
+            count, tokens = len(rows), _from_slices(self.tokenizer, rows, stride, seed)
         else:
             if stride > 1:
                 kept = max(len(rows) // stride, 1)
@@ -97,13 +97,13 @@ class Tallier:
             else:
                 count, lengths = len(rows), _lengths(rows)
             tokens = int(lengths.sum())
+            tally.lengths = np.concatenate([tally.lengths, lengths[:: len(lengths) // _KEPT_LENGTHS + 1]])
         tally.rows, tally.tokens = tally.rows + scale * count, tally.tokens + scale * tokens
         tally.stored += stored
-        tally.lengths = np.concatenate([tally.lengths, lengths[:: len(lengths) // _KEPT_LENGTHS + 1]])
 
 
-def _from_slices(tokenizer: TokenizeText, rows: Rows, stride: int, seed: int) -> np.ndarray:
-    """Each text's tokens, from the tokens per character in every `stride`-th slice of the texts."""
+def _from_slices(tokenizer: TokenizeText, rows: Rows, stride: int, seed: int) -> float:
+    """The texts' tokens, from the tokens per character in every `stride`-th slice of them."""
     texts = tokenizer.checked_texts(rows)
     characters = np.array(list(map(len, texts)))
     offsets = offsets_of(-(-characters // _SLICE_CHARACTERS))
@@ -117,7 +117,7 @@ def _from_slices(tokenizer: TokenizeText, rows: Rows, stride: int, seed: int) ->
     encode = tokenizer.encoder.encode
     special, whole, before = (len(encode(each).flatten()) if each else 0 for each in ([""], slices, contexts))
     density = (whole - before) / max(sum(map(len, slices)) - sum(map(len, contexts)), 1)
-    return special + characters * density
+    return special * len(texts) + int(characters.sum()) * density
 
 
 def _lengths(rows: Rows) -> Ints:
