@@ -7,11 +7,21 @@ import torch
 import transformers
 
 from tests.accelerate import test_accelerate
-from tests.cli.support import numbers, shown
+from tests.cli.support import FILES, numbers, shown
 from tests.deepspeed import jobs as deepspeed_jobs
 from tests.megatron.launch import Launcher
 from tests.support.ranks import run_processes
 from tests.transformers import jobs as trainer_jobs
+
+
+def assert_reads_from_the_nearest(cli, config, folder, steps, step, nearest):
+    """`steps` has the numbers that each step trained on."""
+    report = cli.json("show", config, "--step", step, "--checkpoint", folder)
+    assert (shown(report), report["read_from"]) == ([steps[step]], str(folder / nearest))
+    number = steps[step][0]
+    file, rows = next(each for each in FILES.items() if number in each[1])
+    found = cli.json("find", config, file, rows.index(number), "--checkpoint", folder)
+    assert found["steps"] == [each for each in steps if number in steps[each]]
 
 
 def pairs(rows):
@@ -37,6 +47,7 @@ def test_deepspeed_with_a_schedule_and_another_rank_count(cli, tmp_path):
     steps += deepspeed_jobs.samples(run_processes(1, under_deepspeed, config, folder, 9))
     for flags in ([], ["--checkpoint", folder], ["--checkpoint", folder / "global_step3"]):
         assert shown(cli.json("show", config, "--step", "1-9", *flags)) == steps
+    assert_reads_from_the_nearest(cli, config, folder, dict(enumerate(steps, 1)), 7, "global_step6")
     state = cli.json("state", folder)
     assert (state["framework"], state["step"], state["position"]) == ("DeepSpeed", 9, sum(map(len, steps)))
     report = cli.json("check", config, "--ranks", 2, "--checkpoint", folder / "global_step3")
@@ -70,6 +81,7 @@ def test_trainer_whose_steps_are_ahead_of_the_loaders(cli, tmp_path):
     ((steps, in_order),) = run_processes(1, under_trainer, tmp_path, section)
     for checkpoint in (folder, folder / "checkpoint-5", folder / "checkpoint-5/trainer_state.json"):
         assert shown(cli.json("show", section, "--step", "4-7", "--checkpoint", checkpoint)) == steps
+    assert_reads_from_the_nearest(cli, section, folder, dict(enumerate(steps, 4)), 6, "checkpoint-5")
     assert "knows the steps from 4 on" in cli.error("show", section, "--step", 3, "--checkpoint", folder)
     text = cli.text("state", folder)
     assert "checkpoint-7\n" in text and "4 from step 4" in text and '"seed": 42' in text

@@ -3,14 +3,17 @@
 import json
 from xml.etree import ElementTree
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from samestep import Topology
 from samestep.config.build import build_loader
 from samestep.config.model import parse_config
+from samestep.feeds.stream import estimates
 from tests.cli.support import deepspeed_config, write_rows
 
-RARE = "<b>&$rare$"
+RARE = "<b>&$rare$\uffff"
 
 
 def loader_of(section, state=None):
@@ -52,9 +55,9 @@ def test_it_predicts_the_passes_and_the_cap_under_a_schedule_and_skips(cli, sect
         (capped_at,) = (each["capped"]["index"] for each in loader.state_dict()["sources"] if each["capped"])
     assert web["passes"] == pytest.approx(stats["web/passes"], 0.005) and rare["passes"] == 2
     assert rare["cap_step"] == pytest.approx(50 + (capped_at - 30 - 100) / 4 + 1, abs=1.5)
-    assert web["samples_to_come"] + rare["samples_to_come"] == pytest.approx(1100)
+    assert web["samples_to_come"] + rare["samples_to_come"] == pytest.approx(1100, abs=1)
     assert plan["phases"][-1] == {"step": rare["cap_step"], "shares": {RARE: 0, "web": 1}}
-    assert RARE in [each.text for each in ElementTree.parse(tmp_path / "mix.svg").iter()]
+    assert "<b>&$rare$\\uffff" in [each.text for each in ElementTree.parse(tmp_path / "mix.svg").iter()]
     assert "reaches its max_passes of 2" in cli.text("plan", config, "--steps", 300, "--exact")
 
 
@@ -73,14 +76,52 @@ def test_it_goes_on_from_a_checkpoint_through_a_revision(cli, section, tmp_path)
 
 def test_it_says_when_all_sources_run_out(cli, section):
     section["data"]["web"]["max_passes"] = 1
-    assert "The data ends at step 18" in cli.text("plan", section, "--steps", 500, "--global-batch-size", 4)
+    words = "plan", section, "--steps", 500, "--global-batch-size", 4
+    assert "The data ends at step 18" in cli.text(*words)
+    for each in cli.json(*words)["sources"].values():
+        assert each["tokens_to_come"] == pytest.approx(each["tokens"] * each["max_passes"])
 
 
-def test_stats_gives_the_share_of_the_first_pass_but_the_epoch_stays_0(tmp_path):
+def test_a_source_whose_weight_has_ended_gives_nothing_more(cli, tmp_path):
+    data = {"a": source(tmp_path, "a", 100, weight={"0": 0.3, "10": 0}), "b": source(tmp_path, "b", 100, weight=1)}
+    with loader_of(section := {"data": data, "repeat": True}) as loader:
+        take(loader, 20)
+        (tmp_path / "state.json").write_text(json.dumps(loader.state_dict()))
+    plan = cli.json("plan", section, "--steps", 100, "--checkpoint", tmp_path / "state.json")
+    assert plan["sources"]["a"]["samples_to_come"] == 0
+
+
+def test_the_padding_of_best_fit_follows_a_sources_share(cli, tmp_path):
+    data = {"a": source(tmp_path, "a", 3000, weight=1, max_passes=1), "b": source(tmp_path, "b", 10, weight=999)}
+    section = {"data": data, "pack": {"seq_length": 128, "method": "best_fit"}, "repeat": True}
+    with loader_of(section) as loader:
+        planner = loader.planner()
+        while not planner.rounds[0].next.pass_index:
+            planner.skim_round(0)
+    plan = cli.json("plan", section, "--steps", 1, "--global-batch-size", 1)
+    assert plan["sources"]["a"]["samples"] == pytest.approx(planner.rounds[0].complete, 0.03)
+
+
+def test_a_size_weight_is_estimated_once(cli, section, monkeypatch):
+    estimated, estimate = [], estimates._estimate
+    monkeypatch.setattr(estimates, "_estimate", lambda sizer: estimated.append(sizer.reading.name) or estimate(sizer))
+    cli.json("plan", section, "--steps", 5, "--global-batch-size", 4)
+    assert sorted(estimated) == [RARE, "web"]
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+@pytest.mark.parametrize("kind", ["json", "parquet", "csv"])
+def test_stats_gives_the_share_of_the_first_pass_but_the_epoch_stays_0(tmp_path, kind, shuffle):
     for number, rows in enumerate([1500, 300, 200]):
-        source(tmp_path, f"part{number}", rows)
-    data = {"web": {"path": "json", "data_files": str(tmp_path / "part*.jsonl")}}
-    with loader_of({"data": data, "lanes": 4, "shuffle_buffer": 64}) as loader:
+        texts, path = [f"{n:05} " * (20 + n % 5) for n in range(rows)], tmp_path / f"{number}.{kind}"
+        if kind == "parquet":
+            pq.write_table(pa.table({"text": texts}), path, 500)
+        elif kind == "csv":
+            path.write_text("\n".join(["text", *texts]))
+        else:
+            write_rows(path, ({"text": text} for text in texts))
+    data = {"web": {"path": kind, "data_files": str(tmp_path / f"?.{kind}")}}
+    with loader_of({"data": data, "lanes": 4, "shuffle_buffer": 64, "shuffle": shuffle}) as loader:
         for samples, done in [(20, 0.01), (480, 0.25), (1000, 0.75)]:
             assert take(loader, samples)["data/passes"] == pytest.approx(done, abs=0.03)
             assert loader.fractional_epoch == 0

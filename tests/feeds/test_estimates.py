@@ -92,6 +92,13 @@ def test_truncation_and_the_padding_of_best_fit_are_in_the_size():
     assert size.truncated == pytest.approx(900, 0.1)
 
 
+def test_the_padding_of_best_fit_holds_for_texts_with_unlike_tokens_per_character(tmp_path):
+    texts = [("a " if number % 2 else "aaaaaaaaaaa ") * (33 + number % 9) for number in range(4000)]
+    data = samestep.tokenize(write(tmp_path, texts, "jsonl")(), words())
+    (size,) = estimate(reading(data, pack=samestep.Pack(64, method="best_fit")), LocalExchange())
+    assert size.samples == pytest.approx(4000, 0.03)
+
+
 def test_indexed_data_has_its_length():
     assert estimate(reading(list(range(100_003))), LocalExchange())[0][:3] == (100_003, None, 100_003)
 

@@ -1,5 +1,6 @@
 """`samestep plan`: each source's size, and what a run of so many steps takes from it."""
 
+import math
 import operator
 import os
 from argparse import Namespace
@@ -17,6 +18,7 @@ from samestep.feeds.stream.bytes_read import share_read
 from samestep.feeds.stream.courses import Courses
 from samestep.feeds.stream.estimates import Size, count, estimate
 from samestep.feeds.stream.planner import Planner
+from samestep.feeds.stream.reading import Reading
 from samestep.order.mixing import Phase, expected_caps, phase_after, phase_at, with_caps
 from samestep.order.skips import Skips
 from samestep.runtime.exchange import LocalExchange
@@ -38,8 +40,8 @@ def report(options: Namespace) -> dict[str, Any]:
             )
         planner = loader.planner()
         start, stop = planner.anchor, skips.reached(positions)
-        revision = planner.weighting.revision
-        sizes = _sizes(planner, stop, options)
+        revision, names = planner.weighting.revision, sorted(job.config.data or ())
+        sizes = _sizes(planner, names, stop, options)
         before = planner.turns.counts(start)
         done = {source: _passes_done(planner, source, size, bool(revision)) for source, size in sizes.items()}
         speeds = {source: speed(planner.rounds[source].reading) for source in sizes}
@@ -56,24 +58,25 @@ def report(options: Namespace) -> dict[str, Any]:
     def step(index: int) -> int | None:
         return step_at(job, skips.position(max(index, start)), last) if index < stop else None
 
-    sources, names = {}, sorted(job.config.data or ())
+    sources = {}
     for source, name in enumerate(names):
-        coming = max(ends[source] - before[source], 0)
         if size := sizes.get(source):
-            passes = min(done[source] + coming / size.samples, most[source] or float("inf"))
+            coming = max(min(ends[source], limits.get(source, math.inf)) - before[source], 0)
+            passes = min(done[source] + coming / size.samples, most[source] or math.inf)
             figures = size._asdict() | {"rows_per_second": speeds[source][0], "tokens_per_second": speeds[source][1]}
         else:
-            passes, figures = planner.rounds[source].saved.passes, dict.fromkeys(Size._fields)
+            coming, passes, figures = 0, planner.rounds[source].saved.passes, dict.fromkeys(Size._fields)
         skipped = sum(
             _samples_at(phases, min(after, stop))[source] - _samples_at(phases, first)[source]
             for first, after in skips.behind(positions)
             if first >= start
         )
-        is_capped = source in planner.caps or done.get(source, 0) >= (most[source] or float("inf"))
+        coming = max(coming - skipped, 0)
+        is_capped = source in planner.caps or done.get(source, 0) >= (most[source] or math.inf)
         sources[name] = figures | {
             "passes": passes,
-            "samples_to_come": coming - skipped,
-            "tokens_to_come": size and size.tokens and (coming - skipped) * size.tokens / size.samples,
+            "samples_to_come": coming,
+            "tokens_to_come": size and size.tokens and coming * size.tokens / size.samples,
             "max_passes": most[source],
             "cap_step": step(caps[source].index) if source in caps and not is_capped else None,
             "is_capped_already": is_capped,
@@ -94,17 +97,28 @@ def report(options: Namespace) -> dict[str, Any]:
     return result
 
 
-def _sizes(planner: Planner, stop: int, options: Namespace) -> dict[int, Size]:
+def _sizes(planner: Planner, names: list[str], stop: int, options: Namespace) -> dict[int, Size]:
     """Of the sources that can get a share in the run. The others' files need not exist."""
     phases = [phase_at(planner.phases, planner.anchor), *(p for p in planner.phases if planner.anchor < p.start < stop)]
-    used = {each: r.reading for each, r in enumerate(planner.rounds) if any(phase.shares[each] for phase in phases)}
-    readings = list(used.values())
-    sizes = count(readings, os.cpu_count() or 1) if options.exact else estimate(readings, LocalExchange())
-    for reading, size in zip(readings, sizes, strict=True):
-        if not size.samples:
-            found = "A sample of" if size.margin else "A pass over"
-            raise ConfigError(f"{found} {reading.name!r} has no rows. Check its files and filters.")
-    return dict(zip(used, sizes, strict=True))
+    sizes = {}
+    for source, name in enumerate(names):
+        if share := next((phase.shares[source] for phase in phases if phase.shares[source]), None):
+            sizes[source] = size = _size(planner, planner.rounds[source].reading, share, options.exact)
+            if not size.samples and size.margin:
+                raise ConfigError(f"A sample of {name!r} has no rows. If its filters keep very few, pass --exact.")
+            if not size.samples:
+                raise ConfigError(f"A pass over {name!r} has no rows. Check its files, filters and holdout.")
+    return sizes
+
+
+def _size(planner: Planner, reading: Reading, share: float, is_exact: bool) -> Size:
+    if is_exact:
+        return count([reading], os.cpu_count() or 1, share)[0]
+    # An estimate for the weight "size" was made before the share was known, which matters only to best_fit.
+    known = (
+        None if reading.pack and reading.pack.method == "best_fit" else planner.weighting.estimates.get(reading.name)
+    )
+    return known or estimate([reading], LocalExchange(), share)[0]
 
 
 def _passes_done(planner: Planner, source: int, size: Size, is_revised: bool) -> float:
@@ -114,7 +128,7 @@ def _passes_done(planner: Planner, source: int, size: Size, is_revised: bool) ->
     start, samples = rounds.next, rounds.saved.samples
     share = (samples - start.pass_start_cells / rounds.sample_cells) / size.samples
     if is_revised and start.plan:
-        read = share_read(start, Courses(start.plan), rounds.reading.viewed(start.plan.view).sizes)
+        read = share_read(start, Courses(start.plan), rounds.reading)
         share = read + (samples - start.cells / rounds.sample_cells) / size.samples
     return start.pass_index + min(max(share, 0), 1)
 

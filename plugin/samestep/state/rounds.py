@@ -153,7 +153,7 @@ class RoundStart(Record):
     cursors: list[Cursor | None] = []
     """None for a lane that has finished the pass."""
     paces: list[Pace] = []
-    """Only strata have them, from their second round on. The first takes no rows, and only measures."""
+    """Lanes over files have them from their second round on. The first round of strata only measures."""
     expansion: tuple[Figure, Figure] = (0, 0)
     """The bytes that finished files of unknown pace gave, and their stored bytes."""
     row_set: RowSet = "all"

@@ -90,9 +90,9 @@ def _shelf(planner: Planner, exchange: Exchange, indices: Ints, totals: Ints, se
 
 def _check_columns(all_rounds: list[Rounds], settings: Settings) -> None:
     """In a mix, what a batch holds must not depend on which sources happen to be in it."""
-    optional = dict.fromkeys(("labels", *MASKS)) if settings.pack else {}
+    optional = ("labels", *MASKS) if settings.pack else ()
     known = [
-        (f"the source {each.reading.name!r}", each.columns | optional)
+        (f"the source {each.reading.name!r}", {n: kind for n, kind in each.columns.items() if n not in optional})
         for each in all_rounds
         if each.columns and not each.reading.stream.decodes  # What it holds is not what its batches hold.
     ]

@@ -24,7 +24,7 @@ from samestep.feeds.stream.spots import MOST_WORK, Spot, Spots
 from samestep.feeds.stream.tallies import Tallier, Tally
 from samestep.order import packing
 from samestep.order.arrays import offsets_of
-from samestep.order.keys import key
+from samestep.order.keys import key, permutation
 from samestep.runtime.exchange import Exchange
 from samestep.runtime.faults import read_error, retrying
 from samestep.runtime.progress import Stalled, Watchdog, listening, stall_error
@@ -38,6 +38,7 @@ _WANTED_MARGIN, _LEAST_MARGIN, _SMALL_HOLDOUT = 0.02, 0.01, 0.001
 _TOKENIZED_BYTES, _WORK_FOR_MORE, _OPENED_BYTES = 2 << 20, 160 << 20, 4 << 30
 _SMALL_STORED_BYTES, _SMALL_TEXT_WORK, _SMALL_WORK = 256 << 10, 4 << 20, 64 << 20
 _WINDOW_BYTES, _MOST_WINDOW_BYTES, _EXTENT_BYTES = 32 << 10, 2 << 20, 16 << 20
+_ROUNDS = 8
 
 _Task = tuple[int, Callable[[], Any]]
 """A unit, and what to read of it."""
@@ -63,20 +64,23 @@ class Size(NamedTuple):
     """
 
 
-def estimate(readings: list[Reading], exchange: Exchange) -> list[Size]:
-    """Each source's size. All ranks call it together, share the reading, and get the same numbers or error."""
+def estimate(readings: list[Reading], exchange: Exchange, share: float | None = None) -> list[Size]:
+    """Each source's size. All ranks call it together, share the reading, and get the same numbers or error.
+
+    best_fit pads more in the smaller rounds of a source with a small `share` of the mix. By default all have the same.
+    """
 
     def size_of(reading: Reading) -> Size:
-        sizer = _Sizer(reading, partial(_among_ranks, exchange), exchange)
+        sizer = _Sizer(reading, partial(_among_ranks, exchange), exchange, share)
         return sizer.without_holdout(_estimate(sizer))
 
     # At a revision each rank is here on its own.
     return [size_of(each) if exchange.size > 1 else each.once("the size", partial(size_of, each)) for each in readings]
 
 
-def count(readings: list[Reading], processes: int) -> list[Size]:
+def count(readings: list[Reading], processes: int, share: float | None = None) -> list[Size]:
     """Each source's size, from all its rows."""
-    sizers = (_Sizer(reading, partial(_in_processes, processes), None) for reading in readings)
+    sizers = (_Sizer(reading, partial(_in_processes, processes), None, share) for reading in readings)
     return [sizer.without_holdout(sizer.counted(math.inf)) for sizer in sizers]
 
 
@@ -88,7 +92,7 @@ def _estimate(sizer: "_Sizer") -> Size:
     points, window, quota = sizer.first_points, _WINDOW_BYTES, _TOKENIZED_BYTES
     while True:
         spots = sizer.spots(points, window, quota / points)
-        size = _from_spots(sizer.reading, spots, total)
+        size = _from_spots(sizer, spots, total)
         if sizer.is_indexed and size.tokens is None and size.margin <= _LEAST_MARGIN and size.rows == _short(total):
             return Size(total, None, total)
         work = total * math.fsum(spot.tally.work / spot.span for spot in spots) / points
@@ -105,8 +109,8 @@ def _estimate(sizer: "_Sizer") -> Size:
 
 
 class _Sizer:
-    def __init__(self, reading: Reading, run: _Run, exchange: Exchange | None) -> None:
-        self._run = run
+    def __init__(self, reading: Reading, run: _Run, exchange: Exchange | None, share: float | None) -> None:
+        self._run, self.share = run, share or 1 / reading.source_count
         settings = reading.settings.model_copy(update={"seed": 0, "shuffle": True})
         opening = [(0, partial(self._open, reading.under(reading.name, settings, reading.source_count)))]
         error = _attempt(reading, opening, exchange.still_working if exchange else lambda: None)
@@ -152,7 +156,7 @@ class _Sizer:
                 tasks.append((unit, partial(self._spots.whole, Visit(unit, start or 0, stop), math.inf, most_work)))
         tallies: list[Tally] = self._run(self.reading, tasks)
         figures = [math.fsum(getattr(tally, name) for tally in tallies) for name in _FIGURES]
-        return _size(self.reading, figures, [(tally, 1) for tally in tallies])
+        return _size(self, figures, [(tally, 1) for tally in tallies])
 
     def without_holdout(self, size: Size) -> Size:
         reading = self.reading
@@ -173,7 +177,7 @@ def _held_out(reading: Reading) -> Tally:
     return tallier.tally((piece for run in held_runs(here) for piece in only_held(tallier.stream, run)), math.inf, 0)
 
 
-def _from_spots(reading: Reading, spots: list[Spot], total: int) -> Size:
+def _from_spots(sizer: _Sizer, spots: list[Spot], total: int) -> Size:
     weights = np.array([total / len(spots) / spot.span for spot in spots])
     # Windows of equal size hold rows of more or fewer bytes. The total of those is known, which corrects the others.
     stored = weights * [spot.tally.stored for spot in spots] - total / len(spots)
@@ -187,8 +191,8 @@ def _from_spots(reading: Reading, spots: list[Spot], total: int) -> Size:
             values -= stored * (_covariance(values, stored) / spread)
         figures.append(_short(max(_sum(values), 0)))
         margins.append(2 * math.sqrt(_covariance(values, values)) / figures[-1] if figures[-1] else 0)
-    size = _size(reading, figures, list(zip((spot.tally for spot in spots), weights.tolist(), strict=True)))
-    margin = max(margins[1] if reading.pack else max(margins[:2]), _LEAST_MARGIN) if size.rows else 1.0
+    size = _size(sizer, figures, list(zip((spot.tally for spot in spots), weights.tolist(), strict=True)))
+    margin = max(margins[1] if sizer.reading.pack else max(margins[:2]), _LEAST_MARGIN) if size.rows else 1.0
     unseen = math.fsum(spot.unseen for spot in spots) / len(spots)
     return size._replace(samples=_short(size.samples), margin=round(margin, 4), unseen=round(unseen, 4))
 
@@ -207,19 +211,20 @@ def _short(value: float) -> float:
     return float(f"{value:.12g}")
 
 
-def _size(reading: Reading, figures: list[float], weighted: list[tuple[Tally, float]]) -> Size:
-    (rows, tokens, *fitted), pack = figures, reading.pack
+def _size(sizer: _Sizer, figures: list[float], weighted: list[tuple[Tally, float]]) -> Size:
+    (rows, tokens, *fitted), pack = figures, sizer.reading.pack
     if pack is None:
         return Size(rows, tokens or None, rows, *fitted)
     samples = tokens / pack.seq_length
     if pack.method == "best_fit" and tokens:
-        # How full the samples get shows in one round of such lengths.
+        # How full the samples get shows in a few rounds of such lengths.
         lengths = np.concatenate([tally.lengths for tally, _ in weighted])
         shares = [[w * (t.rows + t.left_out) / len(t.lengths)] * len(t.lengths) for t, w in weighted if len(t.lengths)]
         ends = np.concatenate(shares).cumsum()
-        count = max(min(round(ends[-1]), reading.allowance(1 / reading.source_count)[1]), 1)
-        chosen = lengths[ends.searchsorted((np.arange(count) + 0.5) * ends[-1] / count)]
-        samples *= packing.plan(pack, chosen, 0)[1] / int(chosen.sum()) if chosen.any() else 1
+        count = max(min(round(ends[-1]), sizer.reading.allowance(sizer.share)[1]), 1)
+        chosen = lengths[ends.searchsorted((np.arange(_ROUNDS * count) + 0.5) * ends[-1] / (_ROUNDS * count))]
+        rounds = chosen[permutation(len(chosen), 0)].reshape(_ROUNDS, count)
+        samples *= sum(packing.plan(pack, each, 0)[1] for each in rounds) / int(chosen.sum()) if chosen.any() else 1
     return Size(samples, tokens, rows, *fitted)
 
 

@@ -108,7 +108,7 @@ class _Lane:
                 if not (self._reading.settings.skip_bad_units and is_damage(error)):
                     raise Failure(self._explain(extent, error)) from None
                 # Strata cut the files elsewhere in each pass.
-                until = self.trip.pass_index + 1 if request.pace else None
+                until = self.trip.pass_index + 1 if self.trip.has_strata else None
                 end = BadUnit(self.trip.pass_index, visit.unit, cursor.row, until, visit.start, cursor.pieces_done)
                 bad_units.append(end)
                 piece = None

@@ -30,7 +30,7 @@ def quotas(start: RoundStart, buffer_rows: int) -> tuple[list[Amount], float, fl
     most = Amount(rows, size, -(-_READ_PER_ROW * rows // start.plan.piece_rows))
     even = Amount(rows // lanes, size / lanes, most.pieces // lanes)
     expansion = _expansion(start)
-    if not start.paces:
+    if not (start.paces and start.plan.borders):
         return [even] * len(is_open), 0.0 if start.plan.borders else math.inf, expansion
     left = [Amount(*pace[-3:]) if each else Amount(0, 0, 0) for pace, each in zip(start.paces, is_open, strict=True)]
     share = round_share(left, most)
@@ -39,15 +39,15 @@ def quotas(start: RoundStart, buffer_rows: int) -> tuple[list[Amount], float, fl
     return limits, share, expansion
 
 
-def bytes_into_extent(start: RoundStart, lane: int) -> int:
-    """About how many stored bytes of its open extent a lane has read."""
+def bytes_into_extent(start: RoundStart, lane: int, usual: float = USUAL_EXPANSION) -> int:
+    """About how many stored bytes of its open extent a lane has read. The `usual` expansion holds until a file ends."""
     pace = start.paces[lane] if start.paces else Pace()
-    return round(pace.spent - pace.spent_before + pace.expanded / _own_expansion(pace, _expansion(start)))
+    return round(pace.spent - pace.spent_before + pace.expanded / _own_expansion(pace, _expansion(start, usual)))
 
 
-def _expansion(start: RoundStart) -> float:
+def _expansion(start: RoundStart, usual: float = USUAL_EXPANSION) -> float:
     given, stored = start.expansion
-    return given / stored if given and stored else USUAL_EXPANSION
+    return given / stored if given and stored else usual
 
 
 def _own_expansion(pace: Pace, usual: float) -> float:

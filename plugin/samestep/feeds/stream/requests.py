@@ -26,13 +26,14 @@ class Trip(NamedTuple):
     view: dict[str, Any] | None
     plan_key: int
     seed_parts: list[int | str]
+    has_strata: bool
 
     @classmethod
     def of(cls, start: RoundStart, name: str, seed: int) -> "Trip":
         plan = start.plan
         assert plan is not None
         shared = start.pass_index, start.order, start.row_set, plan.piece_rows, plan.view, key(plan.model_dump_json())
-        return cls(*shared, [seed, name, "piece", start.pass_index])
+        return cls(*shared, [seed, name, "piece", start.pass_index], bool(plan.borders))
 
     def pieces_of(self, course: Course, place: int) -> tuple[int, int | None, list[int | str]]:
         """The rows and the bytes at which an extent's pieces end, and the key of their random draws."""
@@ -60,7 +61,7 @@ class Request(NamedTuple):
     most: Amount
     bad_units: tuple[BadUnit, ...]
     pace: Pace | None = None
-    """Only strata have one. They read a `share` of the stored bytes that they have left, within `most`."""
+    """Only lanes over files have one. Strata read a `share` of the stored bytes that they have left, within `most`."""
     share: float = math.inf
     expansion: float = 1.0
 

@@ -52,9 +52,8 @@ class Round:
     @cached_property
     def shares_read(self) -> tuple[float, float]:
         """The share of the pass's bytes that lies before the round, and that up to its end."""
-        start, courses, trip = self.prepared
-        sizes = self.reading.viewed(trip.view).sizes
-        return share_read(start, courses, sizes), share_read(self.following, courses, sizes)
+        start, courses, _ = self.prepared
+        return share_read(start, courses, self.reading), share_read(self.following, courses, self.reading)
 
 
 class Rounds:
@@ -97,7 +96,7 @@ class Rounds:
         """Some lanes' blocks of the next round."""
         start, courses, trip = self.prepare(share)
         limits, *pacing = quotas(start, self._settings.shuffle_buffer)
-        paces = start.paces or repeat(Pace() if courses.plan.borders else None)
+        paces = start.paces or repeat(Pace() if start.order > 1 and self.reading.layout.files else None)
         bad_units = tuple(self.bad_units)
         return [
             Request(source, lane, trip, courses[lane], cursor, limit, bad_units, pace, *pacing)

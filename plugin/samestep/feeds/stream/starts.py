@@ -44,8 +44,8 @@ def following(start: RoundStart, reports: dict[int, Report], end_cells: int) -> 
     after = {"number": start.number + 1, "cells": end_cells, "rows": 0}
     if not any(cursors):
         return after_plan(start.model_copy(update=after))
-    assert start.plan is not None
-    paces = [(cursor and reports[lane].pace) or Pace() for lane, cursor in enumerate(cursors) if start.plan.borders]
+    has_paces = any(report.pace for report in reports.values())
+    paces = [(cursor and reports[lane].pace) or Pace() for lane, cursor in enumerate(cursors) if has_paces]
     expansions = [start.expansion, *(reports[lane].expansion for lane in sorted(reports))]
     expansion = tuple(round(math.fsum(each)) for each in zip(*expansions, strict=True))
     return start.model_copy(update=after | {"cursors": cursors, "paces": paces, "expansion": expansion})

@@ -1,10 +1,10 @@
 """The shares of a mix from its latest revision on, with the estimates that they rest on."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from samestep.errors import DataError
-from samestep.feeds.stream.estimates import estimate
+from samestep.feeds.stream.estimates import Size, estimate
 from samestep.feeds.stream.reading import Reading
 from samestep.order.mixing import Phase, rebased
 from samestep.order.weights import Mix, TokenScale
@@ -20,6 +20,8 @@ class Weighting:
     sizes: dict[str, float]
     """The samples in a pass, for the weight "size". Until none is `missing`, the phases only tell who has a share."""
     revision: Revision | None = None
+    estimates: dict[str, Size] = field(default_factory=dict)
+    """Those that this process has made. A state brings only the `sizes`."""
 
     @cached_property
     def phases(self) -> list[Phase]:
@@ -37,13 +39,14 @@ class Weighting:
         if not self.missing:
             return self
         found = estimate([reading for reading in readings if reading.name in self.missing], exchange)
-        sizes = {name: float(f"{size.samples:.6g}") for name, size in zip(self.missing, found, strict=True)}
+        estimates = dict(zip(self.missing, found, strict=True))
+        sizes = {name: float(f"{size.samples:.6g}") for name, size in estimates.items()}
         if empty := [name for name, size in sizes.items() if not size]:
             raise DataError(
                 f'A sample of {empty[0]!r} has no rows, so the weight "size" cannot be worked out. Check its files and '
                 "filters, or give the weights as numbers."
             )
-        return replace(self, sizes=self.sizes | sizes)
+        return replace(self, sizes=self.sizes | sizes, estimates=estimates)
 
     @property
     def _scale(self) -> TokenScale:
