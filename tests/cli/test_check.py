@@ -227,3 +227,14 @@ def test_it_reads_the_validation_data(cli, tmp_path):
     assert "numbers is validated on 5 held-out rows" in cli.text("check", held, "--ranks", 2)
     entry["validation"] = str(tmp_path / "typo.jsonl")
     assert "typo.jsonl" in cli.error("check", deepspeed_config(section), "--ranks", 2)
+
+
+def test_differing_columns_in_a_packed_mix_are_listed_as_the_sources_have_them(cli, tmp_path):
+    data = {
+        "a": write_rows(tmp_path / "a.jsonl", [{"input_ids": [1, 2]}] * 9),
+        "b": write_rows(tmp_path / "b.jsonl", [{"input_ids": [1, 2], "kinds": [0, 0]}] * 9),
+    }
+    error = cli.error(
+        "check", deepspeed_config({"data": data, "pack": {"seq_length": 4}, "repeat": True}), "--ranks", 1
+    )
+    assert "has the columns ['input_ids'], but the source 'b' has ['input_ids', 'kinds']." in error

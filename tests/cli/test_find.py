@@ -65,7 +65,10 @@ def test_after_a_revision_each_config_answers_for_its_own_steps(cli, run, tmp_pa
         assert (found["first_step"], found["steps"]) == (11, steps_with(later, 7 + row, 11))
     assert shown(cli.json("show", deepspeed_config(revised), "--step", 12, "--checkpoint", folder)) == [later[1]]
     assert "was revised" in cli.error("show", deepspeed_config(revised), "--step", 8, "--checkpoint", folder)
+    words = "b.jsonl", 11, "--steps", 10, "--checkpoint", folder
+    assert "needs the config that was in force" in cli.error("find", deepspeed_config(revised), *words)
     (tmp_path / "0.jsonl").unlink()
+    assert cli.json("find", deepspeed_config(section), *words)["steps"] == steps_with(steps[:10], 18) != []
     assert shown(cli.json("show", deepspeed_config(section), "--step", 8, "--checkpoint", folder)) == [steps[7]]
 
 

@@ -134,6 +134,11 @@ def test_megatron_with_its_own_seed_and_schedule(cli, megatron, corpus, tmp_path
             [[i for part in sample["documents"] for i in part["values"]["input_ids"]] for sample in step["samples"]]
             for step in report["steps"]
         ]
+    report = cli.json("show", config, "--step", 5, "--checkpoint", folder)
+    assert report["read_from"] == str(folder / "iter_0000003")
+    document = report["steps"][0]["samples"][0]["documents"][0]
+    assert document["values"]["input_ids"] == steps[4][0][: len(document["values"]["input_ids"])]
+    assert 5 in cli.json("find", config, document["unit"], document["row"], "--checkpoint", folder)["steps"]
     state = cli.json("state", folder)
     assert (state["framework"], state["step"], state["settings"]["seed"]) == ("Megatron", len(steps), 77)
     words = "check", config, "--ranks", 4, "--micro-batch-size", 2, "--checkpoint", folder

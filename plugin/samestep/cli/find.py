@@ -15,10 +15,12 @@ from samestep.errors import ConfigError
 from samestep.feeds.stream.file_rows import FileRow
 from samestep.feeds.stream.finding import Found, find_row
 from samestep.feeds.stream.planner import Planner
+from samestep.hooks.resume import Checkpoint
 from samestep.loader.loader import Loader
 from samestep.order.skips import Skips
 from samestep.state.loader import LoaderState
 
+_States = list[tuple[LoaderState, Checkpoint]]
 _REASONS = {
     "filtered": "is dropped by a filter, and is never trained on",
     "held out": "is held out for validation, and is never trained on",
@@ -32,8 +34,9 @@ def report(options: Namespace) -> dict[str, Any]:
     if not (last := options.steps or job.steps_done):
         raise ConfigError("Pass --steps N to say how far to search, or a --checkpoint to search up to its step.")
     stop, ranges = find_steps(job, range(last, last + 1))[0].stop, skips_of_run(job)
-    with job.loader(job.config.model_copy(update={"skip": ranges})) as loader:
-        search, planner = _Search(job, loader, Skips(ranges), last, stop), loader.planner()
+    states = _between_revisions(job, stop)
+    with job.loader(job.config.model_copy(update={"skip": ranges}), at=states[-1][1] if states else None) as loader:
+        search, planner = _Search(job, loader, states, Skips(ranges), last, stop), loader.planner()
         rows = _rows(planner, options.file, options.row)
         sources = [search.of_source(source, row, planner) for source, row in rows]
     return {
@@ -51,18 +54,26 @@ def report(options: Namespace) -> dict[str, Any]:
     }
 
 
+def _between_revisions(job: Job, stop: int) -> _States:
+    """The checkpoints that were saved under the config that holds just before a position."""
+    states = history(job, stop - 1)
+    if job.saved and (end := next((each for each in job.saved.revisions if each.position >= stop), None)):
+        return [each for each in states if each[0].position <= end.position and end not in each[0].revisions]
+    return states
+
+
 class _Search:
-    def __init__(self, job: Job, loader: Loader, skips: Skips, last_step: int, stop: int) -> None:
+    def __init__(self, job: Job, loader: Loader, states: _States, skips: Skips, last_step: int, stop: int) -> None:
         self._job, self._loader, self._skips, self._last_step, self._stop = job, loader, skips, last_step, stop
         self.is_revised, self.searched = bool(loader.revisions), 0
         revised_at = loader.revisions[-1][0] if loader.revisions else 0
-        self._history = [each for each in history(job, revised_at) if each[0].position >= revised_at]
-        self.start = self._history[0][0].position if self.is_revised else 0
-        if self.start >= stop or (job.config.revise_at or 0) > loader.position:
+        self._history = [each for each in states if each[0].position >= revised_at]
+        self.start = self._history[0][0].position if self._history and self.is_revised else 0
+        is_missed = job.saved and any(revised_at < each.position < stop for each in job.saved.revisions)
+        if is_missed or max(self.start, revised_at) >= stop or (job.config.revise_at or 0) > loader.position:
             raise ConfigError(
-                f"The data was revised, so with this config the search can only begin at a checkpoint from position "
-                f"{job.config.revise_at or revised_at} on. For earlier steps, pass an earlier checkpoint and the "
-                "config that was in force then."
+                f"The data was revised, so step {last_step} needs the config that was in force at it, and a checkpoint "
+                "that was saved under that config. After a revision, the checkpoint must lie before the step."
             )
 
     def of_source(self, source: int, row: FileRow, planner: Planner) -> dict[str, Any]:
@@ -138,7 +149,7 @@ def lines(report: dict[str, Any], options: Namespace) -> Iterator[str]:
     yield ""
     yield f"Searched {span}. This is the order under {report['framework']}, seed {report['seed']}."
     if report["is_revised"]:
-        yield "The data was revised. For earlier steps, pass an earlier checkpoint and the config of that time."
+        yield "The data was revised. For earlier steps, pass the config of that time, and its last step as --steps."
 
 
 def _where(sample: dict[str, Any], steps_done: int) -> str:
