@@ -19,7 +19,8 @@ def share_read(start: RoundStart, courses: Courses, reading: Reading) -> float:
             course, place = courses[lane], cursor.extents_done
             sizes = extent_sizes(Line(course.units, course.parts), reading.sizes)
             if not start.paces:  # Format 1 keeps no count, and knows only the end of the open block or row group.
-                read = int(sizes[:place].sum()) + min(max((cursor.reach or 0) - course[place].start, 0), sizes[place])
+                reached = max((cursor.reach or 0) - course[place].start, 0)
+                read = float(sizes[:place].sum() + min(reached, sizes[place]))
             elif (pace := start.paces[lane]).expanded:
                 read = pace.spent_before + min(bytes_into_extent(start, lane, expansion), sizes[place])
             else:  # An extent's size says little here, since a row group belongs to the extent in which it begins.
