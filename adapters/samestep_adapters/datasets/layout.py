@@ -28,10 +28,10 @@ class DatasetLayout(Layout):
         leaf, inner = self._leaf_of(unit)
         return leaf.borders(inner) if isinstance(leaf, Files) else ()
 
-    def prefetch(self, visit: Visit) -> None:
+    def prefetch(self, visit: Visit, following: Visit | None = None) -> None:
         leaf, inner = self._leaf_of(visit.unit)
         if isinstance(leaf, Files):
-            leaf.prefetch(visit._replace(unit=inner))
+            leaf.prefetch(visit._replace(unit=inner), lambda: following and self.prefetch(following))
 
     def open_bytes(self) -> int:
         sample = self._leaves[:: -(-len(self._leaves) // 8)]

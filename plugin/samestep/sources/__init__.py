@@ -172,8 +172,11 @@ class Layout:
         """The ascending bytes at which a divisible unit is best cut."""
         return ()
 
-    def prefetch(self, visit: Visit) -> None:
-        """A hint that a remote stream that is not `pure` will soon read this from its start. It must not wait."""
+    def prefetch(self, visit: Visit, following: Visit | None = None) -> None:
+        """A hint that a remote stream that is not `pure` will soon read this from its start. It must not wait.
+
+        If `visit` turns out to hold no rows, as a range inside a row group does, the hint is for `following`.
+        """
 
     def open_bytes(self) -> int:
         """About how much an open unit holds in memory, whatever is asked of it. It must follow from the files alone."""

@@ -7,15 +7,15 @@ import json
 import os
 import pickle
 import socket
-import subprocess
-import sys
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from email.utils import formatdate
 from types import SimpleNamespace
 
 import datasets
+import fsspec.asyn
 import huggingface_hub
 import numpy as np
 import pyarrow as pa
@@ -233,6 +233,23 @@ def test_lanes_wait_for_a_server_side_by_side(server, has_map, workers):
     assert all(waits) and sum(server.sent) <= 1.1 * sum(map(len, server.files.values()))
 
 
+def test_under_a_map_lanes_that_begin_inside_a_row_group_ask_side_by_side_too(server):
+    server.files = corpus("parquet", files=4, rows=4000, width=500)
+    data = datasets.load_dataset(**server.source("s3", "parquet", "data/*"), split="train", streaming=True)
+    loader, met, waits = Loader(data.map(lambda row: {}), 10, lanes=4, shuffle_buffer=40), threading.Barrier(4), []
+    loader.plan()
+
+    def answer_once_all_have_asked(request):
+        if "bytes=4-" in request:
+            with suppress(threading.BrokenBarrierError):
+                waits.append(met.wait(10))
+
+    server.fault = answer_once_all_have_asked
+    with loader:
+        next(iter(loader))
+    assert len(waits) == 4
+
+
 def test_under_a_map_the_next_round_s_files_are_fetched_during_the_steps(server):
     server.files = corpus("parquet", files=8)
     data = datasets.load_dataset(**server.source("s3", "parquet", "data/*"), split="train", streaming=True)
@@ -244,35 +261,29 @@ def test_under_a_map_the_next_round_s_files_are_fetched_during_the_steps(server)
         assert asked.wait(10)
 
 
-_GOOGLE = """
-import contextlib, json, sys
-import datasets, fsspec, fsspec.asyn, grpc
-from samestep import Loader
+def _read_from_google(entry):
+    import grpc
 
-entry = json.loads(sys.argv[1])
-data = datasets.load_dataset(**entry, split="train", streaming=True)
+    data = datasets.load_dataset(**entry, split="train", streaming=True)
 
-async def use_grpc():
-    # gcsfs keeps such a channel, except to an endpoint without TLS.
-    system.channel = grpc.aio.insecure_channel(entry["storage_options"]["endpoint_url"].removeprefix("http://"))
-    with contextlib.suppress(grpc.RpcError):
-        await system.channel.unary_unary("/no/method")(b"", timeout=1)
+    async def use_grpc():
+        # gcsfs keeps such a channel, except to an endpoint without TLS.
+        system.channel = grpc.aio.insecure_channel(entry["storage_options"]["endpoint_url"].removeprefix("http://"))
+        with suppress(grpc.RpcError):
+            await system.channel.unary_unary("/no/method")(b"", timeout=1)
 
-system = fsspec.filesystem("gs", **entry["storage_options"])
-fsspec.asyn.sync(system.loop, use_grpc)
-data = data.map(lambda row: {"client": fsspec.get_filesystem_class("gs").__module__})
-rows = [row for batch in Loader(data, 10, num_workers=2, collate_fn=list, timeout=30) for row in batch]
-print(json.dumps([sorted(row["id"] for row in rows), sorted({row["client"] for row in rows})]))
-"""
+    system = fsspec.filesystem("gs", **entry["storage_options"])
+    fsspec.asyn.sync(system.loop, use_grpc)
+    data = data.map(lambda row: {"client": fsspec.get_filesystem_class("gs").__module__})
+    rows = [row for batch in Loader(data, 10, num_workers=2, collate_fn=list, timeout=30) for row in batch]
+    return sorted(row["id"] for row in rows), {row["client"] for row in rows}
 
 
-def test_workers_read_from_google_beside_a_grpc_channel(server):
+def test_workers_read_from_google_beside_a_grpc_channel(server, monkeypatch):
     server.files = corpus("parquet")
-    command = [sys.executable, "-c", _GOOGLE, json.dumps(server.source("gs", "parquet", "data/*.parquet"))]
-    environment = os.environ | {"STORAGE_EMULATOR_HOST": server.url, "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(command, capture_output=True, text=True, timeout=90, env=environment)
-    assert done.returncode == 0, done.stderr
-    assert json.loads(done.stdout) == [list(range(200)), ["gcsfs.core"]]
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
+    entry = server.source("gs", "parquet", "data/*.parquet")
+    assert run_processes(1, _read_from_google, entry, timeout=90) == [(list(range(200)), {"gcsfs.core"})]
 
 
 @pytest.mark.parametrize(

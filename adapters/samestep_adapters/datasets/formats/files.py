@@ -1,7 +1,7 @@
 """What the readers of Parquet, JSON, CSV and text files share."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -72,9 +72,9 @@ class Files(Part):
     def stored_files(self) -> list[StoredFile]:
         return self.storage.stored_files()
 
-    def prefetch(self, visit: Visit) -> None:
+    def prefetch(self, visit: Visit, if_empty: Callable[[], object]) -> None:
         if self.storage.is_remote and not self.storage.is_archive(visit.unit):
-            self.storage.prefetched.start(visit[:3], lambda: next(self.pieces(visit, None, 1), None))
+            self.storage.prefetched.start(visit[:3], lambda: next(self.pieces(visit, None, 1), None) or if_empty())
 
     def is_divisible(self, unit: int) -> bool:
         return False

@@ -28,17 +28,18 @@ class Prefetched:
             with suppress(Exception), retry_limit(0):  # The read itself deals with errors.
                 trial()
 
-        if (name := (os.getpid(), name)) not in self._trials:  # A forked worker lacks its parent's threads.
-            ranges: Ranges = {}
-            self._trials[name] = (thread := threading.Thread(target=run, daemon=True)), ranges
+        ranges: Ranges = {}
+        thread = threading.Thread(target=run, daemon=True)
+        # A forked worker lacks its parent's threads. One trial may start another, so two threads can get here at once.
+        if self._trials.setdefault((os.getpid(), name), (thread, ranges))[0] is thread:
             thread.start()
             for old in list(self._trials)[:-_MOST_WAITING]:
-                del self._trials[old]
+                self._trials.pop(old, None)
 
     @contextmanager
     def used(self, name: Hashable) -> Iterator[None]:
         thread, ranges = self._trials.pop((os.getpid(), name), (None, {}))
-        if thread:
+        if thread and thread.is_alive():
             thread.join()
         places = list(ranges)
         while ranges:

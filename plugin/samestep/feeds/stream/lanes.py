@@ -69,7 +69,8 @@ class Lanes:
             for each in range(place, min(place + _MOST_PREFETCHED, len(course))):
                 extent = course[each]
                 if stored < _PREFETCH_WITHIN_BYTES and (each > place or request.cursor == Cursor(place)):
-                    reading.layout.prefetch(request.trip.task(reading, course, each).visit)
+                    places = range(each, min(each + 2, len(course)))
+                    reading.layout.prefetch(*(request.trip.task(reading, course, at).visit for at in places))
                 stored += (extent.stop or int(reading.sizes[extent.unit])) - extent.start
 
     def close(self) -> None:
