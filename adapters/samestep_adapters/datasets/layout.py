@@ -31,7 +31,7 @@ class DatasetLayout(Layout):
     def prefetch(self, visit: Visit, following: Visit | None = None) -> None:
         leaf, inner = self._leaf_of(visit.unit)
         if isinstance(leaf, Files):
-            leaf.prefetch(visit._replace(unit=inner), lambda: following and self.prefetch(following))
+            leaf.prefetch(visit._replace(unit=inner), lambda: self.prefetch(following) if following else None)
 
     def open_bytes(self) -> int:
         sample = self._leaves[:: -(-len(self._leaves) // 8)]

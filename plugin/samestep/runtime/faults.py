@@ -52,9 +52,9 @@ _CAUSE_OF_STATUS = {
     **dict.fromkeys((404, 410), Cause.NO_FILE),
     **dict.fromkeys((408, 429, *range(499, 600)), Cause.TRANSIENT),
 }
-_CAUSE_OF_S3_CODE = {  # S3 sends these with the status 400.
+_CAUSE_OF_S3_CODE = {  # S3 sends these with the status 400 or 409.
     **dict.fromkeys(("ExpiredToken", "InvalidToken", "TokenRefreshRequired"), Cause.NO_PERMISSION),
-    **dict.fromkeys(("RequestTimeout", "Throttling", "ThrottlingException"), Cause.TRANSIENT),
+    **dict.fromkeys(("OperationAborted", "RequestTimeout", "Throttling", "ThrottlingException"), Cause.TRANSIENT),
 }
 _PERMANENT_ERRNOS = (errno.EEXIST, errno.EINVAL, errno.ELOOP, errno.ENAMETOOLONG, errno.ENOSPC, errno.EROFS)
 _STORAGE = re.compile(r"fsspec\b|.*\.storage\b")
