@@ -6,7 +6,7 @@ PIP_BESIDE := $(BIN)/python -m pip install --quiet --no-deps --target
 READY := $(VENV)/.ready
 # pytest would load the newest huggingface_hub's plugin from the oldest one, which has none.
 TEST_OLDEST := PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest -p no:huggingface_hub -m "not newest"
-DATA_TESTS := $(addprefix tests/,adapters feeds foreign loader order rows sources state transforms)
+DATA_TESTS := $(addprefix tests/,adapters feeds foreign loader order rows sources state tokens transforms)
 OLDEST_SAMPLE := tests/adapters/datasets/test_config.py tests/adapters/datasets/test_pipelines.py \
 	tests/accelerate/test_accelerate.py tests/deepspeed/test_checkpoints.py tests/transformers/test_training.py \
 	tests/transformers/test_packed.py
