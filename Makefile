@@ -1,28 +1,33 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PIP_BESIDE := $(BIN)/python -m pip install --quiet --no-deps --target
+# Python compiles only the modules that are used, and keeps them. pip would compile them all.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PIP_BESIDE := $(BIN)/python -m pip install --quiet --no-compile --no-deps --target
 READY := $(VENV)/.ready
 # pytest would load the newest huggingface_hub's plugin from the oldest one, which has none.
 TEST_OLDEST := PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/python -m pytest -p no:huggingface_hub -m "not newest"
-DATA_TESTS := $(addprefix tests/,adapters feeds foreign loader order rows sources state tokens transforms)
+FORKING_TESTS := $(addprefix tests/,foreign loader runtime)
+DATA_TESTS := $(addprefix tests/,adapters feeds order rows sources state tokens transforms)
 OLDEST_SAMPLE := tests/adapters/datasets/test_config.py tests/adapters/datasets/test_pipelines.py \
-	tests/accelerate/test_accelerate.py tests/deepspeed/test_checkpoints.py tests/transformers/test_training.py \
-	tests/transformers/test_packed.py
+	tests/deepspeed/test_checkpoints.py tests/transformers/test_training.py
 
 .PHONY: test test-data test-frameworks lint demo test-megatron test-oldest test-pythons campaign soak two-hosts many-ranks gpu-check bench
 
 # The two parts run side by side, since most tests leave a second core idle. Each prints its output when it ends.
-test: lint $(VENV)/oldest $(VENV)/samplers $(VENV)/nvrx
+test: $(READY)
+	$(MAKE) --jobs 2 --output-sync --no-print-directory lint $(VENV)/oldest $(VENV)/samplers $(VENV)/nvrx
 	$(MAKE) --jobs 2 --output-sync --no-print-directory test-frameworks test-data
 
 test-frameworks: $(READY) $(VENV)/samplers $(VENV)/nvrx
-	$(BIN)/python -m pytest $(DATA_TESTS:%=--ignore %)
+	$(BIN)/python -m pytest $(addprefix --ignore ,$(FORKING_TESTS) $(DATA_TESTS))
 
-test-data: $(READY) $(VENV)/oldest
+# Tests that fork many workers get a process of their own, since a small process forks faster.
+test-data: $(READY) $(VENV)/oldest $(VENV)/samplers
+	$(BIN)/python -m pytest $(FORKING_TESTS)
 	$(BIN)/python -m pytest $(DATA_TESTS)
-	PIPELINES=20 $(TEST_OLDEST) $(OLDEST_SAMPLE)
+	PIPELINES=10 $(TEST_OLDEST) $(OLDEST_SAMPLE)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -22,7 +22,7 @@ def build(section, data=range(64), **defaults):
 def test_the_config_has_the_options_of_the_loaders_with_their_defaults(target):
     options = {name: each.default for name, each in inspect.signature(target).parameters.items()}
     from_code = {"data", "dataloader", "micro_batch_size", "grad_accum_steps", "collate_fn", "topology", "skip"}
-    from_code.add("validation")
+    from_code |= {"validation", "timeout"}  # The default timeout follows the process group.
     assert all(options[name] in (getattr(Config(), name), None) for name in set(options) - from_code)
 
 

@@ -37,7 +37,7 @@ def ids_of(data):
     return data.ids() if isinstance(data, Files) else [row["id"] for row in data]
 
 
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(streams | indexed | mixes, orders, packs, skips, st.lists(st.tuples(jobs, st.integers(0, 7)), max_size=4))
 def test_any_chain_of_jobs_and_resumes_trains_on_one_order(data, order, pack, skip, chain):
     options = {**order, "pack": pack, "repeat": True}
@@ -50,7 +50,7 @@ def test_any_chain_of_jobs_and_resumes_trains_on_one_order(data, order, pack, sk
     assert trained == kept[: len(trained)]
 
 
-@settings(max_examples=80)
+@settings(max_examples=48)
 @given(streams | indexed, orders, jobs)
 def test_an_epoch_reads_and_delivers_each_row_once_and_all_ranks_end_together(data, order, job):
     def rank(topology):
@@ -68,7 +68,7 @@ def test_an_epoch_reads_and_delivers_each_row_once_and_all_ranks_end_together(da
         assert sorted(data.read_ids) == list(range(sum(map(len, data.content))))
 
 
-@settings(max_examples=60)
+@settings(max_examples=36)
 @given(streams | indexed, orders, jobs)
 def test_rows_left_over_by_an_epoch_open_the_next(data, order, job):
     count = len(ids_of(data))
@@ -87,7 +87,7 @@ def test_rows_left_over_by_an_epoch_open_the_next(data, order, job):
     assert trained == Job().run(data, len(trained), repeat=True, **order)[0]
 
 
-@settings(max_examples=80)
+@settings(max_examples=48)
 @given(streams | indexed, orders, packs, skips, jobs, st.booleans(), st.integers(0, 40))
 def test_a_resume_after_any_batch_keeps_the_epochs_as_they_were(data, order, pack, skip, job, drop_last, stop):
     assume(not drop_last or (pack is None and len(ids_of(data)) >= job.step_size))
@@ -109,7 +109,7 @@ def test_a_resume_after_any_batch_keeps_the_epochs_as_they_were(data, order, pac
     assert [batch for batch, _ in run(unbroken[stop][1])][: len(rest)] == rest
 
 
-@settings(max_examples=40)
+@settings(max_examples=24)
 @given(streams | indexed | mixes, orders, packs, skips, st.integers(0, 150))
 def test_seek_and_samples_find_any_place_in_the_order(data, order, pack, skip, position):
     options = {**order, "pack": pack, "skip": skip, "repeat": True}

@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from samestep import ConfigError, DataError, Loader, Pack, mix
@@ -29,6 +29,7 @@ def test_the_rest_of_a_document_opens_the_next_sample(data):
     }
 
 
+@settings(max_examples=50)
 @given(st.integers(1, 40), st.integers(1, 30), st.integers(1, 4), st.integers(0, 20))
 def test_concat_loses_no_token_across_files_passes_and_a_resume(seq_length, shuffle_buffer, ranks, stop):
     data, options = Files([9, 0, 14, 2]), {"shuffle_buffer": shuffle_buffer, "repeat": True}

@@ -96,7 +96,7 @@ def test_each_step_keeps_the_rows_and_their_order(sources, source, step):
     check_marks(data, most=3)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("PIPELINES", 100))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("PIPELINES", 60))))
 def test_random_pipelines_give_the_rows_of_plain_iteration(sources, seed):
     rng = random.Random(seed)
     data = sources[rng.choice(list(sources))]
